@@ -1,0 +1,35 @@
+"""From raw text to a trained language model: text, token corpus, batches, training.
+
+The names listed here are the public interface; the subpackages are private. Each name is imported
+on first use, so `import tokenmill` loads nothing heavy.
+"""
+
+from importlib import import_module
+
+TYPE_CHECKING = False  # Type checkers know the name; importing it from `typing` costs 10 ms.
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Causal": "objectives.causal",
+    "Corpus": "corpus.corpus",
+    "Loader": "data.loader",
+    "NestedMap": "core.nested",
+    "Origin": "corpus.origins",
+    "Tokenizer": "tokenizers.base",
+    "TokenmillError": "core.errors",
+    "load_tokenizer": "tokenizers.loading",
+    "preprocess": "prepare.build",
+}
+__all__ = sorted(_HOMES)  # noqa: RUF022
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"tokenmill.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

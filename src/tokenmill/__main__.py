@@ -1,0 +1,4 @@
+from tokenmill.cli.main import run
+
+if __name__ == "__main__":
+    run()

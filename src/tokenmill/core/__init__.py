@@ -1,0 +1,1 @@
+"""Errors, configs, nested maps, atomic files and keyed random numbers."""

@@ -1,0 +1,65 @@
+"""The exceptions that users see. Each message names the place, the cause and the fix."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import operator
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class TokenmillError(Exception):
+    """Root of every error that a user's input can cause. A command exits with `exit_code`."""
+
+    exit_code = 1
+
+
+class DataError(TokenmillError, ValueError):
+    """A file or a record is damaged, or is not what it was said to be."""
+
+
+class ConfigError(TokenmillError, ValueError):
+    """The call itself is wrong: an argument, a flag or a setting."""
+
+    exit_code = 2
+
+
+class StorageError(TokenmillError, OSError):
+    """The operating system refused a read or a write."""
+
+
+class MissingExtraError(TokenmillError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name is None or error.name.partition(".")[0] != module.partition(".")[0]:
+            raise
+        raise MissingExtraError(
+            f'{error.name} is not installed. In a clone of tokenmill, run: pip install ".[{extra}]"'
+        ) from None
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence naming the closest of `known`, or listing them if none is close."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(word, names, n=3):
+        return f"Did you mean {' or '.join(close)}?"
+    more = f" and {len(names) - 40} more" if len(names) > 40 else ""
+    return f"Choose from: {', '.join(names[:40]) or '(none)'}{more}."
+
+
+def require_whole(minimum: int, /, **values: object) -> None:
+    """Refuse any of `values` that is not an integer of at least `minimum`."""
+    for name, value in values.items():
+        try:
+            valid = not isinstance(value, bool) and operator.index(value) >= minimum  # type: ignore[arg-type]
+        except TypeError:
+            valid = False
+        if not valid:
+            raise ConfigError(f"{name} is {value!r}. Give a whole number of {minimum} or more.")

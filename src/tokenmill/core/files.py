@@ -1,0 +1,123 @@
+"""Files that appear whole or not at all, and operating system errors in plain words."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tokenmill.core.errors import DataError, StorageError, TokenmillError
+
+StrPath = str | os.PathLike[str]
+
+_REMEDIES = {
+    errno.ENOSPC: "the disk is full. Free some space or use another disk, then run this again.",
+    errno.EDQUOT: "the disk quota is used up. Free some space, then run this again.",
+    errno.EFBIG: "the file size limit is reached. Raise it (ulimit -f) or use another disk.",
+    errno.ENOENT: "no such file or folder. Check the path.",
+    errno.EACCES: "permission denied. Change its permissions or use another path.",
+    errno.EROFS: "the file system is read-only. Use another path.",
+    errno.EISDIR: "it is a folder. Name a file.",
+    errno.ENOTDIR: "a part of the path is a file, not a folder. Use another path.",
+    errno.EEXIST: "a file of that name is in the way. Use another path.",
+}
+
+
+def explain(error: OSError, path: StrPath | None = None) -> str:
+    """The place, the cause and the fix of an operating system error."""
+    place = error.filename or path
+    cause = _REMEDIES.get(error.errno or 0, f"{error.strerror or error}.")
+    return f"{place}: {cause}" if place else cause
+
+
+@contextmanager
+def storage_errors(path: StrPath) -> Iterator[None]:
+    """Turn an `OSError` into a `StorageError`; `path` is the place if the error names none."""
+    try:
+        yield
+    except (TokenmillError, BrokenPipeError):
+        raise
+    except OSError as error:
+        raise StorageError(explain(error, path)) from error
+
+
+def sync_folder(folder: StrPath) -> None:
+    """Make the renames and removals in `folder` survive a power cut."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
+    """A file that replaces `path`, flushed to disk, once the block ends without an error.
+
+    The temporary name is fixed, so a rerun writes over what a kill left: one writer per path.
+    """
+    target = Path(path)
+    partial = target.with_name(f".{target.name}.partial")
+    with storage_errors(target):
+        try:
+            with open(partial, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, target)
+        except BaseException:
+            with suppress(OSError):
+                partial.unlink()
+            raise
+        sync_folder(target.parent)
+
+
+def write_json(path: StrPath, value: object) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(value, indent=1).encode() + b"\n")
+
+
+def read_json(path: StrPath) -> Any:
+    with storage_errors(path):
+        content = Path(path).read_bytes()
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is not valid JSON: {error}. Restore or remake the file.") from None
+
+
+@contextmanager
+def exclusive(lock_file: StrPath, busy: str) -> Iterator[None]:
+    """Hold `lock_file`, or fail at once with the message `busy`. A kill releases it."""
+    with storage_errors(lock_file):
+        file = _locked(Path(lock_file))
+    if file is None:
+        raise TokenmillError(busy)
+    with file:
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                os.unlink(lock_file)
+
+
+def _locked(path: Path) -> BinaryIO | None:
+    import fcntl
+
+    while True:
+        file = open(path, "ab")  # noqa: SIM115 - the caller closes it, which unlocks.
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            return None
+        # The last holder removes the file, so what we locked may no longer have this name.
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                return file
+        file.close()
