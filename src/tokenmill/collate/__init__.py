@@ -1,0 +1,1 @@
+"""Batches of NumPy arrays, handed to a framework."""

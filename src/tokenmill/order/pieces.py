@@ -1,0 +1,27 @@
+"""What an order says about rows: which ranges of a corpus's token stream each one holds."""
+
+from typing import NamedTuple, Protocol
+
+from tokenmill.core.arrays import Ints
+
+
+class Pieces(NamedTuple):
+    """Ranges of the stream, row after row. Row r has `row_offsets[r]` to `row_offsets[r + 1]`."""
+
+    starts: Ints
+    stops: Ints
+    row_offsets: Ints
+
+
+class RowOrder(Protocol):
+    """The endless series of one corpus's samples, a row each. It keeps no cursor."""
+
+    @property
+    def samples_per_epoch(self) -> int: ...
+
+    @property
+    def tokens_left_out(self) -> int:
+        """Tokens of the corpus that are in no sample of an epoch."""
+
+    def pieces(self, samples: range) -> Pieces:
+        """The rows of consecutive `samples`, which count from 0 and on through the epochs."""

@@ -1,0 +1,54 @@
+"""An endless series of shuffled epochs whose reads stay local."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenmill.core.arrays import Ints
+from tokenmill.order.permutation import permute, subkeys
+
+# Kept in every loader's state. Once released, the order of a version never changes.
+ORDER_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowShuffle:
+    """Each epoch permutes blocks of neighbouring items, then the items in each window of blocks.
+
+    So a reader needs one window's blocks at a time, and what an epoch has consumed is always some
+    whole blocks and a part of one window. The last window also takes the blocks left over and the
+    short block at the end, so none is small, and fewer than two windows' worth of items get one
+    full permutation.
+    """
+
+    size: int
+    block_items: int
+    window_blocks: int
+    key: int
+
+    def items_at(self, positions: Ints) -> Ints:
+        """The item at each of `positions`, which count on through the epochs."""
+        epochs, places = np.divmod(positions, self.size)
+        epoch_keys = subkeys(self.key, epochs)
+        window_items = self.block_items * self.window_blocks
+        last_window = max(self.size // window_items - 1, 0)
+        windows = np.minimum(places // window_items, last_window)
+        window_keys = subkeys(epoch_keys, windows)
+
+        starts = windows * window_items
+        places -= starts
+        for chosen, size in (
+            (windows < last_window, window_items),
+            (windows == last_window, self.size - last_window * window_items),
+        ):
+            if chosen.any():
+                places[chosen] = permute(places[chosen], size, window_keys[chosen])
+        places += starts
+        if last_window == 0:
+            return places
+
+        blocks, within = np.divmod(places, self.block_items)
+        whole_blocks = self.size // self.block_items
+        whole = blocks < whole_blocks
+        blocks[whole] = permute(blocks[whole], whole_blocks, epoch_keys[whole])
+        return blocks * self.block_items + within

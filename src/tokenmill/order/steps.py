@@ -1,0 +1,40 @@
+"""Which samples make up which step, in a run whose batch size may have changed."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from operator import attrgetter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stretch:
+    """Steps of one global batch size. Steps count from 1, samples from 0."""
+
+    first_step: int
+    first_sample: int
+    batch_size: int
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Stretches in order, each lasting until the next begins; the last has no end."""
+
+    stretches: tuple[Stretch, ...]
+
+    def batch(self, step: int) -> tuple[range, int]:
+        """The samples of `step`, and its number of rows: more, if the data ended there."""
+        index = bisect_right(self.stretches, step, key=attrgetter("first_step"))
+        stretch = self.stretches[index - 1]
+        start = stretch.first_sample + (step - stretch.first_step) * stretch.batch_size
+        stop = start + stretch.batch_size
+        if index < len(self.stretches):
+            stop = min(stop, self.stretches[index].first_sample)
+        return range(start, stop), stretch.batch_size
+
+    def continued(self, stretch: Stretch) -> Steps:
+        """These steps up to `stretch`, then that one; no longer than before if nothing changes."""
+        samples, batch_size = self.batch(stretch.first_step)
+        if (samples.start, batch_size) == (stretch.first_sample, stretch.batch_size):
+            return self
+        return Steps((*(s for s in self.stretches if s.first_step < stretch.first_step), stretch))
