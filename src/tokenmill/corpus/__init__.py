@@ -1,0 +1,1 @@
+"""The corpus on disk: Megatron pairs, with a manifest, origins and a tokenizer beside them."""

@@ -1,0 +1,65 @@
+"""A run of tokenized documents in memory, on its way into or out of a corpus."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from tokenmill.core.arrays import Bytes, Ints, Tokens, offsets_of
+
+_BASE = 0x9E3779B97F4A7C15  # Odd, so that its powers never vanish modulo 2**64.
+
+
+@dataclass(frozen=True)
+class Documents:
+    tokens: Tokens  # All sequences end to end, in the corpus's dtype.
+    lengths: Ints  # Tokens in each sequence.
+    sequence_counts: Ints  # Sequences in each document; an empty document has none.
+    lines: Ints  # The input line of each document, from 1; 0 where unknown.
+    mask: Bytes | None = None  # 1 for each token that has loss.
+    modes: NDArray[np.int8] | None = None  # Megatron's mode of each sequence.
+
+    def __len__(self) -> int:
+        return len(self.sequence_counts)
+
+    @cached_property
+    def token_offsets(self) -> Ints:
+        return offsets_of(self.lengths)[offsets_of(self.sequence_counts)]
+
+    @cached_property
+    def content_hash(self) -> int:
+        """A polynomial in the documents' hashes, so it does not depend on where runs are cut."""
+        hashes = self._hash_each(self.tokens)
+        if self.mask is not None:
+            hashes += self._hash_each(self.mask) * np.uint64(3)
+        powers = np.full(len(self), _BASE, np.uint64).cumprod()
+        return int((hashes * powers).sum())
+
+    def _hash_each(self, values: NDArray[Any]) -> NDArray[np.uint64]:
+        offsets = self.token_offsets.tolist()
+        pieces = map(values.data.__getitem__, map(slice, offsets, offsets[1:]))
+        return np.fromiter(map(xxhash.xxh3_64_intdigest, pieces), np.uint64, len(self))
+
+    def part(self, start: int, stop: int) -> Documents:
+        if (start, stop) == (0, len(self)):
+            return self
+        sequences = slice(*offsets_of(self.sequence_counts)[[start, stop]])
+        tokens = slice(*self.token_offsets[[start, stop]])
+        return Documents(
+            self.tokens[tokens],
+            self.lengths[sequences],
+            self.sequence_counts[start:stop],
+            self.lines[start:stop],
+            None if self.mask is None else self.mask[tokens],
+            None if self.modes is None else self.modes[sequences],
+        )
+
+
+def join_hashes(first: int, first_documents: int, second: int) -> int:
+    """The `content_hash` of two runs, one after the other."""
+    return (first + pow(_BASE, first_documents, 2**64) * second) % 2**64

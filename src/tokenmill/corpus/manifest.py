@@ -1,0 +1,94 @@
+"""The manifest (`CORPUS.json`): what a corpus holds, what it was made from, and its checksums."""
+
+from __future__ import annotations
+
+import os
+from typing import Annotated, Any
+
+import msgspec
+
+from tokenmill.core.errors import DataError
+from tokenmill.core.files import storage_errors
+from tokenmill.corpus.index import damaged
+
+FORMAT = "tokenmill-corpus"
+VERSION = 1
+CHUNK_BYTES = 1 << 20
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)]
+# Names become parts of paths, so a manifest cannot point outside its own folder.
+Name = Annotated[str, msgspec.Meta(pattern=r"\A[\w-][\w.-]*\Z")]
+Suffix = Annotated[str, msgspec.Meta(pattern=r"\A[\w-]*\Z")]
+
+
+class FileSums(msgspec.Struct, frozen=True):
+    size: Count
+    chunks: str  # The XXH3-64 of each CHUNK_BYTES of the file, in hexadecimal, end to end.
+
+
+class ShardEntry(msgspec.Struct, frozen=True):
+    suffix: Suffix  # The shard's files are CORPUS + suffix + "." + a key of `files`.
+    documents: Count
+    sequences: Count
+    tokens: Count
+    content: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]  # See `content_hash`.
+    files: dict[Name, FileSums]
+
+
+class InputEntry(msgspec.Struct, frozen=True):
+    """A run of documents from one input. `path` is None where nobody knows it."""
+
+    path: str | None
+    first_document: Count
+
+
+class TokenizerEntry(msgspec.Struct, frozen=True):
+    fingerprint: str
+    vocab_size: Count
+    special_ids: dict[str, Count]
+    files: dict[Name, FileSums]  # In the folder CORPUS.tokenizer.
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: str = FORMAT
+    version: int = VERSION
+    documents: Count
+    tokens: Count
+    dtype: str
+    counts: dict[str, Count]  # What the build skipped or noticed.
+    build: dict[str, Any]  # The call: its `inputs` (path, size, time) and its `options`.
+    tokenizer: TokenizerEntry | None
+    inputs: list[InputEntry]
+    shards: Annotated[list[ShardEntry], msgspec.Meta(min_length=1)]
+
+    def to_json(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
+
+
+class _Version(msgspec.Struct):
+    version: int
+
+
+def read_manifest(corpus_path: str) -> Manifest | None:
+    """The manifest, or None for a bare pair, beside which `CORPUS.json` may be anyone's file."""
+    path = f"{corpus_path}.json"
+    if not os.path.isfile(path):
+        return None
+    with storage_errors(path), open(path, "rb") as file:
+        head = file.read(128)
+        if FORMAT.encode() not in head and not os.path.exists(f"{corpus_path}.origins"):
+            return None
+        return parse_manifest(head + file.read(), path)
+
+
+def parse_manifest(content: bytes, path: str) -> Manifest:
+    try:
+        version = msgspec.json.decode(content, type=_Version).version
+        if version != VERSION:
+            raise DataError(
+                f"{path} has format version {version}, and this tokenmill reads version "
+                f"{VERSION}. Upgrade tokenmill."
+            )
+        return msgspec.json.decode(content, type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise damaged(path, str(error)) from None

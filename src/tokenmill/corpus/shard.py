@@ -1,0 +1,93 @@
+"""One `.bin` and `.idx` pair, with the origins and the loss mask that lie beside it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from tokenmill.core.arrays import Bytes, Ints, Tokens
+from tokenmill.core.errors import DataError
+from tokenmill.corpus.documents import Documents
+from tokenmill.corpus.index import damaged, parse_index
+from tokenmill.corpus.manifest import ShardEntry
+from tokenmill.corpus.mapping import map_file
+
+_RUN_DOCUMENTS = 1 << 16
+_RUN_TOKENS = 1 << 23
+
+
+class Shard:
+    """Opening checks every size, so a file that was cut short never opens."""
+
+    def __init__(self, prefix: str, entry: ShardEntry | None) -> None:
+        self.prefix = prefix
+        self.entry = entry
+        if entry and not os.path.exists(f"{prefix}.idx"):
+            raise DataError(
+                f"{prefix}.idx is missing. If the command that builds this corpus was "
+                "interrupted, run it again; otherwise copy the file again."
+            )
+        extensions = dict.fromkeys(["idx", "bin", *(entry.files if entry else ())])
+        self.files = {extension: map_file(f"{prefix}.{extension}") for extension in extensions}
+        for extension, sums in entry.files.items() if entry else ():
+            self._sized(extension, sums.size, "the manifest")
+        self.index = parse_index(self.files["idx"], f"{prefix}.idx")
+        self.num_documents = len(self.index.boundaries) - 1
+        self.num_tokens = self.index.num_tokens
+        if entry and (entry.documents, entry.tokens) != (self.num_documents, self.num_tokens):
+            raise damaged(f"{prefix}.idx", "its counts are not those of the manifest")
+        dtype = self.index.dtype
+        self.tokens: Tokens = self._sized("bin", self.num_tokens * dtype.itemsize).view(dtype)
+        self.mask = self._sized("mask", self.num_tokens) if "mask" in self.files else None
+        self.lines: Ints | None = None
+        if "origins" in self.files:
+            self.lines = self._sized("origins", 8 * self.num_documents).view("<i8")
+
+    def _sized(self, extension: str, size: int, witness: str = "the index") -> Bytes:
+        content = self.files[extension]
+        if len(content) != size:
+            cause = f"it has {len(content):,} bytes, and {witness} says {size:,}"
+            raise damaged(f"{self.prefix}.{extension}", cause)
+        return content
+
+    def token_offsets(self, documents: Ints) -> Ints:
+        return self.index.sequence_offsets(self.index.boundaries[documents])
+
+    def runs(self) -> Iterator[Documents]:
+        """All documents in order, in runs of bounded size. Checks the index on the way."""
+        index = self.index
+        for first in range(0, self.num_documents, _RUN_DOCUMENTS):
+            bounds = np.array(index.boundaries[first : first + _RUN_DOCUMENTS + 1])
+            if (np.diff(bounds) < 0).any() or bounds[-1] > len(index.lengths):
+                raise damaged(f"{self.prefix}.idx", f"documents after {first:,} are out of order")
+            offsets = index.sequence_offsets(bounds)
+            cuts = np.flatnonzero(np.diff(offsets // _RUN_TOKENS)) + 1
+            edges = sorted({0, *cuts.tolist(), len(bounds) - 1})
+            for start, stop in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+                yield self._run(first + start, bounds[start : stop + 1])
+
+    def _run(self, first: int, bounds: Ints) -> Documents:
+        index = self.index
+        sequences = slice(bounds[0], bounds[-1])
+        lengths = index.lengths[sequences].astype(np.int64)
+        offsets = index.sequence_offsets(np.arange(bounds[0], bounds[-1] + 1))
+        if (
+            (np.diff(offsets) != lengths).any()
+            or (lengths < 0).any()
+            or (index.starts[sequences] % index.units_per_token).any()
+            or offsets[-1] > self.num_tokens
+        ):
+            cause = f"the sequences of documents after {first:,} do not lie end to end"
+            raise damaged(f"{self.prefix}.idx", cause)
+        tokens = slice(offsets[0], offsets[-1])
+        count = len(bounds) - 1
+        return Documents(
+            self.tokens[tokens],
+            lengths,
+            np.diff(bounds),
+            np.zeros(count, np.int64) if self.lines is None else self.lines[first : first + count],
+            None if self.mask is None else self.mask[tokens],
+            None if index.modes is None else index.modes[sequences],
+        )

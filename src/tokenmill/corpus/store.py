@@ -1,0 +1,116 @@
+"""The shards of a corpus as one stream of documents and tokens."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from tokenmill.core.arrays import Ints, offsets_of
+from tokenmill.core.errors import DataError, did_you_mean
+from tokenmill.core.keys import digest
+from tokenmill.corpus.documents import Documents, join_hashes
+from tokenmill.corpus.index import damaged
+from tokenmill.corpus.manifest import read_manifest
+from tokenmill.corpus.shard import Shard
+
+# A bare pair has no stored hash. Up to this size it is read whole; past it, it is sampled.
+_HASH_WHOLE_TOKENS = 1 << 26
+_PROBES = 512
+
+
+class Store:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.manifest = manifest = read_manifest(path)
+        if manifest:
+            self.shards = [Shard(path + entry.suffix, entry) for entry in manifest.shards]
+        elif os.path.exists(f"{path}.idx"):
+            self.shards = [Shard(path, None)]
+        else:
+            raise _not_found(path)
+        self.first_documents = offsets_of(np.array([s.num_documents for s in self.shards]))
+        self.first_tokens = offsets_of(np.array([s.num_tokens for s in self.shards]))
+        self.num_documents = int(self.first_documents[-1])
+        self.num_tokens = int(self.first_tokens[-1])
+        self.dtype = self.shards[0].index.dtype
+        self.has_mask = self.shards[0].mask is not None
+        kinds = {(shard.index.dtype.name, shard.mask is not None) for shard in self.shards}
+        if manifest and (
+            (manifest.documents, manifest.tokens) != (self.num_documents, self.num_tokens)
+            or kinds != {(manifest.dtype, self.has_mask)}
+        ):
+            raise damaged(f"{path}.json", "its counts or its dtype are not those of its files")
+
+    def token_offsets(self, documents: Ints) -> Ints:
+        if len(self.shards) == 1:
+            return self.shards[0].token_offsets(documents)
+        owners = np.searchsorted(self.first_documents[1:-1], documents, side="right")
+        offsets = self.first_tokens[owners]
+        for owner in np.unique(owners):
+            own = owners == owner
+            local = documents[own] - self.first_documents[owner]
+            offsets[own] += self.shards[owner].token_offsets(local)
+        return offsets
+
+    def read(self, column: Callable[[Shard], Any], starts: Ints, stops: Ints) -> NDArray[Any]:
+        """A copy of the ranges of a per-token column, end to end."""
+        first = column(self.shards[0])
+        if len(self.shards) == 1:
+            pieces = [first[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
+            return np.concatenate(pieces or [first[:0]])
+        pieces = [first[:0]]
+        owners = np.searchsorted(self.first_tokens[1:-1], starts, side="right")
+        for owner, start, stop in zip(
+            owners.tolist(), starts.tolist(), stops.tolist(), strict=True
+        ):
+            while start < stop:
+                base = int(self.first_tokens[owner])
+                pieces.append(column(self.shards[owner])[start - base : stop - base])
+                start += len(pieces[-1])
+                owner += 1
+        return np.concatenate(pieces)
+
+    def runs(self) -> Iterator[Documents]:
+        for shard in self.shards:
+            yield from shard.runs()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Depends on the documents alone: not on the path, nor on where shards are cut."""
+        if self.manifest:
+            parts = [(int(entry.content, 16), entry.documents) for entry in self.manifest.shards]
+        elif self.num_tokens <= _HASH_WHOLE_TOKENS:
+            parts = [(run.content_hash, len(run)) for run in self.runs()]
+        else:
+            parts = [(self._sampled_hash(), self.num_documents)]
+        content = documents = 0
+        for part, count in parts:
+            content = join_hashes(content, documents, part)
+            documents += count
+        return digest("corpus/1", content, self.num_documents, self.num_tokens)
+
+    def _sampled_hash(self) -> int:
+        steps = np.arange(_PROBES)
+        starts = steps * (self.num_tokens - 1024) // (_PROBES - 1)
+        tokens = self.read(lambda shard: shard.tokens, starts, starts + 1024)
+        offsets = self.token_offsets(steps * self.num_documents // _PROBES)
+        return xxhash.xxh3_64_intdigest(tokens.tobytes() + offsets.tobytes())
+
+
+def _not_found(path: str) -> DataError:
+    folder, name = (path, "") if os.path.isdir(path) else os.path.split(path)
+    files = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
+    corpora = [file.removesuffix(".idx") for file in files if file.endswith(".idx")]
+    if named := sorted(corpus for corpus in corpora if corpus.startswith(name))[:3]:
+        advice = f"Did you mean {' or '.join(os.path.join(folder, each) for each in named)}?"
+    elif corpora:
+        advice = did_you_mean(name, corpora)
+    else:
+        advice = "Build one with `tokenmill preprocess`, and name it by its path without `.bin`."
+    return DataError(f"There is no corpus at {path}: {path}.idx does not exist. {advice}")

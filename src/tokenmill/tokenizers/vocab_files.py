@@ -1,0 +1,99 @@
+"""GPT-2's `vocab.json` and `merges.txt`, and BERT's `vocab.txt`, as a `tokenizer.json`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tokenmill.core.errors import DataError
+from tokenmill.core.files import StrPath, read_json, storage_errors
+from tokenmill.core.text import excerpt
+from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
+
+
+def read_lines(path: StrPath) -> list[str]:
+    """Lines end at LF or CRLF only: vocabularies hold the other line separators as tokens."""
+    with storage_errors(path):
+        content = Path(path).read_bytes()
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").removesuffix("\n").split("\n")
+
+
+def _tokenizer(
+    source: StrPath, specials: list[str], config: dict[str, Any], **parts: Any
+) -> HuggingFaceTokenizer:
+    vocab = parts["model"]["vocab"]
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [
+        {"id": vocab[token], "content": token, **flags, "special": True}
+        for token in specials
+        if token in vocab
+    ]
+    spec = {"version": "1.0", "added_tokens": added, **parts}
+    return HuggingFaceTokenizer(msgspec.json.encode(spec), config, str(source))
+
+
+def byte_level_bpe(vocab_file: StrPath, merge_file: StrPath) -> HuggingFaceTokenizer:
+    vocab = read_json(vocab_file)
+    if not isinstance(vocab, dict) or set(map(type, vocab.values())) != {int}:
+        raise DataError(f"{vocab_file} does not map tokens to ids. Name GPT-2's `vocab.json`.")
+    merges = []
+    for number, line in enumerate(read_lines(merge_file), 1):
+        if not line or (number == 1 and line.startswith("#version")):
+            continue
+        left, _, right = line.partition(" ")
+        if left not in vocab or right not in vocab or left + right not in vocab:
+            raise DataError(
+                f"{merge_file}, line {number}: {excerpt(line)} is not two tokens of {vocab_file} "
+                "that join into a third. Name the two files of one tokenizer."
+            )
+        merges.append(line)
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    return _tokenizer(
+        vocab_file,
+        ["<|endoftext|>"],
+        {},
+        pre_tokenizer=byte_level,
+        decoder=byte_level,
+        model={"type": "BPE", "vocab": vocab, "merges": merges},
+    )
+
+
+def wordpiece(vocab_file: StrPath, *, lowercase: bool | None = None) -> HuggingFaceTokenizer:
+    """Unless told, text is lower-cased when the vocabulary has no capital letter of its own."""
+    vocab = {line.rstrip(): number for number, line in enumerate(read_lines(vocab_file))}
+    if "[UNK]" not in vocab:
+        raise DataError(f"{vocab_file} has no line [UNK]. Name a WordPiece `vocab.txt`.")
+    if lowercase is None:
+        lowercase = all(token == token.lower() for token in vocab if token[:1] not in "[<")
+    template = None
+    if "[CLS]" in vocab and "[SEP]" in vocab:
+        ends = {"cls": ["[CLS]", vocab["[CLS]"]], "sep": ["[SEP]", vocab["[SEP]"]]}
+        template = {"type": "BertProcessing", **ends}
+    return _tokenizer(
+        vocab_file,
+        ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"],
+        {"do_lower_case": lowercase},
+        normalizer={
+            "type": "BertNormalizer",
+            "clean_text": True,
+            "handle_chinese_chars": True,
+            "strip_accents": None,
+            "lowercase": lowercase,
+        },
+        pre_tokenizer={"type": "BertPreTokenizer"},
+        post_processor=template,
+        decoder={"type": "WordPiece", "prefix": "##", "cleanup": True},
+        model={
+            "type": "WordPiece",
+            "unk_token": "[UNK]",
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 100,
+            "vocab": vocab,
+        },
+    )

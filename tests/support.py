@@ -1,0 +1,102 @@
+"""What many tests need: small corpora, a small real tokenizer, and the command line."""
+
+import contextlib
+import io
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tokenmill as tm
+from tokenmill.cli.main import main
+from tokenmill.corpus.documents import Documents
+from tokenmill.corpus.index import dtype_for
+from tokenmill.corpus.publish import publish
+from tokenmill.corpus.writer import CorpusWriter
+from tokenmill.tokenizers.base import Tokenizer
+
+GOLDEN = Path(__file__).parent / "golden"
+FROZEN = Path(__file__).parent / "frozen"
+TOKENMILL = [sys.executable, "-m", "tokenmill"]
+
+
+def shared_file(relative):
+    """Third-party test data, which lies beside the project or not at all."""
+    path = Path(__file__).parents[2] / "shared" / relative
+    if not path.exists():
+        pytest.skip(f"needs ../shared/{relative}")
+    return path
+
+
+def run_cli(*args):
+    """Run a command in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            code = main([str(arg) for arg in args])
+        except SystemExit as stop:
+            code = stop.code
+    return subprocess.CompletedProcess(args, code, out.getvalue(), err.getvalue())
+
+
+def write_jsonl(path, records):
+    """Each record is a dict, or a string that becomes its `text`."""
+    rows = ({"text": record} if isinstance(record, str) else record for record in records)
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return Path(path)
+
+
+def tiny_tokenizer():
+    """A real byte-level BPE of a few hundred tokens, whose end-of-document id is 0."""
+    from tokenmill.tokenizers.vocab_files import byte_level_bpe
+
+    folder = GOLDEN / "megatron" / "input"
+    return byte_level_bpe(folder / "tiny-vocab.json", folder / "tiny-merges.txt")
+
+
+def make_corpus(folder, texts, name="corpus", tokenizer=None, **options):
+    """A corpus of `texts` through the real build, with end-of-document tokens."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    source = write_jsonl(Path(folder, f"{name}.jsonl"), texts)
+    options.setdefault("append_eod", True)
+    built = tm.preprocess(source, Path(folder, name), tokenizer or tiny_tokenizer(), **options)
+    return built.corpora[0]
+
+
+def numbers_tokenizer(vocab_size, eod=None) -> Tokenizer:
+    """Id i is the word `i`."""
+    from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
+
+    vocab = {str(number): number for number in range(vocab_size)}
+    spec = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": {"type": "WordLevel", "vocab": vocab, "unk_token": "0"},
+    }
+    config = {} if eod is None else {"eos_token": str(eod)}
+    return HuggingFaceTokenizer(json.dumps(spec).encode(), config, "numbers")
+
+
+def write_corpus(path, documents, vocab_size=None, eod=None, masks=None):
+    """A corpus of exactly these ids. Document d comes from line d + 1 of `PATH.jsonl`."""
+    dtype = dtype_for(vocab_size or 1 + max(max(ids, default=0) for ids in documents))
+    lengths = np.array([len(ids) for ids in documents], np.int64)
+    run = Documents(
+        np.concatenate([np.asarray(ids, dtype) for ids in documents]),
+        lengths[lengths > 0],
+        (lengths > 0).astype(np.int64),
+        np.arange(len(documents)) + 1,
+        None if masks is None else np.concatenate([np.asarray(m, np.uint8) for m in masks]),
+    )
+    stage = Path(f"{path}.stage")
+    writer = CorpusWriter(stage, dtype)
+    writer.add(run, f"{path}.jsonl")
+    writer.finish(numbers_tokenizer(vocab_size, eod) if vocab_size else None)
+    publish(stage, str(path))
+    shutil.rmtree(stage)
+    return tm.Corpus(path)
