@@ -1,0 +1,178 @@
+"""Configs are frozen, keyword-only dataclasses. This module saves, loads and compares them.
+
+A field holds a bool, int, float, str, `Literal`, tuple, dict or another config, or `None` for a
+value that follows from the others. Each config checks its own ranges in `__post_init__`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from tokenmill.core.errors import ConfigError, DataError, did_you_mean, require_whole
+from tokenmill.core.files import StrPath, read_json, write_json
+
+T = TypeVar("T")
+
+_KINDS: dict[str, type] = {}
+_NOUNS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+
+
+def kind(name: str) -> Callable[[type[T]], type[T]]:
+    """Name a config class that stands in for its base class, such as one family of models.
+
+    Files store this name, so that loading one never imports what it names.
+    """
+
+    def register(cls: type[T]) -> type[T]:
+        if _KINDS.setdefault(name, cls) is not cls:
+            raise ConfigError(f"two config classes are named {name!r}. Rename one.")
+        return cls
+
+    return register
+
+
+def require_counts(config: object, section: str, *names: str, minimum: int = 1) -> None:
+    """Refuse the named fields of `config` unless they are unset or at least `minimum`."""
+    values = {f"{section}.{name}": getattr(config, name) for name in names}
+    require_whole(minimum, **{key: value for key, value in values.items() if value is not None})
+
+
+def require(valid: bool, key: str, value: object, wanted: str) -> None:
+    if not valid:
+        raise ConfigError(f"{key} is {value!r}. Give {wanted}.")
+
+
+def field_types(cls: type) -> dict[str, Any]:
+    hints = get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def alternatives(annotation: Any) -> tuple[Any, ...]:
+    """The members of a union, or else `annotation` alone."""
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def to_data(value: Any) -> Any:
+    """`value` as plain JSON data."""
+    if dataclasses.is_dataclass(value):
+        tag = {"kind": name for name, cls in _KINDS.items() if cls is type(value)}
+        return tag | {f.name: to_data(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {name: to_data(item) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return [to_data(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def from_data(annotation: Any, value: Any, key: str = "") -> Any:
+    """`value` as the type `annotation`: the inverse of `to_data`. Errors name it `key`."""
+    for option in alternatives(annotation):
+        if isinstance(option, type) and dataclasses.is_dataclass(option):
+            if isinstance(value, option):
+                return value
+            if isinstance(value, Mapping):
+                return _build(option, dict(value), f"{key}." if key else "")
+        elif get_origin(option) is tuple:
+            if isinstance(value, list | tuple):
+                item_type = get_args(option)[0]
+                return tuple(from_data(item_type, x, f"{key}[{i}]") for i, x in enumerate(value))
+        elif get_origin(option) is dict:
+            if isinstance(value, Mapping):
+                item_type = get_args(option)[1]
+                return {name: from_data(item_type, x, f"{key}.{name}") for name, x in value.items()}
+        elif get_origin(option) is Literal:
+            if value in get_args(option):
+                return value
+        elif option is Any:
+            return value
+        elif option is bool or isinstance(value, bool):  # To Python, True is a number.
+            if type(value) is option:
+                return value
+        elif option is int and isinstance(value, numbers.Integral):
+            return int(value)
+        elif option is float and isinstance(value, numbers.Real) and math.isfinite(value):
+            return float(value)
+        elif option is str and isinstance(value, str | os.PathLike):
+            return os.fspath(value)
+        elif option is NoneType and value is None:
+            return None
+    raise ConfigError(f"{key or 'the config'} is {value!r}. Give {_describe(annotation)}.")
+
+
+def _build(base: type, values: dict[str, Any], prefix: str) -> Any:
+    cls = base
+    if "kind" in values:
+        kinds = {name: other for name, other in _KINDS.items() if issubclass(other, base)}
+        if (name := str(values.pop("kind"))) not in kinds:
+            raise ConfigError(f"{prefix}kind {name!r} is unknown. {did_you_mean(name, kinds)}")
+        cls = kinds[name]
+    types = field_types(cls)
+    for name in sorted(values.keys() - types.keys()):
+        raise ConfigError(f"there is no key {prefix}{name}. {did_you_mean(name, types)}")
+    for field in dataclasses.fields(cls):
+        required = field.default is field.default_factory is dataclasses.MISSING  # type: ignore[comparison-overlap]
+        if required and field.name not in values:
+            raise ConfigError(f"{prefix}{field.name} is missing. Give it a value.")
+    return cls(**{name: from_data(types[name], x, prefix + name) for name, x in values.items()})
+
+
+def _describe(annotation: Any) -> str:
+    def noun(option: Any) -> str:
+        if get_origin(option) is Literal:
+            return "one of " + ", ".join(map(str, get_args(option)))
+        if get_origin(option) is tuple:
+            return f"a JSON list, each item {_describe(get_args(option)[0])}"
+        return "none" if option is NoneType else _NOUNS.get(option, f"a {option.__name__}")
+
+    return " or ".join(map(noun, alternatives(annotation)))
+
+
+def flatten(config: object) -> dict[str, Any]:
+    """Every value of a config, or of its `to_data` form, under its dotted key, in sorted order."""
+    flat = {}
+    for name, value in to_data(config).items():
+        if isinstance(value, dict):
+            flat.update({f"{name}.{key}": leaf for key, leaf in flatten(value).items()})
+        else:
+            flat[name] = value
+    return dict(sorted(flat.items()))
+
+
+def diff(old: object, new: object) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each dotted key that differs. An absent key counts as None."""
+    before, after = flatten(old), flatten(new)
+    pairs = {key: (before.get(key), after.get(key)) for key in sorted(before | after)}
+    return {key: (a, b) for key, (a, b) in pairs.items() if a != b}
+
+
+def describe_changes(changes: Mapping[str, tuple[Any, Any]]) -> str:
+    """A `diff` as indented lines."""
+    return "\n".join(
+        f"  {key}: {json.dumps(old)} -> {json.dumps(new)}" for key, (old, new) in changes.items()
+    )
+
+
+def save_config(path: StrPath, config: object, *, format: str, version: int) -> None:
+    write_json(path, {"format": format, "version": version, **to_data(config)})
+
+
+def load_config(path: StrPath, cls: type[T], *, format: str, version: int) -> T:
+    """Read what `save_config` wrote. A field added since then takes its default."""
+    data = read_json(path)
+    if not isinstance(data, dict) or data.pop("format", None) != format:
+        raise DataError(f"{path} is not a {format} file. Check the path.")
+    if (found := data.pop("version", None)) != version:
+        raise DataError(
+            f"{path} has version {found!r}, and this tokenmill reads {version}. Upgrade tokenmill."
+        )
+    try:
+        return from_data(cls, data)
+    except ConfigError as error:
+        raise DataError(f"{path} cannot be loaded: {error}") from None

@@ -1,0 +1,66 @@
+"""A model on disk: `model.json` holds its config and `model.safetensors` its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import tokenmill.models.gpt  # noqa: F401 - a family can be read once its module has named it.
+from tokenmill.core.config import load_config, save_config
+from tokenmill.core.errors import DataError, import_extra
+from tokenmill.core.files import atomic_write, storage_errors
+from tokenmill.models.base import Model, ModelConfig
+
+_FORMAT = "tokenmill model"
+_VERSION = 1
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    # Written by us, since the library's own writer hides the errno of a full disk.
+    content = import_extra("safetensors.torch", "train").save(dict(tensors))
+    with atomic_write(path) as file:
+        file.write(content)
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    library = import_extra("safetensors", "train")
+    with storage_errors(path):
+        content = path.read_bytes()
+    try:
+        return import_extra("safetensors.torch", "train").load(content)
+    except library.SafetensorError as error:
+        raise DataError(
+            f"{path} is damaged ({error}). Restore it, or remove {path.parent} to fall back on an "
+            "earlier checkpoint."
+        ) from None
+
+
+def save_model(model: Model, folder: Path) -> None:
+    save_config(folder / "model.json", model.config, format=_FORMAT, version=_VERSION)
+    write_tensors(folder / "model.safetensors", model.state_dict())
+
+
+def read_model(folder: Path) -> Model:
+    """The model that `save_model` wrote, on the CPU."""
+    config = load_config(folder / "model.json", ModelConfig, format=_FORMAT, version=_VERSION)  # type: ignore[type-abstract]
+    with torch.random.fork_rng(devices=[]):
+        model = config.build()
+    load_weights(model, folder)
+    return model
+
+
+def load_weights(model: Model, folder: Path) -> None:
+    """Give `model` the saved weights, which must be of its own shape."""
+    path = folder / "model.safetensors"
+    saved, own = read_tensors(path), model.state_dict()
+    for name in sorted(saved | own):
+        found, wanted = (list(x[name].shape) if name in x else "absent" for x in (saved, own))
+        if found != wanted:
+            raise DataError(
+                f"{path} holds a model of another shape: {name} is {found} there and {wanted} "
+                "here. Keep the model's sizes, or train in a new run folder."
+            )
+    model.load_state_dict(saved)

@@ -1,0 +1,49 @@
+"""An experiment is a config that fixes a run. Preparing it opens its data and gives a `Job`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tokenmill.core.errors import require_whole
+from tokenmill.tokenizers.base import Tokenizer
+from tokenmill.train.loop import Batch, Driver
+from tokenmill.train.settings import TrainConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment(ABC):
+    """Each kind of problem derives from this, and adds its `data` and `model` sections."""
+
+    seed: int = 0  # For the initial weights, the order of samples and dropout.
+    train: TrainConfig
+
+    def __post_init__(self) -> None:
+        require_whole(0, seed=self.seed)
+
+    @abstractmethod
+    def prepare(self) -> Job:
+        """Open and check the data, and build the model. Nothing is written."""
+
+
+class Batches(Protocol):
+    """An endless stream of batches, whose position is JSON data."""
+
+    def __iter__(self) -> Iterator[Batch]: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    config: Experiment  # With every derived value filled in.
+    driver: Driver
+    batches: Batches
+    eval_sets: Mapping[str, Callable[[], Iterable[Batch]]]  # Each call gives the same batches.
+    fingerprints: dict[str, str]  # The content behind each key that holds a path.
+    tokenizer: Tokenizer | None
+    summary: str  # For the log: what is trained, on what.

@@ -1,0 +1,80 @@
+"""The one training loop. It imports no framework: a driver does the arithmetic, hooks the rest."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+Batch = Mapping[str, Any]
+Sums = Mapping[str, tuple[float, float]]  # Per metric: its sum, and the weight to divide that by.
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a driver reports of one optimizer step."""
+
+    metrics: Mapping[str, float]  # Means over the global batch, "loss" among them.
+    counts: Mapping[str, float]  # What was consumed, such as "tokens". Each is logged as a rate.
+
+
+class Driver(Protocol):
+    """A model and its optimizer, in one framework and on one layout of devices."""
+
+    def train_step(self, batch: Batch, step: int, lr: float) -> Update:
+        """One update. Its randomness depends on the seed and `step` alone."""
+
+    def evaluate(self, batch: Batch) -> Sums: ...
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+
+@dataclass(frozen=True)
+class Step:
+    """A finished step, as hooks see it."""
+
+    number: int  # From 1.
+    last: int
+    metrics: Mapping[str, float]
+
+    def due(self, every: int) -> bool:
+        """Whether this is one of every `every` steps, or the last. With 0, only the last is."""
+        return self.number == self.last or (every > 0 and self.number % every == 0)
+
+
+Hook = Callable[[Step], None]
+
+
+def run_loop(
+    driver: Driver,
+    batches: Iterator[Batch],
+    schedule: Callable[[int], float],
+    hooks: Sequence[Hook],
+    *,
+    first: int,
+    last: int,
+) -> None:
+    """Take steps `first` to `last`, and after each call the hooks in order."""
+    for number in range(first, last + 1):
+        started = time.perf_counter()
+        lr = schedule(number)
+        update = driver.train_step(next(batches), number, lr)
+        seconds = time.perf_counter() - started
+        rates = {f"{name}_per_second": count / seconds for name, count in update.counts.items()}
+        step = Step(number, last, {**update.metrics, "lr": lr, **rates})
+        for hook in hooks:
+            hook(step)
+
+
+def weighted_means(parts: Iterable[Sums]) -> dict[str, float]:
+    """Each metric's mean over all of `parts`; 0 where nothing had any weight."""
+    totals: dict[str, tuple[float, float]] = {}
+    for part in parts:
+        for name, (value, weight) in part.items():
+            total, total_weight = totals.get(name, (0.0, 0.0))
+            totals[name] = (total + value, total_weight + weight)
+    return {name: total / weight if weight else 0.0 for name, (total, weight) in totals.items()}

@@ -1,0 +1,88 @@
+"""Where a run's numbers go: metrics.jsonl and TensorBoard. Both forget what a resume repeats."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tokenmill.core.errors import DataError, import_extra
+from tokenmill.core.files import storage_errors
+
+
+class _AppendOnly:
+    """A file with no buffer: a kill loses nothing written, and a full disk is met at once."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with storage_errors(path):
+            self._file = open(path, "ab", buffering=0)  # noqa: SIM115 - see `close`.
+
+    def write(self, content: bytes) -> None:
+        with storage_errors(self._path):
+            while content:
+                content = content[self._file.write(content) :]
+
+    def sync(self) -> None:
+        with storage_errors(self._path):
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class MetricsFile(_AppendOnly):
+    """metrics.jsonl, continued after `resumed_step`."""
+
+    def __init__(self, path: Path, resumed_step: int) -> None:
+        with storage_errors(path), suppress(FileNotFoundError):
+            os.truncate(path, _bytes_through(path, resumed_step))
+        super().__init__(path)
+
+    def add(self, step: int, values: Mapping[str, float], eval_set: str | None = None) -> None:
+        line: dict[str, object] = {"step": step, "set": eval_set} if eval_set else {"step": step}
+        line.update({name: x if math.isfinite(x) else None for name, x in values.items()})
+        self.write(json.dumps(line).encode() + b"\n")
+
+
+def _bytes_through(path: Path, step: int) -> int:
+    """The length of the whole lines of steps up to `step`."""
+    length = reached = 0
+    with open(path, "rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                reached = int(json.loads(line)["step"])
+            except (ValueError, KeyError, TypeError):
+                if reached >= step or not line.endswith(b"\n"):  # Torn by a kill or a power cut.
+                    break
+                raise DataError(f"{path}, line {number}, is damaged. Remove that line.") from None
+            if reached > step or not line.endswith(b"\n"):
+                break
+            length += len(line)
+    return length
+
+
+class EventsFile(_AppendOnly):
+    """TensorBoard's events, written without its background thread, which would hide errors."""
+
+    def __init__(self, folder: Path, resumed_step: int) -> None:
+        self._protos = import_extra("tensorboard.compat.proto.event_pb2", "train")
+        records = import_extra("tensorboard.summary.writer.record_writer", "train")
+        super().__init__(folder / f"events.out.tfevents.{time.time():.6f}.tokenmill")
+        self._records = records.RecordWriter(self)
+        self._event(file_version="brain.Event:2")
+        # This makes TensorBoard drop what earlier files hold from this step on.
+        self._event(step=resumed_step + 1, session_log={"status": "START"})
+
+    def add(self, step: int, values: Mapping[str, float], group: str) -> None:
+        scalars = [{"tag": f"{group}/{name}", "simple_value": x} for name, x in values.items()]
+        self._event(step=step, summary={"value": scalars})
+
+    def _event(self, **fields: Any) -> None:
+        event = self._protos.Event(wall_time=time.time(), **fields)
+        self._records.write(event.SerializeToString())

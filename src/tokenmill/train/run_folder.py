@@ -1,0 +1,102 @@
+"""The layout of a run folder, and which changes of config a run may be resumed with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenmill.core.config import diff, load_config, save_config, to_data
+from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.files import StrPath, exclusive, storage_errors
+from tokenmill.tokenizers.base import Tokenizer
+from tokenmill.train.checkpoints import Checkpoints, atomic_folder, discard_folder
+from tokenmill.train.experiment import Experiment, Job
+
+_FORMAT = "tokenmill run"
+_VERSION = 1
+
+FREE_KEYS = (
+    "train.steps",
+    "train.micro_batch_size",
+    "train.log_every",
+    "train.eval_every",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """What config.json holds."""
+
+    config: dict[str, Any]  # Resolved.
+    derived: tuple[str, ...]  # The keys whose values followed from others.
+    fingerprints: dict[str, str]  # The content behind each key that holds a path.
+    tokenizer_fingerprint: str | None
+
+    @staticmethod
+    def of(experiment: Experiment, job: Job) -> RunRecord:
+        return RunRecord(
+            config=to_data(job.config),
+            derived=tuple(diff(experiment, job.config)),
+            fingerprints=job.fingerprints,
+            tokenizer_fingerprint=job.tokenizer.fingerprint if job.tokenizer else None,
+        )
+
+    def changes_since(self, old: RunRecord) -> dict[str, tuple[Any, Any]]:
+        """The differences that make this another experiment than `old`."""
+        # A derived value is judged by the keys it follows, and data by content, not by path.
+        exempt = {*FREE_KEYS, *(set(old.derived) & set(self.derived)), *self.fingerprints}
+        changes = diff(old.config, self.config)
+        changes = {key: pair for key, pair in changes.items() if key not in exempt}
+        contents = diff(old.fingerprints, self.fingerprints)
+        return changes | {f"{key} (its content)": pair for key, pair in contents.items()}
+
+
+class RunFolder:
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path)
+        self.metrics = self.path / "metrics.jsonl"
+        self.tokenizer = self.path / "tokenizer"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self._config = self.path / "config.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Make the folder if need be, and be its only writer."""
+        with storage_errors(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+        busy = f"another process is training in {self.path}. Stop it, or use another run folder."
+        with exclusive(self.path / ".lock", busy):
+            yield
+
+    def read_record(self) -> RunRecord | None:
+        """The record of the run that is here, if one is."""
+        if self._config.exists():
+            return load_config(self._config, RunRecord, format=_FORMAT, version=_VERSION)
+        for path in (self.metrics, self.tokenizer, self.checkpoints.root):
+            if path.exists():
+                raise ConfigError(
+                    f"{self.path} holds {path.name} but no config.json, so it is not a run that "
+                    "can be resumed. Use another run folder."
+                )
+        return None
+
+    def write_record(self, record: RunRecord) -> None:
+        save_config(self._config, record, format=_FORMAT, version=_VERSION)
+
+    def write_tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        discard_folder(self.tokenizer)
+        if tokenizer is not None:
+            with atomic_folder(self.tokenizer) as folder:
+                tokenizer.save(folder)
+
+    def newest_checkpoint(self) -> Path:
+        if steps := self.checkpoints.steps():
+            return self.checkpoints.folder(steps[-1])
+        if self._config.exists() and self.metrics.exists():
+            raise DataError(f"{self.path} has no checkpoint yet. Let the run train for longer.")
+        raise DataError(f"{self.path} is not a run folder. Give the --run-dir of a training run.")
