@@ -50,7 +50,7 @@ def test_steps_equal_a_plain_loop_over_all_33_targets(batch, micro_batch_size):
         optimizer.zero_grad()
         loss = functional.cross_entropy(twin(batch["input_ids"]).transpose(1, 2), labels)
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
+        norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.5).item()
         optimizer.step()
         total, weight = driver.evaluate(batch)["loss"]
         assert (total / 33, weight) == pytest.approx((loss.item(), 33), rel=1e-5)

@@ -7,7 +7,6 @@ import resource
 import shutil
 import signal
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -218,9 +217,8 @@ def test_other_data_shapes_and_tokenizers_are_noticed(corpus, run, tmp_path):
     train(corpus, run)
     assert "its content" in train(id_corpus(tmp_path / "other", seed=1), run, code=2)
     assert "another shape" in train(corpus, run, "model.hidden=16", "--allow-change", code=1)
-    train(text_corpus(tmp_path / "a", SENTENCE), tmp_path / "text-run")
-    other = text_corpus(tmp_path / "b", "pack my box with five dozen liquor jugs")
-    assert "another tokenizer" in train(other, tmp_path / "text-run", "--allow-change", code=2)
+    wider = id_corpus(tmp_path / "wider", vocab_size=60)
+    assert "another tokenizer" in train(wider, run, "--allow-change", code=2)
 
 
 @pytest.mark.parametrize(
@@ -245,8 +243,9 @@ def test_a_wrong_setting_is_refused_before_anything_is_written(corpus, run, sett
 
 
 def test_a_bare_pair_needs_its_vocabulary_size(tmp_path, run):
-    corpus = id_corpus(tmp_path / "bare")
-    Path(f"{corpus}.json").unlink(missing_ok=True)
+    corpus = tmp_path / "bare"
+    for suffix in (".bin", ".idx"):
+        shutil.copy(f"{id_corpus(tmp_path / 'web')}{suffix}", f"{corpus}{suffix}")
     assert "--set model.vocab_size=" in train(corpus, run, code=2)
     assert "beyond the model's vocabulary of 49" in train(
         corpus, run, "model.vocab_size=49", code=1

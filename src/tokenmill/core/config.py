@@ -62,8 +62,9 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
 def to_data(value: Any) -> Any:
     """`value` as plain JSON data."""
     if dataclasses.is_dataclass(value):
-        tag = {"kind": name for name, cls in _KINDS.items() if cls is type(value)}
-        return tag | {f.name: to_data(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        items = [("kind", name) for name, cls in _KINDS.items() if cls is type(value)]
+        items += [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+        value = dict(items)
     if isinstance(value, dict):
         return {name: to_data(item) for name, item in value.items()}
     if isinstance(value, tuple):
@@ -114,8 +115,10 @@ def _build(base: type, values: dict[str, Any], prefix: str) -> Any:
             raise ConfigError(f"{prefix}kind {name!r} is unknown. {did_you_mean(name, kinds)}")
         cls = kinds[name]
     types = field_types(cls)
-    for name in sorted(values.keys() - types.keys()):
-        raise ConfigError(f"there is no key {prefix}{name}. {did_you_mean(name, types)}")
+    if unknown := sorted(values.keys() - types.keys()):
+        raise ConfigError(
+            f"there is no key {prefix}{unknown[0]}. {did_you_mean(unknown[0], types)}"
+        )
     for field in dataclasses.fields(cls):
         required = field.default is field.default_factory is dataclasses.MISSING  # type: ignore[comparison-overlap]
         if required and field.name not in values:

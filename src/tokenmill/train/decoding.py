@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from itertools import islice, takewhile
-from typing import TYPE_CHECKING
 
 from tokenmill.core.config import require
-from tokenmill.core.errors import ConfigError, DataError, import_extra, require_whole
+from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.files import StrPath
-from tokenmill.core.keys import derive_key
 from tokenmill.models.base import LanguageModel, Model
 from tokenmill.models.storage import read_model
 from tokenmill.tokenizers.loading import load_tokenizer
 from tokenmill.train.hardware import best_device
 from tokenmill.train.run_folder import RunFolder
-
-if TYPE_CHECKING:
-    import torch
-else:
-    torch = import_extra("torch", "train")
+from tokenmill.train.sampling import sample_tokens
 
 
 def load_model(name_or_folder: StrPath) -> Model:
@@ -69,32 +62,7 @@ def generate(
             f"the prompt has the id {max(start)}, beyond the model's vocabulary of "
             f"{len(model.output_weight)}. Use the tokenizer that the corpus was built with."
         )
-    generator = torch.Generator().manual_seed(derive_key(seed, "generate"))
-    drawn = _sample(model, start, codec.vocab_size, temperature, top_k, generator)
+    drawn = sample_tokens(model, start, codec.vocab_size, temperature, top_k, seed)
     new = list(takewhile(lambda token: token != eod, islice(drawn, max_new_tokens)))
     # Decoded together: a token's text can depend on the one before it.
     return codec.decode(ids + new)
-
-
-@torch.no_grad()
-def _sample(
-    model: LanguageModel,
-    prompt: list[int],
-    vocab_size: int,
-    temperature: float,
-    top_k: int | None,
-    generator: torch.Generator,
-) -> Iterator[int]:
-    """Tokens without end, each from as much of the text before it as the model has room for."""
-    ids = list(prompt)
-    weight = model.output_weight[:vocab_size]  # A padded vocabulary has ids with no text.
-    while True:
-        window = torch.tensor([ids[-(model.config.max_positions or 0) :]], device=weight.device)
-        logits = (weight @ model.hidden_states(window)[0, -1]).cpu().double()
-        scores, tokens = logits.topk(min(top_k or len(logits), len(logits)))
-        choice = 0
-        if temperature > 0:
-            chances = ((scores - scores[0]) / temperature).softmax(0)
-            choice = int(torch.multinomial(chances, 1, generator=generator))
-        ids.append(int(tokens[choice]))
-        yield ids[-1]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from itertools import islice
 
 from tokenmill.core.config import require_counts
 from tokenmill.core.errors import ConfigError
@@ -74,10 +74,7 @@ class LanguageModeling(Experiment):
             train=self.train.resolved(batch_size=self.data.batch_size),
         )
         batches = self.data.loader(train, seed=self.seed)
-        eval_sets = {}
-        if valid is not None:
-            next(iter(self._fixed_batches(valid)))  # Too small a split must fail now, not later.
-            eval_sets["valid"] = lambda: self._fixed_batches(valid)
+        eval_sets = {} if valid is None else {"valid": self._fixed_set(valid)}
         with keyed_randomness(CPU, self.seed, "weights"):
             model = config.model.build()
         driver = TorchDriver(PredictTokens(model, self.data.train), config.train, self.seed)
@@ -92,9 +89,12 @@ class LanguageModeling(Experiment):
             f"{train.num_tokens:,} tokens ({driver.device.type}, {driver.precision})",
         )
 
-    def _fixed_batches(self, corpus: Corpus) -> Iterable[Batch]:
+    def _fixed_set(self, corpus: Corpus) -> Callable[[], Iterable[Batch]]:
         # The seed is fixed too, so that runs of different seeds are scored on the same samples.
-        return islice(self.data.loader(corpus, seed=0, epochs=1), self.train.eval_batches)
+        loader = self.data.loader(corpus, seed=0, epochs=1)
+        available = math.ceil(loader.samples_per_epoch / self.data.batch_size)
+        steps = range(1, min(available, self.train.eval_batches) + 1)
+        return lambda: map(loader.batch_at, steps)
 
     def _vocab_size(self, corpus: Corpus) -> int:
         size = self.model.vocab_size or corpus.vocab_size
