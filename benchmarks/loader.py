@@ -1,0 +1,94 @@
+"""Causal batches to torch, in tokens per CPU second, beside megatron-core and a memory copy.
+
+Usage: python benchmarks/loader.py CORPUS
+"""
+
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from measure import alternate
+
+import tokenmill as tm
+
+BATCH_SIZE = 32
+SEQ_LENGTH = 1024
+ROUND_SECONDS = 0.4
+
+
+def megatron_batches(prefix: Path, cache: str) -> Iterator[object]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About GPU libraries that data loading does not use.
+        from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+        from megatron.core.datasets.indexed_dataset import IndexedDataset
+        from megatron.core.datasets.utils import Split
+
+    config = GPTDatasetConfig(
+        random_seed=0,
+        sequence_length=SEQ_LENGTH,
+        blend=([str(prefix)], None),
+        split="1,0,0",
+        path_to_cache=cache,
+        # With the resets off, it looks up no id in the tokenizer.
+        tokenizer=SimpleNamespace(eod=0, vocab_size=None, unique_identifiers={}),
+        reset_position_ids=False,
+        reset_attention_mask=False,
+        eod_mask_loss=False,
+        create_attention_mask=False,
+    )
+    indexed = IndexedDataset(str(prefix))
+    documents = np.arange(len(indexed), dtype=np.int32)
+    dataset = GPTDataset(indexed, str(prefix), documents, None, Split.train, config)
+    while True:
+        yield from torch.utils.data.DataLoader(dataset, batch_size=BATCH_SIZE, drop_last=True)
+
+
+def memory_copies(num_bytes: int) -> Iterator[object]:
+    source = np.ones(num_bytes, np.uint8)
+    while True:
+        yield source.copy()
+
+
+def rate(batches: Iterator[object]) -> Callable[[], float]:
+    """A function that measures tokens per second of CPU time, all threads counted."""
+    next(batches)  # Indexes are built and caches filled outside the clock.
+
+    def measure() -> float:
+        count, start = 0, time.process_time()
+        while (seconds := time.process_time() - start) < ROUND_SECONDS:
+            for _ in range(10):
+                _batch = next(batches)  # Held until the next arrives, as in a training loop.
+            count += 10
+        return count * BATCH_SIZE * SEQ_LENGTH / seconds
+
+    return measure
+
+
+def run(corpus_prefix: Path) -> None:
+    torch.set_num_threads(1)  # Idle threads spin, which would count against megatron-core.
+    loader = tm.Loader(corpus_prefix, tm.Causal(SEQ_LENGTH), batch_size=BATCH_SIZE, backend="torch")
+    batch_bytes = sum(tensor.nbytes for tensor in loader.batch_at(1).values())
+    with tempfile.TemporaryDirectory() as cache:
+        rates = alternate(
+            {
+                "tokenmill": rate(loader),
+                "megatron-core": rate(megatron_batches(corpus_prefix, cache)),
+                "memory copy": rate(memory_copies(batch_bytes)),
+            }
+        )
+    print(f"Causal batches of {BATCH_SIZE} x {SEQ_LENGTH} to torch, tokens per CPU second")
+    for name, value in rates.items():
+        ratio = "" if name == "tokenmill" else f"   tokenmill: {rates['tokenmill'] / value:.2f}x"
+        print(f"  {name:<14}{value / 1e6:8.1f} M{ratio}")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    run(Path(sys.argv[1]))
