@@ -10,15 +10,14 @@ import time
 
 import pytest
 import torch
-from support import make_corpus, run_cli, write_corpus
+from support import run_cli, write_corpus
 
 from tokenmill.cli.main import main
-from tokenmill.corpus.corpus import Corpus
 from tokenmill.tokenizers.loading import load_tokenizer
 from tokenmill.train.decoding import generate, load_model
 from tokenmill.train.run_folder import RunFolder
 
-SENTENCE = "the quick brown fox jumps over the lazy dog"
+SENTENCE = "7 21 3 40 12 9 7 33 18"
 SMALL = [
     "data.split=8,2,0",
     "data.seq_length=16",
@@ -42,13 +41,6 @@ def one_thread(monkeypatch):
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
-
-
-def text_corpus(folder, text):
-    folder.mkdir(exist_ok=True)
-    make_corpus(folder, [text] * 200)
-    [index] = folder.rglob("*.idx")
-    return index.with_suffix("")
 
 
 def id_corpus(prefix, seed=0, vocab_size=50, documents=60):
@@ -99,13 +91,15 @@ def board(run, tag):
 
 
 def test_a_run_learns_and_its_folder_alone_generates(tmp_path, run):
-    corpus = text_corpus(tmp_path / "text", SENTENCE)
+    corpus = tmp_path / "text" / "web"
+    corpus.parent.mkdir()
+    write_corpus(corpus, [[*map(int, SENTENCE.split()), 0]] * 200, vocab_size=50, eod=0)
     often = ["train.eval_every=75", "train.checkpoint_every=30"]
     train(corpus, run, "train.steps=150", "train.lr=0.01", *often)
     steps = [line for line in lines(run) if "lr" in line]
     assert [line["step"] for line in steps] == list(range(1, 151))
     assert all(line["tokens_per_second"] > 0 for line in steps)
-    assert steps[0]["loss"] == pytest.approx(math.log(Corpus(corpus).vocab_size), abs=0.3)
+    assert steps[0]["loss"] == pytest.approx(math.log(50), abs=0.3)
     scores = [line for line in lines(run) if "lr" not in line]
     assert [(line["step"], line["set"]) for line in scores] == [(75, "valid"), (150, "valid")]
     assert scores[-1]["loss"] < 0.5
@@ -113,11 +107,12 @@ def test_a_run_learns_and_its_folder_alone_generates(tmp_path, run):
     assert json.loads((run / "config.json").read_text())["config"]["model"]["inner"] == 128
 
     shutil.rmtree(tmp_path / "text")
-    result = run_cli("generate", str(run), "--prompt", "the quick", "--temperature", "0")
-    assert result.stdout.startswith(SENTENCE)
-    samples = [generate(run, "the", temperature=5, seed=seed) for seed in (1, 2, 1)]
+    result = run_cli("generate", str(run), "--prompt", "7 21", "--temperature", "0")
+    assert result.stdout == SENTENCE + "\n"
+    samples = [generate(run, "7", temperature=5, seed=seed) for seed in (1, 2, 1)]
     assert samples[0] == samples[2] != samples[1]
-    assert generate(run, SENTENCE * 9, max_new_tokens=2).startswith(SENTENCE * 9)
+    long_prompt = f"{SENTENCE} 0 " * 9 + "7 21"
+    assert generate(run, long_prompt, max_new_tokens=2, top_k=1) == long_prompt + " 3 40"
     model = load_model(run)
     ids = load_tokenizer(run / "tokenizer").encode(SENTENCE)[:8]
     assert not model.training

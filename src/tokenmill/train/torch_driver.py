@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,11 +27,12 @@ class TorchDriver:
         self._config = config
         self._seed = seed
         self._parameters = dict(task.model.named_parameters())
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in task.parameters() if p.ndim >= 2]},
+            {"params": [p for p in task.parameters() if p.ndim < 2], "weight_decay": 0.0},
+        ]
         self._optimizer = torch.optim.AdamW(
-            [
-                {"params": [p for p in task.parameters() if p.ndim >= 2]},
-                {"params": [p for p in task.parameters() if p.ndim < 2], "weight_decay": 0.0},
-            ],
+            groups,
             betas=(config.beta1, config.beta2),
             eps=config.epsilon,
             weight_decay=config.weight_decay,
