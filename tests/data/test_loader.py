@@ -118,6 +118,8 @@ def test_the_traced_pieces_spell_each_row(tmp_path):
     for batch in loader:
         for row, pieces in enumerate(loader.trace(loader.step)):
             assert all(piece.start < piece.stop for piece in pieces)
+            # The split begins with document 10, which is line 11.
+            assert all(piece.line == piece.document + 11 for piece in pieces)
             ids = [id for p in pieces for id in p.corpus[p.document][p.start : p.stop]]
             whole_row = [*batch.input_ids[row], batch.targets[row, -1]]
             assert ids == (whole_row if batch.loss_mask[row].any() else [])

@@ -48,15 +48,16 @@ class Source:
         return Text(corpus.read(starts, stops), corpus.read_mask(starts, stops), corpus.special_ids)
 
     def trace(self, samples: range) -> list[list[Piece]]:
-        starts, stops, row_offsets = (part.tolist() for part in self.order.pieces(samples))
+        starts, stops, row_offsets = self.order.pieces(samples)
+        firsts, lasts = self.corpus.documents_at(starts), self.corpus.documents_at(stops - 1)
+        ranges = np.stack([starts, stops, firsts, lasts], axis=1).tolist()
         return [
-            [piece for i in range(first, last) for piece in self._by_document(starts[i], stops[i])]
-            for first, last in pairwise(row_offsets)
+            [piece for each in ranges[begin:end] for piece in self._by_document(*each)]
+            for begin, end in pairwise(row_offsets.tolist())
         ]
 
-    def _by_document(self, start: int, stop: int) -> list[Piece]:
-        """A range of the token stream, cut where its documents end."""
-        first, last = self.corpus.documents_at(np.array([start, stop - 1], np.int64)).tolist()
+    def _by_document(self, start: int, stop: int, first: int, last: int) -> list[Piece]:
+        """A range of the token stream, cut where its documents, `first` to `last`, end."""
         offsets = self.corpus.token_offsets(np.arange(first, last + 2, dtype=np.int64)).tolist()
         pieces = []
         for document, (begin, end) in enumerate(pairwise(offsets), first):
