@@ -18,8 +18,12 @@ _HOMES = {
     "Origin": "corpus.origins",
     "Tokenizer": "tokenizers.base",
     "TokenmillError": "core.errors",
+    "generate": "train.decoding",
+    "load_model": "train.decoding",
     "load_tokenizer": "tokenizers.loading",
     "preprocess": "prepare.build",
+    "run_demo": "experiments.demo",
+    "run_experiment": "experiments.registry",
 }
 __all__ = sorted(_HOMES)  # noqa: RUF022
 
