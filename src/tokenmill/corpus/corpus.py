@@ -145,9 +145,26 @@ class Corpus:
         if not os.path.isdir(folder):
             raise DataError(f"{folder} is missing. Copy it along with the corpus's other files.")
         tokenizer = load_tokenizer(folder)
-        if tokenizer.fingerprint != self.tokenizer_fingerprint:
+        expected = self.tokenizer_fingerprint, self.vocab_size
+        if (tokenizer.fingerprint, tokenizer.vocab_size) != expected:
             raise damaged(folder, "it is not the tokenizer that the manifest describes")
         return tokenizer
+
+    def describe(self, document: int | None = None) -> dict[str, Any]:
+        """What `tokenmill inspect --json` prints: about the corpus, or about one document."""
+        from tokenmill.corpus.description import describe_corpus, describe_document
+
+        return describe_corpus(self) if document is None else describe_document(self, document)
+
+    def verify(self) -> list[str]:
+        """Read every file of the corpus, and return what was checked. Damage is a `DataError`.
+
+        A split stands for its whole corpus.
+        """
+        from tokenmill.corpus.verification import verify
+
+        same_folder = os.path.abspath(self.path) == self._location
+        return verify(Corpus(self.path if same_folder else self._location))
 
     # The stream, for loaders. Arguments and results are int64 arrays.
 

@@ -25,6 +25,10 @@ class FileSums(msgspec.Struct, frozen=True):
     size: Count
     chunks: str  # The XXH3-64 of each CHUNK_BYTES of the file, in hexadecimal, end to end.
 
+    def __post_init__(self) -> None:
+        if len(self.chunks) != 16 * -(-self.size // CHUNK_BYTES):
+            raise ValueError("a file's checksums do not cover its size")
+
 
 class ShardEntry(msgspec.Struct, frozen=True):
     suffix: Suffix  # The shard's files are CORPUS + suffix + "." + a key of `files`.
@@ -33,6 +37,10 @@ class ShardEntry(msgspec.Struct, frozen=True):
     tokens: Count
     content: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]  # See `content_hash`.
     files: dict[Name, FileSums]
+
+    def __post_init__(self) -> None:
+        if not {"bin", "idx"} <= self.files.keys():
+            raise ValueError("a shard lists no `bin` or no `idx`")
 
 
 class InputEntry(msgspec.Struct, frozen=True):
@@ -48,6 +56,10 @@ class TokenizerEntry(msgspec.Struct, frozen=True):
     special_ids: dict[str, Count]
     files: dict[Name, FileSums]  # In the folder CORPUS.tokenizer.
 
+    def __post_init__(self) -> None:
+        if any(value >= self.vocab_size for value in self.special_ids.values()):
+            raise ValueError("a special id is outside the vocabulary")
+
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: str = FORMAT
@@ -60,6 +72,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: TokenizerEntry | None
     inputs: list[InputEntry]
     shards: Annotated[list[ShardEntry], msgspec.Meta(min_length=1)]
+
+    def __post_init__(self) -> None:
+        edges = [*(entry.first_document for entry in self.inputs), self.documents]
+        if edges != sorted(edges):
+            raise ValueError("its inputs are out of order")
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
@@ -90,5 +107,5 @@ def parse_manifest(content: bytes, path: str) -> Manifest:
                 f"{VERSION}. Upgrade tokenmill."
             )
         return msgspec.json.decode(content, type=Manifest)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise damaged(path, str(error)) from None

@@ -7,8 +7,10 @@ import functools
 import mmap
 import os
 import weakref
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.core.arrays import Bytes
 from tokenmill.core.files import storage_errors
@@ -20,6 +22,7 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return libc
 
 
@@ -39,3 +42,13 @@ def map_file(path: str) -> Bytes:
     memory = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(memory, _libc().munmap, address, size).atexit = False
     return np.frombuffer(memoryview(memory).toreadonly(), np.uint8)
+
+
+def release(view: NDArray[Any]) -> None:
+    """Take the pages under a view of `map_file`'s bytes out of this process's resident memory.
+
+    They come back from the file when read again. On any other array this would destroy the data.
+    """
+    if view.size:
+        start = view.ctypes.data - view.ctypes.data % mmap.PAGESIZE
+        _libc().madvise(start, view.ctypes.data + view.nbytes - start, mmap.MADV_DONTNEED)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from tokenmill.core.errors import DataError
 from tokenmill.corpus.documents import Documents
 from tokenmill.corpus.index import damaged, parse_index
 from tokenmill.corpus.manifest import ShardEntry
-from tokenmill.corpus.mapping import map_file
+from tokenmill.corpus.mapping import map_file, release
 
 _RUN_DOCUMENTS = 1 << 16
 _RUN_TOKENS = 1 << 23
@@ -36,7 +37,8 @@ class Shard:
         self.index = parse_index(self.files["idx"], f"{prefix}.idx")
         self.num_documents = len(self.index.boundaries) - 1
         self.num_tokens = self.index.num_tokens
-        if entry and (entry.documents, entry.tokens) != (self.num_documents, self.num_tokens):
+        counts = self.num_documents, len(self.index.lengths), self.num_tokens
+        if entry and (entry.documents, entry.sequences, entry.tokens) != counts:
             raise damaged(f"{prefix}.idx", "its counts are not those of the manifest")
         dtype = self.index.dtype
         self.tokens: Tokens = self._sized("bin", self.num_tokens * dtype.itemsize).view(dtype)
@@ -60,13 +62,21 @@ class Shard:
         index = self.index
         for first in range(0, self.num_documents, _RUN_DOCUMENTS):
             bounds = np.array(index.boundaries[first : first + _RUN_DOCUMENTS + 1])
-            if (np.diff(bounds) < 0).any() or bounds[-1] > len(index.lengths):
-                raise damaged(f"{self.prefix}.idx", f"documents after {first:,} are out of order")
+            if (bounds[1:] < bounds[:-1]).any() or bounds[-1] > len(index.lengths):
+                cause = f"documents {first:,} to {first + len(bounds) - 2:,} are out of order"
+                raise damaged(f"{self.prefix}.idx", cause)
             offsets = index.sequence_offsets(bounds)
             cuts = np.flatnonzero(np.diff(offsets // _RUN_TOKENS)) + 1
             edges = sorted({0, *cuts.tolist(), len(bounds) - 1})
-            for start, stop in zip(edges, edges[1:], strict=False):  # noqa: RUF007
-                yield self._run(first + start, bounds[start : stop + 1])
+            for start, stop in pairwise(edges):
+                run = self._run(first + start, bounds[start : stop + 1])
+                yield run
+                release(run.tokens)
+                if run.mask is not None:
+                    release(run.mask)
+            release(self.files["idx"])
+            if self.lines is not None:
+                release(self.lines)
 
     def _run(self, first: int, bounds: Ints) -> Documents:
         index = self.index
@@ -76,10 +86,12 @@ class Shard:
         if (
             (np.diff(offsets) != lengths).any()
             or (lengths < 0).any()
+            or (offsets < 0).any()
             or (index.starts[sequences] % index.units_per_token).any()
             or offsets[-1] > self.num_tokens
         ):
-            cause = f"the sequences of documents after {first:,} do not lie end to end"
+            last = first + len(bounds) - 2
+            cause = f"the sequences of documents {first:,} to {last:,} do not lie end to end"
             raise damaged(f"{self.prefix}.idx", cause)
         tokens = slice(offsets[0], offsets[-1])
         count = len(bounds) - 1

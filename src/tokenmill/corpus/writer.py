@@ -29,15 +29,15 @@ class ShardState(msgspec.Struct):
     sequences: int = 0
     tokens: int = 0
     content: int = 0
-    sizes: dict[str, int] = {}  # noqa: RUF012 - msgspec copies defaults.
+    sizes: dict[str, int] = {}  # msgspec copies defaults.
 
 
 class WriterState(msgspec.Struct):
     """All that a writer needs to go on after a kill."""
 
-    finished: list[ShardEntry] = []  # noqa: RUF012
+    finished: list[ShardEntry] = []
     current: ShardState = msgspec.field(default_factory=ShardState)
-    inputs: list[InputEntry] = []  # noqa: RUF012
+    inputs: list[InputEntry] = []
 
 
 class CorpusWriter:

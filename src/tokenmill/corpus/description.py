@@ -1,0 +1,118 @@
+"""A corpus, or one of its documents, as plain values that JSON can hold."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tokenmill.core.arrays import Ints
+from tokenmill.core.errors import ConfigError, TokenmillError
+
+if TYPE_CHECKING:
+    from tokenmill.corpus.corpus import Corpus
+    from tokenmill.tokenizers.base import Tokenizer
+
+_log = logging.getLogger(__name__)
+_SAMPLE_TOKENS = 48
+
+
+def describe_corpus(corpus: Corpus) -> dict[str, Any]:
+    store, manifest = corpus.store, corpus.store.manifest
+    sequences, lengths = _lengths(corpus)
+    tokenizer = _decoder(corpus)
+    samples = sorted({0, len(corpus) // 2, len(corpus) - 1}) if len(corpus) else []
+    return {
+        "path": corpus.path,
+        "format_version": manifest.version if manifest else None,
+        "fingerprint": corpus.fingerprint,
+        "documents": len(corpus),
+        "sequences": sequences,
+        "tokens": corpus.num_tokens,
+        "dtype": corpus.dtype.name,
+        "bytes": sum(len(file) for shard in store.shards for file in shard.files.values()),
+        "shards": len(store.shards),
+        "loss_mask": store.has_mask,
+        "vocab_size": corpus.vocab_size,
+        "special_ids": corpus.special_ids,
+        "tokenizer_fingerprint": corpus.tokenizer_fingerprint,
+        "inputs": list(_inputs(corpus)),
+        "options": manifest.build.get("options", {}) if manifest else {},
+        "counts": dict(manifest.counts) if manifest else {},
+        "lengths": lengths,
+        "samples": [_document(corpus, number, tokenizer, _SAMPLE_TOKENS) for number in samples],
+    }
+
+
+def describe_document(corpus: Corpus, document: int) -> dict[str, Any]:
+    if not -len(corpus) <= document < len(corpus):
+        raise ConfigError(
+            f"{corpus.name} has {len(corpus):,} documents, numbered from 0, so none is {document}. "
+            "Name one of those."
+        )
+    return _document(corpus, int(document) % len(corpus), _decoder(corpus), corpus.num_tokens)
+
+
+def _decoder(corpus: Corpus) -> Tokenizer | None:
+    try:
+        return corpus.tokenizer
+    except TokenmillError as error:
+        _log.warning("Showing ids in place of text. %s", error)
+        return None
+
+
+def _document(
+    corpus: Corpus, number: int, tokenizer: Tokenizer | None, max_tokens: int
+) -> dict[str, Any]:
+    offsets = corpus.token_offsets(number + np.arange(2))
+    span = offsets[:1], np.minimum(offsets[1:], offsets[0] + max_tokens)
+    ids, mask, origin = corpus.read(*span), corpus.read_mask(*span), corpus.origin(number)
+    return {
+        "document": number,
+        "path": origin.path if origin else None,
+        "line": origin.line if origin else None,
+        "tokens": int(offsets[1] - offsets[0]),
+        "text": tokenizer.decode(ids) if tokenizer else None,
+        "ids": ids.tolist(),
+        "loss_mask": None if mask is None else mask.tolist(),
+    }
+
+
+def _inputs(corpus: Corpus) -> Iterator[dict[str, Any]]:
+    entries = corpus.store.manifest.inputs if corpus.store.manifest else []
+    own = corpus.documents
+    edges = pairwise([*(entry.first_document for entry in entries), own.stop])
+    for entry, (start, stop) in zip(entries, edges, strict=True):
+        if (count := min(stop, own.stop) - max(start, own.start)) > 0:
+            yield {"path": entry.path, "documents": count}
+
+
+def _sizes(corpus: Corpus) -> Iterator[tuple[Ints, Ints]]:
+    """The tokens and the sequences in each of the corpus's documents, run by run."""
+    own, first = corpus.documents, 0
+    for run in corpus.store.runs():
+        if first >= own.stop:
+            return
+        if first + len(run) > own.start:
+            part = slice(max(own.start - first, 0), own.stop - first)
+            yield np.diff(run.token_offsets)[part], run.sequence_counts[part]
+        first += len(run)
+
+
+def _lengths(corpus: Corpus) -> tuple[int, dict[str, Any]]:
+    """The number of sequences, and the documents' lengths in bins that double in width."""
+    bins = np.zeros(65, np.int64)
+    sequences, shortest, longest = 0, corpus.num_tokens, 0
+    for lengths, sequence_counts in _sizes(corpus):
+        bins += np.bincount(np.frexp(lengths)[1], minlength=len(bins))
+        sequences += int(sequence_counts.sum())
+        shortest, longest = min(shortest, int(lengths.min())), max(longest, int(lengths.max()))
+    histogram = [
+        {"min": 2**bits // 2, "max": 2**bits - 1, "documents": int(bins[bits])}
+        for bits in range(shortest.bit_length(), longest.bit_length() + 1)
+    ]
+    mean = corpus.num_tokens / max(len(corpus), 1)
+    return sequences, {"min": shortest, "mean": mean, "max": longest, "histogram": histogram}
