@@ -1,0 +1,63 @@
+"""Shows how far a build has come: a bar on a terminal, and plain lines in a log."""
+
+from __future__ import annotations
+
+import sys
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.cli.terminal import tell
+
+if TYPE_CHECKING:
+    from tokenmill.prepare.staging import Progress
+
+_BAR_SECONDS = 0.2
+_FIRST_LINE_SECONDS = 2.0
+_LINE_SECONDS = 10.0
+
+
+class BuildProgress:
+    def __init__(self) -> None:
+        self.latest: Progress | None = None
+        self._first: tuple[float, int] | None = None  # A resumed build's rate counts from here.
+        self._terminal = sys.stderr.isatty()
+        self._next = time.monotonic() + (0 if self._terminal else _FIRST_LINE_SECONDS)
+        self._bar: Any = None
+
+    def __call__(self, progress: Progress) -> None:
+        now, self.latest = time.monotonic(), progress
+        if self._first is None or progress.bytes_read <= self._first[1]:
+            self._first = now, progress.bytes_read
+        elif now >= self._next:
+            self._next = now + (_BAR_SECONDS if self._terminal else _LINE_SECONDS)
+            rate = (progress.bytes_read - self._first[1]) / max(now - self._first[0], 1e-6)
+            self._show(progress, _status(progress, rate))
+
+    def _show(self, progress: Progress, status: str) -> None:
+        if not self._terminal:
+            tell(status)
+            return
+        if self._bar is None:
+            from rich.console import Console
+            from rich.progress import BarColumn, TextColumn
+            from rich.progress import Progress as Bar
+
+            columns = BarColumn(20), TextColumn("{task.description}", markup=False)
+            console = Console(file=sys.stderr)
+            self._bar = Bar(*columns, console=console, auto_refresh=False, transient=True)
+            self._bar.add_task(status, total=progress.total_bytes)
+            self._bar.start()
+        self._bar.update(0, description=status, completed=progress.bytes_read, refresh=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+
+def _status(progress: Progress, bytes_per_second: float) -> str:
+    done, speed = f"{progress.bytes_read / 1e6:,.0f}", f"{bytes_per_second / 1e6:,.1f} MB/s"
+    if progress.total_bytes is None:
+        return f"{done} MB, {speed}, {progress.documents:,} documents"
+    left = round(max(progress.total_bytes - progress.bytes_read, 0) / bytes_per_second)
+    return f"{done} of {progress.total_bytes / 1e6:,.0f} MB, {speed}, {timedelta(0, left)} left"

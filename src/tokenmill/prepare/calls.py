@@ -1,0 +1,64 @@
+"""What identifies a build, and how two builds differ."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from tokenmill.prepare.recipe import Recipe
+from tokenmill.readers.records import Input
+from tokenmill.tokenizers.base import Tokenizer
+
+
+class StampedInput(msgspec.Struct, frozen=True):
+    path: str
+    stamp: str | None
+
+
+class Call(msgspec.Struct, frozen=True):
+    """All that decides a build's bytes. Workers and engines do not."""
+
+    inputs: list[StampedInput] = []
+    options: dict[str, Any] = {}
+    tokenizer: str | None = None
+
+    @classmethod
+    def of(cls, inputs: Sequence[Input], recipe: Recipe, tokenizer: Tokenizer) -> Call:
+        options = {
+            field.name: value
+            for field in dataclasses.fields(recipe)
+            if (value := getattr(recipe, field.name)) != field.default
+        }
+        return cls(
+            [StampedInput(each.path, each.stamp()) for each in inputs],
+            msgspec.json.decode(msgspec.json.encode(options)),
+            tokenizer.fingerprint,
+        )
+
+    @property
+    def repeatable(self) -> bool:
+        return all(each.stamp is not None for each in self.inputs)
+
+    def difference(self, earlier: Call) -> str | None:
+        """The first thing that is not as in the `earlier` call, as a clause."""
+        if self.tokenizer != earlier.tokenizer:
+            return "the tokenizer has changed"
+        for name in sorted({*self.options, *earlier.options}):
+            now, before = (call.options.get(name, "not set") for call in (self, earlier))
+            if now != before:
+                return f"--{name.replace('_', '-')} was {before} and is now {now}"
+        for now, before in zip(self.inputs, earlier.inputs, strict=False):
+            if now.path != before.path:
+                return f"the input {now.path} is now in the place of {before.path}"
+            if now.stamp is None:
+                return f"the input {now.path} is a stream, which cannot be compared"
+            if now.stamp != before.stamp:
+                return f"the input {now.path} has changed"
+        if len(self.inputs) > len(earlier.inputs):
+            return f"the input {self.inputs[len(earlier.inputs)].path} is new"
+        if len(self.inputs) < len(earlier.inputs):
+            return f"the input {earlier.inputs[len(self.inputs)].path} is gone"
+        return None

@@ -1,0 +1,85 @@
+"""Puts the special tokens around tokenized texts, by Megatron's rules."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tokenmill.core.arrays import Ints, offsets_of
+from tokenmill.core.errors import ConfigError
+from tokenmill.corpus.documents import Documents
+from tokenmill.corpus.index import dtype_for
+from tokenmill.prepare.recipe import Recipe
+from tokenmill.tokenizers.base import Encoded, Tokenizer
+
+
+@dataclass(frozen=True)
+class Framing:
+    dtype: np.dtype[Any]
+    bos: int | None  # Before a document's first sequence.
+    before: list[int]  # Before every sequence.
+    after: list[int]
+    eod: int | None  # After a document's last sequence.
+
+    @classmethod
+    def of(cls, recipe: Recipe, tokenizer: Tokenizer) -> Framing:
+        ids = special_ids(recipe, tokenizer)
+        bos = ids.get("bos", ids.get("cls")) if recipe.prepend_bos else None
+        if recipe.prepend_bos and bos is None:
+            raise ConfigError("The tokenizer has no begin token. Leave out --prepend-bos.")
+        if recipe.append_eod and "eod" not in ids:
+            raise ConfigError(
+                "The tokenizer has no end-of-document token. Name one of its tokens with "
+                "--eod-token, or leave out --append-eod."
+            )
+        before, after = tokenizer.template() if recipe.apply_template else ([], [])
+        eod = ids["eod"] if recipe.append_eod else None
+        return cls(dtype_for(tokenizer.vocab_size), bos, before, after, eod)
+
+    def documents(self, encoded: Encoded, texts_per_document: Ints, lines: Ints) -> Documents:
+        """A text without tokens is no sequence, and a document without sequences stays empty."""
+        lengths = encoded.lengths + len(self.before) + len(self.after)
+        bounds = offsets_of(lengths > 0)[offsets_of(texts_per_document)]
+        lengths = lengths[lengths > 0]
+        counts = np.diff(bounds)
+        firsts, lasts = bounds[:-1][counts > 0], bounds[1:][counts > 0] - 1
+        lengths[firsts] += self.bos is not None
+        lengths[lasts] += self.eod is not None
+
+        offsets = offsets_of(lengths)
+        heads, tails = offsets[:-1].copy(), offsets[1:].copy()
+        added: list[tuple[Ints, int]] = []
+        if self.bos is not None:
+            added.append((heads[firsts], self.bos))
+            heads[firsts] += 1
+        if self.eod is not None:
+            tails[lasts] -= 1
+            added.append((tails[lasts], self.eod))
+        added += [(heads + at, token) for at, token in enumerate(self.before)]
+        added += [(tails + at, token) for at, token in enumerate(self.after, -len(self.after))]
+
+        tokens = own = encoded.ids.astype(self.dtype, copy=False)
+        if added:
+            tokens = np.empty(offsets[-1], self.dtype)
+            from_text = np.ones(len(tokens), bool)
+            for places, token in added:
+                tokens[places] = token
+                from_text[places] = False
+            tokens[from_text] = own
+        return Documents(tokens, lengths, counts, lines)
+
+
+def special_ids(recipe: Recipe, tokenizer: Tokenizer) -> dict[str, int]:
+    """The tokenizer's ids by role, with the end-of-document token that the user named."""
+    ids = dict(tokenizer.special_ids)
+    if recipe.eod_token is not None:
+        eod = tokenizer.token_to_id(recipe.eod_token)
+        if eod is None:
+            raise ConfigError(
+                f"--eod-token {recipe.eod_token!r} is not a token of the tokenizer. "
+                "Spell it as the vocabulary does."
+            )
+        ids["eod"] = eod
+    return ids

@@ -1,0 +1,109 @@
+"""The staging folder of a build, and the journal in it that makes a kill cheap."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+
+from tokenmill.core.errors import DataError
+from tokenmill.core.files import atomic_write
+from tokenmill.corpus.summed import sync_files
+from tokenmill.corpus.writer import WriterState
+from tokenmill.prepare.calls import Call
+from tokenmill.readers.records import Position
+
+_INTERVAL_SECONDS = 0.25
+_Stored = TypeVar("_Stored")
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """How far a build has come. All that it describes is on disk."""
+
+    writers: list[WriterState]  # One for each corpus, as are the counts.
+    counts: list[dict[str, int]]
+    engine: str  # "auto" or "reference"; once staged, the one that ran.
+    input: int = 0
+    position: Position = Position()
+    # A staged build has only its renames left. A failed one stopped with an error of its own.
+    state: Literal["running", "failed", "staged"] = "running"
+
+
+class Journal:
+    def __init__(self, output_prefix: str) -> None:
+        self.folder = Path(f"{output_prefix}.partial")
+        self._pool = ThreadPoolExecutor(1, thread_name_prefix="tokenmill-journal")
+        self._saving: Future[None] | None = None
+        self._next_save = 0.0
+
+    def stage(self, corpus: int) -> Path:
+        return self.folder / str(corpus)
+
+    def load(self) -> tuple[Call, Entry] | None:
+        """What an earlier build left, if it got as far as an entry."""
+        if not (self.folder / "journal").exists():
+            return None
+        return self._read("call", Call), self._read("journal", Entry)
+
+    def _read(self, name: str, kind: type[_Stored]) -> _Stored:
+        try:
+            return msgspec.json.decode((self.folder / name).read_bytes(), type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError, FileNotFoundError) as error:
+            raise DataError(
+                f"{self.folder / name} is damaged ({error}). Pass --overwrite to start over."
+            ) from None
+
+    def begin(self, call: Call) -> None:
+        self.folder.mkdir(exist_ok=True)
+        with atomic_write(self.folder / "call") as file:
+            file.write(msgspec.json.encode(call))
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._next_save and (not self._saving or self._saving.done())
+
+    def save_soon(self, entry: Entry, files: list[Path]) -> None:
+        """Flush `files` and then write `entry`, while the build goes on."""
+        self.wait()
+        self._saving = self._pool.submit(self._save, entry, files)
+
+    def _save(self, entry: Entry, files: list[Path]) -> None:
+        sync_files(files)
+        started = time.monotonic()
+        content = msgspec.json.encode(entry)
+        # The entry grows with the number of inputs: keep its cost a small share of the build's.
+        self._next_save = started + max(_INTERVAL_SECONDS, 50 * (time.monotonic() - started))
+        with atomic_write(self.folder / "journal") as file:
+            file.write(content)
+
+    def save(self, entry: Entry, files: list[Path]) -> None:
+        self.save_soon(entry, files)
+        self.wait()
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def remove(self) -> None:
+        """The entry goes first, so that it never describes files that are gone."""
+        if self._saving:
+            self._saving.exception()
+            self._saving = None
+        if not self.folder.exists():
+            return
+        if others := [p for p in self.folder.iterdir() if not _is_ours(p.name)]:
+            raise DataError(f"{others[0]} is no part of a build. Move it, or use another prefix.")
+        (self.folder / "journal").unlink(missing_ok=True)
+        shutil.rmtree(self.folder)
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+
+def _is_ours(name: str) -> bool:
+    return name.isdigit() or name.removeprefix(".").removesuffix(".partial") in ("call", "journal")

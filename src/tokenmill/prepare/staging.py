@@ -1,0 +1,172 @@
+"""One pass over the inputs, from the journal's last entry to staged corpora."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenmill.core.errors import DataError, TokenmillError
+from tokenmill.corpus.index import dtype_for
+from tokenmill.corpus.writer import CorpusWriter
+from tokenmill.prepare.blocks import BlockTokenizer, Tokenized
+from tokenmill.prepare.calls import Call
+from tokenmill.prepare.framing import special_ids
+from tokenmill.prepare.journal import Entry, Journal
+from tokenmill.prepare.recipe import Recipe
+from tokenmill.prepare.threads import in_order
+from tokenmill.readers.records import BadRecord, Block, Input, Position
+from tokenmill.tokenizers.base import Tokenizer
+from tokenmill.tokenizers.engines import REFERENCE, ReferenceEngine, fastest_engine
+
+_log = logging.getLogger(__name__)
+_SKIPS_SHOWN = 10
+
+
+class Progress(NamedTuple):
+    """How far a build has come, what an interrupted one did included."""
+
+    bytes_read: int
+    total_bytes: int | None  # None if an input is a stream.
+    documents: int
+    tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    inputs: list[Input]
+    recipe: Recipe
+    tokenizer: Tokenizer
+    call: Call
+    workers: int
+    progress: Callable[[Progress], None] | None
+
+
+class _Done(NamedTuple):
+    input: int
+    stop: Position
+    bytes_read: int
+    tokenized: Tokenized
+
+
+class Staging:
+    def __init__(self, job: Job, journal: Journal, entry: Entry) -> None:
+        self._job, self._journal = job, journal
+        self._entry = entry  # Its place is kept current; its writers and counts are not.
+        self._counts = [Counter(counts) for counts in entry.counts]
+        self._writers: list[CorpusWriter] = []
+        self._whole = True  # False while the corpora hold different numbers of blocks.
+        self._skips_shown = 0
+
+    def run(self) -> Entry:
+        """Stage every corpus. After an error, what was done stays if a rerun can use it."""
+        job = self._job
+        try:
+            dtype = dtype_for(job.tokenizer.vocab_size)
+            for number, state in enumerate(self._entry.writers):
+                self._writers.append(CorpusWriter(self._journal.stage(number), dtype, state))
+            self._journal.save_soon(*self._snapshot())
+            auto = self._entry.engine != REFERENCE
+            engine = fastest_engine(job.tokenizer) if auto else ReferenceEngine(job.tokenizer)
+            self._write_all(BlockTokenizer(job.recipe, job.tokenizer, engine))
+            return self._finish(engine.name)
+        except (TokenmillError, OSError, KeyboardInterrupt) as error:
+            with suppress(OSError):  # On a full disk the last entry still holds.
+                self._keep_progress(failed=not isinstance(error, KeyboardInterrupt))
+            raise
+        finally:
+            for writer in self._writers:
+                writer.close()
+
+    def _blocks(self) -> Iterator[tuple[int, Block]]:
+        job, start = self._job, self._entry.position
+        for number in range(self._entry.input, len(job.inputs)):
+            source = job.inputs[number]
+            for block in source.blocks(job.recipe.json_keys, start):
+                yield number, block
+            if source.stamp() != job.call.inputs[number].stamp:
+                raise DataError(
+                    f"{source.name} changed during the build. Run this again when it is complete."
+                )
+            start = Position()
+
+    def _write_all(self, tokenize: BlockTokenizer) -> None:
+        def work(item: tuple[int, Block]) -> _Done:
+            number, block = item
+            return _Done(number, block.stop, block.bytes_read, tokenize(block))
+
+        job = self._job
+        before = list(accumulate((each.size or 0 for each in job.inputs), initial=0))
+        total = before[-1] if all(each.size is not None for each in job.inputs) else None
+        with closing(in_order(work, self._blocks(), job.workers)) as results:
+            for done in results:
+                self._write(done)
+                if self._journal.due:
+                    self._journal.save_soon(*self._snapshot())
+                if job.progress:
+                    tokens = sum(writer.tokens for writer in self._writers)
+                    read = before[done.input] + done.bytes_read
+                    job.progress(Progress(read, total, self._writers[0].documents, tokens))
+
+    def _write(self, done: _Done) -> None:
+        source, tokenized = self._job.inputs[done.input], done.tokenized
+        self._report(source, tokenized.bad)
+        self._whole = False
+        for number, writer in enumerate(self._writers):
+            writer.add(tokenized.documents[number], source.path)
+            self._counts[number] += tokenized.counts[number]
+        self._entry = replace(self._entry, input=done.input, position=done.stop)
+        self._whole = True
+
+    def _report(self, source: Input, bad: list[BadRecord]) -> None:
+        if bad and self._job.recipe.on_bad_record == "fail":
+            raise DataError(
+                f"{source.name}, line {bad[0].line}: {bad[0].cause}. Fix it, or pass "
+                "--on-bad-record skip to skip and count such records."
+            )
+        for line, cause in bad[: _SKIPS_SHOWN - self._skips_shown]:
+            self._skips_shown += 1
+            last = " Further skips are only counted." if self._skips_shown == _SKIPS_SHOWN else ""
+            _log.warning("Skipped %s, line %d: %s.%s", source.name, line, cause, last)
+
+    def _snapshot(self) -> tuple[Entry, list[Path]]:
+        snapshots = [writer.snapshot() for writer in self._writers]
+        writers = [state for state, _ in snapshots]
+        entry = replace(self._entry, writers=writers, counts=list(map(dict, self._counts)))
+        return entry, [path for _, paths in snapshots for path in paths]
+
+    def _keep_progress(self, *, failed: bool) -> None:
+        started = len(self._writers) == len(self._counts)
+        if not self._job.call.repeatable or (started and self._writers[0].documents == 0):
+            self._journal.remove()
+        elif started and self._whole:
+            entry, files = self._snapshot()
+            self._journal.save(replace(entry, state="failed" if failed else "running"), files)
+
+    def _finish(self, engine: str) -> Entry:
+        job = self._job
+        if self._writers[0].documents == 0:
+            names = job.inputs[0].name + (" or the other inputs" if len(job.inputs) > 1 else "")
+            skipped = self._counts[0]["skipped_records"]
+            cause = f": all {skipped:,} records were bad" if skipped else ""
+            raise DataError(f"There are no documents in {names}{cause}. Check the input.")
+        entry, _ = self._snapshot()
+        self._whole = False
+        for writer, counts in zip(self._writers, self._counts, strict=True):
+            writer.finish(
+                job.tokenizer,
+                special_ids=special_ids(job.recipe, job.tokenizer),
+                build=msgspec.to_builtins(job.call),
+                counts=dict(sorted(counts.items())),
+            )
+        entry = replace(entry, state="staged", engine=engine)
+        self._journal.save(entry, [])
+        return entry
