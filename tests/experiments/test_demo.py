@@ -38,7 +38,7 @@ def test_a_killed_demo_finishes_learns_and_can_be_run_again(tmp_path, monkeypatc
     assert steps == tuple(range(1, STEPS + 1))
     assert statistics.mean(values[-10:]) < values[0] - 1
     assert first.stdout.startswith("Return the")
-    assert len(first.stdout.strip()) > len("Return the")
+    assert len(first.stdout.strip()) > 40
 
     metrics = (folder / "run" / "metrics.jsonl").read_bytes()
     again = tm.run_demo(folder)

@@ -30,6 +30,7 @@ _EXPERIMENT = "lm.gpt.Tiny"
 _STEPS = 650
 _VOCAB_SIZE = 2048
 _PROMPT = "Return the"
+_DRAWS = 5
 _MIN_DOCSTRINGS = 1000  # CPython 3.11 has about 8,000.
 _TEST_FOLDERS = {"test", "tests", "idle_test"}
 
@@ -70,7 +71,8 @@ def run_demo(folder: StrPath = "tokenmill-demo") -> Demo:
 
         logger.info("4/4 Training %s in %s", _EXPERIMENT, run_dir)
         run_experiment(_EXPERIMENT, run_dir, {"data.train": corpus.path, "train.steps": _STEPS})
-        sample = generate(run_dir, _PROMPT)
+        # A draw ends with its document, which may be after a word.
+        sample = max((generate(run_dir, _PROMPT, seed=seed) for seed in range(_DRAWS)), key=len)
     return Demo(corpus=corpus, experiment=_EXPERIMENT, steps=_STEPS, run_dir=run_dir, sample=sample)
 
 
