@@ -24,6 +24,7 @@ _USUAL_SPELLINGS = {
     "sep": ("[SEP]",),
     "mask": ("[MASK]", "<mask>"),
 }
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _SLICE_CHARS = 1 << 19  # The library needs some 100 bytes for each character in a call.
 
 
@@ -47,7 +48,7 @@ class HuggingFaceTokenizer(Tokenizer):
             self.vocab_size = 1 + max([*vocab.values(), *self._added_ids.values()])
         except DataError:
             raise
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except _MALFORMED as error:
             raise self._invalid(f"{type(error).__name__}: {error}") from None
         self.special_ids = self._roles()
         specials = {token["id"] for token in self.added if token.get("special")}
@@ -148,6 +149,12 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @cached_property
     def fingerprint(self) -> str:
+        try:
+            return self._fingerprint()
+        except _MALFORMED as error:
+            raise self._invalid(f"{type(error).__name__}: {error}") from None
+
+    def _fingerprint(self) -> str:
         model = dict(self.spec["model"])
         vocab = model.pop("vocab")
         merges = [m if isinstance(m, str) else " ".join(m) for m in model.pop("merges", [])]

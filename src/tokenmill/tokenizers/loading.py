@@ -11,10 +11,15 @@ from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import StrPath, read_json, storage_errors
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
-from tokenmill.tokenizers.vocab_files import byte_level_bpe, wordpiece
+from tokenmill.tokenizers.vocab_files import byte_level_bpe, configured, wordpiece
 
 _MAIN_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
-_SIDE_FILES = ("merges.txt", "tokenizer_config.json", "special_tokens_map.json")
+_SIDE_FILES = (
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
 
 
 def load_tokenizer(name_or_path: StrPath | Tokenizer) -> Tokenizer:
@@ -22,7 +27,7 @@ def load_tokenizer(name_or_path: StrPath | Tokenizer) -> Tokenizer:
     if isinstance(name_or_path, Tokenizer):
         return name_or_path
     path = Path(name_or_path).expanduser()
-    if not path.exists():
+    if name_or_path == "" or not path.exists():
         path = _download(os.fspath(name_or_path))
     if path.is_dir():
         found = _main_file(path)
@@ -42,21 +47,24 @@ def _main_file(folder: Path) -> Path | None:
 def _from_file(path: Path) -> Tokenizer:
     config = _config(path.parent) if path.name in _MAIN_FILES else {}
     if path.suffix == ".txt":
-        return wordpiece(path, lowercase=config.get("do_lower_case"))
+        return configured(wordpiece(path, lowercase=config.get("do_lower_case")), config)
     if path.name.endswith("vocab.json"):
         merges = path.with_name(path.name.removesuffix("vocab.json") + "merges.txt")
-        return byte_level_bpe(path, merges)
+        return configured(byte_level_bpe(path, merges), config)
     with storage_errors(path):
         return HuggingFaceTokenizer(path.read_bytes(), config, str(path))
 
 
 def _config(folder: Path) -> dict[str, Any]:
     config: dict[str, Any] = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+    for name in ("added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"):
         if (folder / name).is_file():
             content = read_json(folder / name)
             if not isinstance(content, dict):
                 raise DataError(f"{folder / name} is not a JSON object. Restore the file.")
+            if name == "added_tokens.json":  # The older form of one key of the config.
+                tokens = {str(number): {"content": token} for token, number in content.items()}
+                content = {"added_tokens_decoder": tokens}
             config |= content
     return config
 
@@ -68,13 +76,12 @@ def _download(name: str) -> Path:
         raise ConfigError(f"There is no tokenizer at {name}. Check the path.")
     import huggingface_hub
 
-    for main in _MAIN_FILES:
-        cached = huggingface_hub.try_to_load_from_cache(name, main)
-        if isinstance(cached, str):
-            config = huggingface_hub.try_to_load_from_cache(name, "tokenizer_config.json")
-            if config is not None:
-                return Path(cached).parent
     try:
+        # A cached `vocab.json` will not do: another program may have fetched that file alone.
+        cached = huggingface_hub.try_to_load_from_cache(name, "tokenizer.json")
+        config = huggingface_hub.try_to_load_from_cache(name, "tokenizer_config.json")
+        if isinstance(cached, str) and config is not None:
+            return Path(cached).parent
         files = [*_MAIN_FILES, *_SIDE_FILES]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
     except Exception as error:  # The library lets its HTTP client's errors through.

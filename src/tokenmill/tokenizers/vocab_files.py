@@ -12,6 +12,8 @@ from tokenmill.core.files import StrPath, read_json, storage_errors
 from tokenmill.core.text import excerpt
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+
 
 def read_lines(path: StrPath) -> list[str]:
     """Lines end at LF or CRLF only: vocabularies hold the other line separators as tokens."""
@@ -28,7 +30,7 @@ def _tokenizer(
     source: StrPath, specials: list[str], config: dict[str, Any], **parts: Any
 ) -> HuggingFaceTokenizer:
     vocab = parts["model"]["vocab"]
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    flags = dict.fromkeys(_FLAGS, False)
     added = [
         {"id": vocab[token], "content": token, **flags, "special": True}
         for token in specials
@@ -97,3 +99,50 @@ def wordpiece(vocab_file: StrPath, *, lowercase: bool | None = None) -> HuggingF
             "vocab": vocab,
         },
     )
+
+
+def configured(plain: HuggingFaceTokenizer, config: dict[str, Any]) -> HuggingFaceTokenizer:
+    """A tokenizer of vocabulary files, with what the `tokenizer_config.json` beside them adds."""
+    if not config:
+        return plain
+    spec = dict(plain.spec)
+    try:
+        spec["added_tokens"] = added = _added_tokens(plain, config)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise DataError(
+            f"The config beside {plain.source} has a malformed added token ({error!r}). Restore it."
+        ) from None
+    if normalizer := spec.get("normalizer"):
+        spec["normalizer"] = normalizer | {
+            "strip_accents": config.get("strip_accents"),
+            "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
+        }
+    elif config.get("add_prefix_space"):
+        spec["pre_tokenizer"] = spec["pre_tokenizer"] | {"add_prefix_space": True}
+    tokenizer = HuggingFaceTokenizer(msgspec.json.encode(spec), config | plain.config, plain.source)
+    for token in added:
+        if tokenizer.token_to_id(token["content"]) != token["id"]:
+            raise DataError(
+                f"The config beside {plain.source} gives {excerpt(token['content'])} the id "
+                f"{token['id']}, which does not continue that vocabulary. Name a `tokenizer.json`."
+            )
+    return tokenizer
+
+
+def _added_tokens(plain: HuggingFaceTokenizer, config: dict[str, Any]) -> list[dict[str, Any]]:
+    named = [value for key, value in config.items() if key.endswith("_token")]
+    named += config.get("additional_special_tokens") or []
+    entries = [{"content": each} if isinstance(each, str) else each for each in named]
+    specials = {entry["content"]: entry for entry in entries if isinstance(entry, dict)}
+    tokens = {token["content"]: token for token in plain.added}
+    for content, entry in specials.items():
+        if (number := plain.token_to_id(content)) is not None:
+            tokens[content] = {**entry, "id": number}
+    for key, entry in config.get("added_tokens_decoder", {}).items():
+        tokens[entry["content"]] = {**specials.get(entry["content"], {}), **entry, "id": int(key)}
+    added = []
+    for content, token in tokens.items():
+        special = content in specials or token.get("special", False)
+        flags = {flag: token.get(flag, flag == "normalized" and not special) for flag in _FLAGS}
+        added.append({"id": token["id"], "content": content, **flags, "special": special})
+    return sorted(added, key=lambda token: token["id"])
