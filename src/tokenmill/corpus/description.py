@@ -70,12 +70,17 @@ def _document(
     offsets = corpus.token_offsets(number + np.arange(2))
     span = offsets[:1], np.minimum(offsets[1:], offsets[0] + max_tokens)
     ids, mask, origin = corpus.read(*span), corpus.read_mask(*span), corpus.origin(number)
+    text = None
+    if tokenizer and ((ids < 0) | (ids >= tokenizer.vocab_size)).any():
+        _log.warning("Document %d has ids outside the vocabulary. Run `tokenmill verify`.", number)
+    elif tokenizer:
+        text = tokenizer.decode(ids)
     return {
         "document": number,
         "path": origin.path if origin else None,
         "line": origin.line if origin else None,
         "tokens": int(offsets[1] - offsets[0]),
-        "text": tokenizer.decode(ids) if tokenizer else None,
+        "text": text,
         "ids": ids.tolist(),
         "loss_mask": None if mask is None else mask.tolist(),
     }

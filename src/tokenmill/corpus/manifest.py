@@ -77,6 +77,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         edges = [*(entry.first_document for entry in self.inputs), self.documents]
         if edges != sorted(edges):
             raise ValueError("its inputs are out of order")
+        if not isinstance(self.build.get("options", {}), dict):
+            raise ValueError("the options of its build are not an object")
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"

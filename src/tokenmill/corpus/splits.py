@@ -13,7 +13,7 @@ SPLIT_NAMES = ("train", "validation", "test")
 def split_ranges(spec: str, count: int) -> list[range | None]:
     """Which of `count` items the train, validation and test splits own; None for weight 0."""
     words = re.split(r"[\s,/:;]+", str(spec).strip(" ,[]()"))
-    if len(words) > 3 or not all(re.fullmatch(r"\d{1,30}\.?\d*|\.\d+", word) for word in words):
+    if len(words) > 3 or not all(re.fullmatch(r"\d{1,30}(\.\d*)?|\.\d+", word) for word in words):
         raise ConfigError(
             f"The split {spec!r} is not one to three weights. Write it like 949,50,1 "
             "(train, validation, test)."
