@@ -25,7 +25,7 @@ _HOMES = {
     "run_demo": "experiments.demo",
     "run_experiment": "experiments.registry",
 }
-__all__ = sorted(_HOMES)  # noqa: RUF022
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> object:
