@@ -100,3 +100,17 @@ def write_corpus(path, documents, vocab_size=None, eod=None, masks=None):
     publish(stage, str(path))
     shutil.rmtree(stage)
     return tm.Corpus(path)
+
+
+def hub_file(repository, name):
+    """A file of a public model, from the cache if it is there."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(repository, name)
+    return Path(cached if isinstance(cached, str) else hf_hub_download(repository, name))
+
+
+def corpus_bytes(path):
+    """The content of a corpus's data files."""
+    ends = ("bin", "idx", "origins", "mask")
+    return {end: file.read_bytes() for end in ends if (file := Path(f"{path}.{end}")).exists()}

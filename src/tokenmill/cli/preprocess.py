@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
 import shlex
-import sys
 import time
 from contextlib import closing
 from typing import TYPE_CHECKING
 
 from tokenmill.cli import megatron_flags
+from tokenmill.cli.tuning import tune_for_building
 
 if TYPE_CHECKING:
     from tokenmill.prepare.build import Built
@@ -44,19 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     megatron_flags.add_arguments(parser)
 
 
-def _tune_process(workers: int | None) -> None:
-    """Settings of the whole process, which a library function must leave alone."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin while NumPy loads.
-    if workers is not None and 0 < workers < (os.cpu_count() or 1):
-        os.environ.setdefault("RAYON_NUM_THREADS", str(workers))  # The tokenizers' own threads.
-    # gigatoken does without `awkward`, whose import takes as long as 40 MB of text.
-    sys.modules.setdefault("awkward", None)  # type: ignore[arg-type]
-
-
 def run(args: argparse.Namespace) -> None:
     started = time.monotonic()
-    if "numpy" not in sys.modules:  # Otherwise another program called us, and owns the process.
-        _tune_process(args.workers)
+    tune_for_building(args.workers)
     from tokenmill.cli.progress import BuildProgress
     from tokenmill.prepare.build import preprocess
 

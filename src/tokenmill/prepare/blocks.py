@@ -66,12 +66,16 @@ class BlockTokenizer:
         return encoded
 
     def _spelled_special_tokens(self, encoded: Encoded) -> Ints:
-        """Their places. They mostly lie at one end of the vocabulary, which one pass finds."""
-        if len(self._control_ids) == 0:
-            return np.empty(0, np.int64)
-        ids, low, high = encoded.ids, int(self._control_ids[0]), int(self._control_ids[-1])
-        near = np.flatnonzero(ids >= low if 2 * low > high else ids <= high)
-        return near[np.isin(ids[near], self._control_ids)]
+        """Their places. They mostly lie at the vocabulary's ends, which is quick to rule out."""
+        ids, middle = encoded.ids, self._tokenizer.vocab_size // 2
+        low, high = np.split(self._control_ids, [np.searchsorted(self._control_ids, middle)])
+        near = [np.empty(0, np.int64)]
+        if len(low) and ids.min(initial=middle) <= low[-1]:
+            near.append(np.flatnonzero(ids <= int(low[-1])))
+        if len(high) and ids.max(initial=0) >= high[0]:
+            near.append(np.flatnonzero(ids >= int(high[0])))
+        places = np.concatenate(near)
+        return places[np.isin(ids[places], self._control_ids)] if len(places) else places
 
 
 def _only_texts(records: Records) -> Records:

@@ -10,8 +10,8 @@ from tokenmill.core.text import excerpt
 from tokenmill.tokenizers.base import Encoded, Tokenizer
 from tokenmill.tokenizers.engines import Engine
 
-# The reference is some 200 times slower, so a share of 1 in 4,096 costs a twentieth of the time.
-_SHARE = 4096
+# The reference is some 200 times slower, so a share of 1 in 8,192 costs a fortieth of the time.
+_SHARE = 8192
 _FIRST_CHARS = 1 << 15
 _LEAST_CHARS = 64
 _PIECE_CHARS = 2048

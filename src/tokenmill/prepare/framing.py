@@ -60,14 +60,14 @@ class Framing:
         added += [(heads + at, token) for at, token in enumerate(self.before)]
         added += [(tails + at, token) for at, token in enumerate(self.after, -len(self.after))]
 
-        tokens = own = encoded.ids.astype(self.dtype, copy=False)
-        if added:
-            tokens = np.empty(offsets[-1], self.dtype)
-            from_text = np.ones(len(tokens), bool)
-            for places, token in added:
-                tokens[places] = token
-                from_text[places] = False
-            tokens[from_text] = own
+        if not added:
+            return Documents(encoded.ids.astype(self.dtype, copy=False), lengths, counts, lines)
+        tokens = np.empty(offsets[-1], self.dtype)
+        from_text = np.ones(len(tokens), bool)
+        for places, token in added:
+            tokens[places] = token
+            from_text[places] = False
+        tokens[from_text] = encoded.ids
         return Documents(tokens, lengths, counts, lines)
 
 

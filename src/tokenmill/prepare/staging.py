@@ -23,7 +23,7 @@ from tokenmill.prepare.framing import special_ids
 from tokenmill.prepare.journal import Entry, Journal
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.threads import in_order
-from tokenmill.readers.records import BadRecord, Block, Input, Position
+from tokenmill.readers.records import BLOCK_BYTES, BadRecord, Block, Input, Position
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.engines import REFERENCE, ReferenceEngine, fastest_engine
 
@@ -55,6 +55,10 @@ class _Done(NamedTuple):
     stop: Position
     bytes_read: int
     tokenized: Tokenized
+
+
+def _weight(item: tuple[int, Block]) -> float:
+    return item[1].num_bytes / BLOCK_BYTES
 
 
 class Staging:
@@ -106,7 +110,7 @@ class Staging:
         job = self._job
         before = list(accumulate((each.size or 0 for each in job.inputs), initial=0))
         total = before[-1] if all(each.size is not None for each in job.inputs) else None
-        with closing(in_order(work, self._blocks(), job.workers)) as results:
+        with closing(in_order(work, self._blocks(), job.workers, _weight)) as results:
             for done in results:
                 self._write(done)
                 if self._journal.due:

@@ -17,25 +17,37 @@ def usable_cores() -> int:
 
 
 def in_order(
-    function: Callable[[Item], Result], items: Iterable[Item], workers: int
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    workers: int,
+    weight: Callable[[Item], float],
 ) -> Generator[Result, None, None]:
-    """Like `map`. Errors come in order too: one from `items` waits for the results before it."""
-    waiting: deque[Future[Result]] = deque()
+    """Like `map`. Errors come in order too: one from `items` waits for the results before it.
+
+    An ordinary item weighs 1. Fewer are under way at once when they are heavier.
+    """
+    waiting: deque[tuple[Future[Result], float]] = deque()
     pool = ThreadPoolExecutor(workers, thread_name_prefix="tokenmill")
     source = iter(items)
+
+    def full() -> bool:
+        return len(waiting) > workers + 1 or sum(load for _, load in waiting) > 3 * workers
+
     try:
         while True:
             try:
-                waiting.append(pool.submit(function, next(source)))
+                item = next(source)
             except StopIteration:
                 break
             except Exception as error:
-                waiting.append(Future())
-                waiting[-1].set_exception(error)
+                waiting.append((Future(), 0))
+                waiting[-1][0].set_exception(error)
                 break
-            while waiting and (len(waiting) > workers + 1 or waiting[0].done()):
-                yield waiting.popleft().result()
+            waiting.append((pool.submit(function, item), weight(item)))
+            del item
+            while waiting and (full() or waiting[0][0].done()):
+                yield waiting.popleft()[0].result()
         while waiting:
-            yield waiting.popleft().result()
+            yield waiting.popleft()[0].result()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -38,6 +38,10 @@ class JsonLinesBlock:
     def stop(self) -> Position:
         return self.lines.stop
 
+    @property
+    def num_bytes(self) -> int:
+        return len(self.lines.content)
+
     def decode(self) -> Records:
         if decoder := _decoder(self.keys):
             try:
@@ -80,8 +84,8 @@ def _values(line: memoryview, keys: tuple[str, ...]) -> tuple[Any, ...] | None:
     except UnicodeDecodeError as error:
         raise DataError(f"the text is not UTF-8 at byte {error.start + 1} of the line") from None
     except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at")
-        raise DataError(f"this is not valid JSON ({cause} at column {error.pos + 1})") from None
+        what = error.msg.removesuffix(" at")
+        raise DataError(f"this is not valid JSON ({what} at column {error.pos + 1})") from None
     except RecursionError:
         raise DataError("the JSON is nested too deeply") from None
     except ValueError:

@@ -54,6 +54,10 @@ class Block(Protocol):
     def bytes_read(self) -> int:
         """How much of the input's `size` lies before `stop`, for showing progress."""
 
+    @property
+    def num_bytes(self) -> int:
+        """About how much text it holds, so that a few huge blocks are not decoded at once."""
+
     def decode(self) -> Records: ...
 
 
