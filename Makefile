@@ -27,6 +27,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/lint-imports
 
 bench: $(VENV)/dev.installed
+	$(BIN)/python -m compileall -q src  # As pip does for the peers, and for a plain install.
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 $(BIN)/pip:

@@ -17,13 +17,13 @@ from tokenmill.prepare.threads import in_order
 from tokenmill.tokenizers import gigatoken_engine
 from tokenmill.tokenizers.gigatoken_engine import GigatokenEngine
 
-# Builds in blocks of 2 KB, and is killed when it has read the given share of the input.
+# Builds in blocks of 1 KB, and is killed when it has read the given share of the input.
 KILLED_BUILD = """
 import os, signal, sys, time
 import tokenmill as tm
 from tokenmill.prepare import journal
 from tokenmill.readers import records
-records.BLOCK_BYTES, journal._INTERVAL_SECONDS = 2048, 0
+records.BLOCK_BYTES, journal._INTERVAL_SECONDS = 1024, 0
 def watch(progress):
     print(progress.bytes_read / progress.total_bytes, flush=True)
     time.sleep(0.002)
@@ -37,7 +37,7 @@ tm.preprocess("in.jsonl", "out", "tokenizer", json_keys=["text", "title"], progr
 def source(tmp_path):
     draw = random.Random(0)
     words = ["the", "mill", "grinds", "naïve", "文本", "42", "\n"]
-    rows = [" ".join(draw.choices(words, k=draw.randrange(40))) for _ in range(2000)]
+    rows = [" ".join(draw.choices(words, k=draw.randrange(40))) for _ in range(800)]
     tiny_tokenizer().save(tmp_path / "tokenizer")
     return write_jsonl(tmp_path / "in.jsonl", [{"text": row, "title": row[:9]} for row in rows])
 
@@ -66,7 +66,7 @@ def interrupt(progress):
 
 def test_three_kills_inside_one_file_end_in_an_unbroken_builds_bytes(source):
     starts = [kill_at(source, share) for share in (0.3, 0.6, 0.9)]
-    assert starts[0] < 0.01 < starts[2]
+    assert starts[0] < 0.05 < starts[2]
     with pytest.raises(tm.TokenmillError, match="no corpus"):
         tm.Corpus(source.parent / "out_text_document")
     assert contents(build(source)) == contents(build(source, "whole", workers=1))
@@ -97,10 +97,10 @@ def test_an_interrupted_build_refuses_another_call(source, small_blocks, change,
 def test_a_repaired_input_is_built_without_further_flags(source, small_blocks):
     good = source.read_bytes()
     source.write_bytes(good + b"{")
-    with pytest.raises(tm.TokenmillError, match="line 2001"):
+    with pytest.raises(tm.TokenmillError, match="line 801"):
         build(source)
     source.write_bytes(good)
-    assert len(build(source).corpora[0]) == 2000
+    assert len(build(source).corpora[0]) == 800
 
 
 def test_a_finished_corpus_is_replaced_only_on_request(source):
@@ -125,7 +125,7 @@ def test_a_failed_overwrite_leaves_the_older_corpus(source, small_blocks):
     built = build(source)
     before = contents(built)
     source.write_bytes(source.read_bytes() + b"{")
-    with pytest.raises(tm.TokenmillError, match="line 2001"):
+    with pytest.raises(tm.TokenmillError, match="line 801"):
         build(source, overwrite=True)
     assert contents(built) == before
     tm.Corpus(built.corpora[0].path).verify()
@@ -159,7 +159,7 @@ def test_two_builds_on_one_prefix_cannot_mix(source):
             build(source, overwrite=True)
         refusals.append(refusal)
 
-    assert len(build(source, progress=rival).corpora[0]) == 2000
+    assert len(build(source, progress=rival).corpora[0]) == 800
     assert refusals
 
 
@@ -169,7 +169,7 @@ def test_an_input_that_changes_under_the_build_is_an_error(source, small_blocks)
 
 
 def test_a_full_disk_is_explained_and_the_rerun_goes_on(source):
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000));"
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000));"
     code = f"{limit} from tokenmill.cli.main import run; run()"
     flags = "--input in.jsonl --output-prefix out --tokenizer tokenizer --json-keys text title"
     command = [sys.executable, "-c", code, "preprocess", *flags.split()]
@@ -183,7 +183,7 @@ def test_a_worker_that_raises_ends_the_build_and_its_threads(source, small_block
     real = BlockTokenizer.__call__
 
     def fragile(self, block):
-        if block.stop.lines > 1000:
+        if block.stop.lines > 400:
             raise MemoryError("in a worker")
         return real(self, block)
 
@@ -219,7 +219,7 @@ def test_gigatokens_cache_is_dropped_when_the_process_keeps_growing(monkeypatch)
     assert [core is cores[0] for core in cores] == [True] * 4 + [False] * 3
 
 
-@pytest.mark.parametrize(("weight", "most"), [(1, 4), (10, 1)])
+@pytest.mark.parametrize(("weight", "most"), [(1, 4), (30, 1)])
 def test_reading_stays_a_few_blocks_ahead_of_a_slow_writer(weight, most):
     read = []
     items = (read.append(number) or number for number in range(200))

@@ -9,6 +9,7 @@ import shutil
 import sys
 
 from tokenmill.cli.terminal import show, tell
+from tokenmill.cli.tuning import tune_for_training
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    # Read when torch loads. With one of two cores busy, threads that spin took 2.8 times as long.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    tune_for_training()
     from tokenmill.experiments.demo import run_demo
 
     demo = run_demo(args.dir)

@@ -7,6 +7,7 @@ one is imported, and it imports heavy libraries inside `run`, so that help answe
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import sys
 from importlib import import_module
@@ -66,4 +67,6 @@ def _run_command(args: argparse.Namespace) -> int:
 
 def run() -> None:
     """The entry point of the `tokenmill` program."""
-    sys.exit(main())
+    code = main()
+    gc.freeze()  # Spares Python a last search for cycles among all that was imported.
+    sys.exit(code)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from tokenmill.cli.tuning import tune_for_training
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The same command again resumes the run from its newest checkpoint."
@@ -24,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    tune_for_training()
     from tokenmill.experiments.registry import run_experiment
 
     run_experiment(args.experiment, args.run_dir, args.set, allow_change=args.allow_change)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -32,7 +33,7 @@ class BlockTokenizer:
         self._recipe, self._tokenizer, self._engine = recipe, tokenizer, engine
         self._framing = Framing.of(recipe, tokenizer)
         self._control_ids = np.array(sorted(tokenizer.control_ids), np.int64)
-        self._checked = False
+        self._turns = itertools.count()
 
     def __call__(self, block: Block) -> Tokenized:
         records = _only_texts(block.decode())
@@ -52,10 +53,12 @@ class BlockTokenizer:
         return result
 
     def _encode(self, texts: list[str], counts: Counter[str]) -> Encoded:
+        turn = next(self._turns)
+        if turn == 1:  # Loading the reference holds the GIL: best while the engine has work.
+            self._tokenizer.encode_reference([])
         encoded = self._engine.encode(texts)
         if self._engine.name != REFERENCE and texts:
-            first, self._checked = not self._checked, True
-            check_sample(self._engine, self._tokenizer, texts, encoded, first=first)
+            check_sample(self._engine, self._tokenizer, texts, encoded, first=turn == 0)
         spelled = self._spelled_special_tokens(encoded)
         counts["spelled_special_tokens"] += len(spelled)
         if self._recipe.literal_special_tokens and len(spelled):

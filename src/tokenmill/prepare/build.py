@@ -23,7 +23,7 @@ from tokenmill.prepare.framing import Framing
 from tokenmill.prepare.journal import Entry, Journal
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.staging import Job, Progress, Staging
-from tokenmill.prepare.threads import usable_cores
+from tokenmill.prepare.threads import thread_count
 from tokenmill.readers.inputs import find_inputs
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.engines import REFERENCE
@@ -80,7 +80,7 @@ def preprocess(
         recipe=recipe,
         tokenizer=loaded,
         call=Call.of(sources, recipe, loaded),
-        workers=min(workers or usable_cores(), usable_cores()),
+        workers=thread_count(workers),
         progress=progress,
     )
     prefix = os.fspath(output_prefix)

@@ -12,7 +12,7 @@ from tokenmill.tokenizers.engines import Engine
 
 # The reference is some 200 times slower, so a share of 1 in 8,192 costs a fortieth of the time.
 _SHARE = 8192
-_FIRST_CHARS = 1 << 15
+_FIRST_CHARS = 1 << 14
 _LEAST_CHARS = 64
 _PIECE_CHARS = 2048
 

@@ -12,8 +12,11 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def thread_count(workers: int | None) -> int:
+    """At most one thread more than the cores: it has work ready while another waits for the GIL."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    most = (cores or 1) + 1
+    return most if workers is None or workers >= most - 1 > 1 else min(workers, most)
 
 
 def in_order(
@@ -31,7 +34,7 @@ def in_order(
     source = iter(items)
 
     def full() -> bool:
-        return len(waiting) > workers + 1 or sum(load for _, load in waiting) > 3 * workers
+        return len(waiting) > workers + 1 or sum(load for _, load in waiting) > 16 + 2 * workers
 
     try:
         while True:

@@ -37,25 +37,29 @@ class Lines:
 
 def line_blocks(stream: BufferedIOBase, name: str, start: Position) -> Iterator[Lines]:
     """The lines of `stream`, which stands at `start`. A block grows to hold a long line."""
-    rest = np.empty(0, np.uint8)
-    while True:
-        if len(rest) > MAX_LINE_BYTES:
+    step = records.BLOCK_BYTES
+    buffer, used = np.empty(step, np.uint8), 0
+    while count := stream.readinto(buffer[used : used + step].data):
+        ends = np.flatnonzero(buffer[used : used + count] == _NEWLINE) + (used + 1)
+        used += count
+        if (ends[0] if len(ends) else used) > MAX_LINE_BYTES:
             raise DataError(
                 f"{name}, line {start.lines + 1}: the line is longer than the limit of "
                 f"{MAX_LINE_BYTES >> 20} MiB. Check the file's format, or split the document."
             )
-        room = min(max(records.BLOCK_BYTES, len(rest)), MAX_LINE_BYTES + 1 - len(rest))
-        content = np.empty(len(rest) + room, np.uint8)
-        content[: len(rest)] = rest
-        count = stream.readinto(content[len(rest) :].data)
-        if count == 0:
-            if len(rest):
-                yield Lines(rest, np.array([len(rest)]), start)
-            return
-        content = content[: len(rest) + count]
-        ends = np.flatnonzero(content[len(rest) :] == _NEWLINE) + (len(rest) + 1)
         if len(ends):
-            lines = Lines(content[: ends[-1]], ends, start)
+            lines = Lines(buffer[: ends[-1]], ends, start)
+            start, rest = lines.stop, buffer[ends[-1] : used]
+            buffer, used = _starting_with(rest, len(rest) + step), len(rest)
             yield lines
-            start, content = lines.stop, content[ends[-1] :]
-        rest = content
+            del lines, rest
+        elif used == len(buffer):  # Pages that stay untouched cost nothing, and copies do.
+            buffer = _starting_with(buffer, min(8 * used, MAX_LINE_BYTES + step))
+    if used:
+        yield Lines(buffer[:used], np.array([used]), start)
+
+
+def _starting_with(content: Bytes, size: int) -> Bytes:
+    buffer = np.empty(size, np.uint8)
+    buffer[: len(content)] = content
+    return buffer

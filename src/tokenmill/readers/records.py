@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tokenmill.core.text import excerpt
 
-BLOCK_BYTES = 4 << 20
+BLOCK_BYTES = 3 << 20
 
 
 class Position(NamedTuple):

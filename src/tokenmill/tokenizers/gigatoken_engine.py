@@ -11,8 +11,10 @@ import numpy as np
 
 from tokenmill.tokenizers.base import Encoded
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
+from tokenmill.tokenizers.long_texts import added_tokens_allow_cuts, encode_in_pieces
 
 _FIRST_PROCESS = os.getpid()
+_PIECE_CHARS = 2 << 20
 _STRETCH_CHARS = 16 << 20
 _CACHE_BYTES_PER_CORE = 100 << 20
 
@@ -20,8 +22,11 @@ _CACHE_BYTES_PER_CORE = 100 << 20
 class GigatokenEngine:
     name = "gigatoken"
 
-    def __init__(self, content: bytes) -> None:
-        self._content = content
+    def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
+        self._content = tokenizer.content
+        self._dtype = np.min_scalar_type(tokenizer.vocab_size)
+        # Every split pattern that gigatoken accepts ends a word before a space.
+        self._cuts = added_tokens_allow_cuts(tokenizer.added)
         self._core = self._load()
         self._growth = _Growth()
 
@@ -31,7 +36,7 @@ class GigatokenEngine:
         if "merges" not in model or model.get("byte_fallback"):
             return None
         try:
-            return cls(tokenizer.content)
+            return cls(tokenizer)
         except (RuntimeError, ValueError):
             return None
 
@@ -41,6 +46,11 @@ class GigatokenEngine:
         return load_hf_json(self._content)
 
     def encode(self, texts: list[str]) -> Encoded:
+        if not self._cuts:
+            return self._encode(texts)
+        return encode_in_pieces(self._encode, texts, _PIECE_CHARS, self._dtype)
+
+    def _encode(self, texts: list[str]) -> Encoded:
         if not texts:
             return Encoded.from_lists([])
         if self._growth.too_large(sum(map(len, texts))):

@@ -74,14 +74,11 @@ def _download(name: str) -> Path:
     looks_local = name.endswith((".json", ".txt", ".model")) or name.startswith(".")
     if looks_local or not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name):
         raise ConfigError(f"There is no tokenizer at {name}. Check the path.")
+    if cached := _cached(name):
+        return cached
     import huggingface_hub
 
     try:
-        # A cached `vocab.json` will not do: another program may have fetched that file alone.
-        cached = huggingface_hub.try_to_load_from_cache(name, "tokenizer.json")
-        config = huggingface_hub.try_to_load_from_cache(name, "tokenizer_config.json")
-        if isinstance(cached, str) and config is not None:
-            return Path(cached).parent
         files = [*_MAIN_FILES, *_SIDE_FILES]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
     except Exception as error:  # The library lets its HTTP client's errors through.
@@ -90,3 +87,16 @@ def _download(name: str) -> Path:
             f"{name} is no file or folder, and the Hugging Face hub did not give it ({cause}). "
             "Check the name and the connection, or name a local tokenizer."
         ) from None
+
+
+def _cached(name: str) -> Path | None:
+    """Looks into the hub's documented cache layout: importing its client takes 0.2 s."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    if not (repository / "refs/main").is_file():
+        return None
+    folder = repository / "snapshots" / (repository / "refs/main").read_text().strip()
+    # A cached `vocab.json` will not do: another program may have fetched that file alone.
+    whole = all((folder / file).is_file() for file in ("tokenizer.json", "tokenizer_config.json"))
+    return folder if whole else None
