@@ -21,7 +21,7 @@ _HOMES = {
     "generate": "train.decoding",
     "load_model": "train.decoding",
     "load_tokenizer": "tokenizers.loading",
-    "preprocess": "prepare.build",
+    "preprocess": "prepare.preprocess",
     "run_demo": "experiments.demo",
     "run_experiment": "experiments.registry",
 }

@@ -39,6 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--on-bad-record", choices=["fail", "skip"], default="fail", help="(default: fail)")
     add("--workers", type=int, metavar="N", help="threads (default and most: one for each core)")
     add("--engine", choices=["auto", "reference"], default="auto", help="both give the same ids")
+    add("--shard-tokens", type=int, metavar="N", help="start a new shard after N tokens")
+    add(
+        "--append-to-corpus", dest="append", action="store_true", help="add to a corpus that exists"
+    )
     add("--overwrite", action="store_true", help="replace a corpus that exists")
     megatron_flags.add_arguments(parser)
 
@@ -47,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
     started = time.monotonic()
     tune_for_building(args.workers)
     from tokenmill.cli.progress import BuildProgress
-    from tokenmill.prepare.build import preprocess
+    from tokenmill.prepare.preprocess import preprocess
 
     tokenizer, template = megatron_flags.chosen_tokenizer(args)
     with closing(BuildProgress()) as progress:
@@ -64,6 +68,8 @@ def run(args: argparse.Namespace) -> None:
             on_bad_record=args.on_bad_record,
             workers=args.workers,
             engine=args.engine,
+            shard_tokens=args.shard_tokens,
+            append=args.append,
             overwrite=args.overwrite,
             progress=progress,
         )

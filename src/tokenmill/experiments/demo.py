@@ -18,7 +18,7 @@ from tokenmill.core.files import StrPath, atomic_write, exclusive, storage_error
 from tokenmill.core.keys import derive_key
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.experiments.registry import run_experiment
-from tokenmill.prepare.build import preprocess
+from tokenmill.prepare.preprocess import preprocess
 from tokenmill.tokenizers.base import text_problem
 from tokenmill.tokenizers.training import train_byte_level_bpe
 from tokenmill.train.checkpoints import atomic_folder

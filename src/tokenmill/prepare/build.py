@@ -1,33 +1,28 @@
-"""`preprocess`: decides whether to start, resume or refuse a build, and publishes its corpora."""
+"""Decides whether to start, resume or refuse a build, and publishes its corpora."""
 
 from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 import msgspec
 from msgspec.structs import replace
 
-from tokenmill.core.errors import ConfigError, DataError, TokenmillError, require_whole
-from tokenmill.core.files import StrPath, exclusive, storage_errors
+from tokenmill.core.errors import ConfigError, DataError, TokenmillError
+from tokenmill.core.files import exclusive, storage_errors
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.manifest import read_manifest
 from tokenmill.corpus.publish import publish
 from tokenmill.corpus.writer import WriterState
 from tokenmill.prepare.calls import Call
 from tokenmill.prepare.checking import EngineMismatch
-from tokenmill.prepare.framing import Framing
 from tokenmill.prepare.journal import Entry, Journal
 from tokenmill.prepare.recipe import Recipe
-from tokenmill.prepare.staging import Job, Progress, Staging
-from tokenmill.prepare.threads import thread_count
-from tokenmill.readers.inputs import find_inputs
-from tokenmill.tokenizers.base import Tokenizer
+from tokenmill.prepare.staging import Job, Staging
 from tokenmill.tokenizers.engines import REFERENCE
-from tokenmill.tokenizers.loading import load_tokenizer
 
 _log = logging.getLogger(__name__)
 
@@ -38,53 +33,8 @@ class Built:
     engine: str | None  # The engine that ran; None if the corpora were up to date.
 
 
-def preprocess(
-    inputs: StrPath | Sequence[StrPath],
-    output_prefix: StrPath,
-    tokenizer: StrPath | Tokenizer,
-    *,
-    json_keys: str | Sequence[str] = ("text",),
-    prepend_bos: bool = False,
-    append_eod: bool = False,
-    eod_token: str | None = None,
-    apply_template: bool = False,
-    literal_special_tokens: bool = False,
-    on_bad_record: str = "fail",
-    workers: int | None = None,
-    engine: str = "auto",
-    overwrite: bool = False,
-    progress: Callable[[Progress], None] | None = None,
-) -> Built:
-    """Tokenize `inputs` into the corpus `{output_prefix}_{key}_document` for each key.
-
-    The arguments are the flags of `tokenmill preprocess`. The same call again continues an
-    interrupted build, and finds a finished one up to date.
-    """
-    recipe = Recipe(
-        json_keys=(json_keys,) if isinstance(json_keys, str) else tuple(json_keys),
-        prepend_bos=prepend_bos,
-        append_eod=append_eod,
-        eod_token=eod_token,
-        apply_template=apply_template,
-        literal_special_tokens=literal_special_tokens,
-        on_bad_record=on_bad_record,
-    )
-    if engine not in ("auto", REFERENCE):
-        raise ConfigError(f"engine is {engine!r}. Give auto or reference.")
-    if workers is not None:
-        require_whole(1, workers=workers)
-    sources, loaded = find_inputs(inputs), load_tokenizer(tokenizer)
-    Framing.of(recipe, loaded)  # Refuses a missing special token before anything is written.
-    job = Job(
-        inputs=sources,
-        recipe=recipe,
-        tokenizer=loaded,
-        call=Call.of(sources, recipe, loaded),
-        workers=thread_count(workers),
-        progress=progress,
-    )
-    prefix = os.fspath(output_prefix)
-    paths = recipe.corpus_paths(prefix)
+def build(job: Job, prefix: str, *, engine: str, overwrite: bool, append: bool) -> Built:
+    paths = job.recipe.corpus_paths(prefix)
     with storage_errors(prefix), _claimed(prefix, paths), closing(Journal(prefix)) as journal:
         entry = _earlier_work(job.call, journal, prefix, overwrite)
         if entry is None or entry.state != "staged":

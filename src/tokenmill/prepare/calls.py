@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,14 +26,9 @@ class Call(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, inputs: Sequence[Input], recipe: Recipe, tokenizer: Tokenizer) -> Call:
-        options = {
-            field.name: value
-            for field in dataclasses.fields(recipe)
-            if (value := getattr(recipe, field.name)) != field.default
-        }
         return cls(
             [StampedInput(each.path, each.stamp()) for each in inputs],
-            msgspec.json.decode(msgspec.json.encode(options)),
+            recipe.options(),
             tokenizer.fingerprint,
         )
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
+
+import msgspec
 
 from tokenmill.core.errors import ConfigError
 
@@ -18,6 +21,7 @@ class Recipe:
     apply_template: bool = False
     literal_special_tokens: bool = False
     on_bad_record: str = "fail"
+    shard_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if self.on_bad_record not in ("fail", "skip"):
@@ -32,3 +36,8 @@ class Recipe:
 
     def corpus_paths(self, output_prefix: str) -> list[str]:
         return [f"{output_prefix}_{key}_document" for key in self.json_keys]
+
+    def options(self) -> dict[str, Any]:
+        """The fields that are set, as JSON: so a field added later changes no earlier call."""
+        values = {f.name: v for f in fields(self) if (v := getattr(self, f.name)) != f.default}
+        return msgspec.json.decode(msgspec.json.encode(values))

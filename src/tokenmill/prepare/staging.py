@@ -43,6 +43,8 @@ class Progress(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Job:
     inputs: list[Input]
+    keys: tuple[str, ...]  # What to read of each record.
+    optional_keys: tuple[str, ...]
     recipe: Recipe
     tokenizer: Tokenizer
     call: Call
@@ -94,7 +96,7 @@ class Staging:
         job, start = self._job, self._entry.position
         for number in range(self._entry.input, len(job.inputs)):
             source = job.inputs[number]
-            for block in source.blocks(job.recipe.json_keys, start):
+            for block in source.blocks(job.keys, start, job.optional_keys):
                 yield number, block
             if source.stamp() != job.call.inputs[number].stamp:
                 raise DataError(

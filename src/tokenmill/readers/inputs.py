@@ -38,7 +38,9 @@ class FileInput:
         probe = xxhash.xxh3_64_hexdigest(b"".join(sorted(pages)))
         return f"{status.st_size}-{status.st_mtime_ns}-{probe}"
 
-    def blocks(self, keys: Sequence[str], start: Position) -> Iterator[Block]:
+    def blocks(
+        self, keys: Sequence[str], start: Position, optional: Sequence[str] = ()
+    ) -> Iterator[Block]:
         with storage_errors(self.name), open(self.path, "rb") as file:
             if start.offset:
                 file.seek(start.offset)

@@ -69,7 +69,10 @@ class Input(Protocol):
     def stamp(self) -> str | None:
         """Changes when the content does. None for a stream, which can be read only once."""
 
-    def blocks(self, keys: Sequence[str], start: Position) -> Iterator[Block]: ...
+    def blocks(
+        self, keys: Sequence[str], start: Position, optional: Sequence[str] = ()
+    ) -> Iterator[Block]:
+        """A record without one of `keys` is bad; one of the `optional` keys is then None."""
 
 
 def missing_key(key: str, present: Iterable[object]) -> str:
