@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import xxhash
 
@@ -12,6 +13,7 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.core.files import StrPath, storage_errors
 from tokenmill.readers.jsonl import JsonLinesBlock
 from tokenmill.readers.lines import line_blocks
+from tokenmill.readers.options import ReadOptions
 from tokenmill.readers.records import Block, Input, Position
 
 _PROBE_BYTES = 4096
@@ -48,7 +50,7 @@ class FileInput:
                 yield JsonLinesBlock(lines, tuple(keys), lines.stop.offset)
 
 
-def find_inputs(names: StrPath | Sequence[StrPath]) -> list[Input]:
+def find_inputs(names: Any, options: ReadOptions = ReadOptions()) -> list[Input]:  # noqa: B008
     listed = [names] if isinstance(names, str | os.PathLike) else list(names)
     if not listed:
         raise ConfigError("No input was given. Name at least one file.")

@@ -1,0 +1,46 @@
+"""What a user can say about inputs whose content leaves a doubt."""
+
+from __future__ import annotations
+
+import codecs
+from dataclasses import dataclass
+
+from tokenmill.core.errors import ConfigError, did_you_mean
+
+FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow", "text", "tfrecord")
+DOCUMENT_UNITS = ("line", "paragraph", "file")
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """Each applies to the inputs that it can mean something for. None goes by the content."""
+
+    input_format: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    records_key: str | None = None
+    document_per: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, known in (("input_format", FORMATS), ("document_per", DOCUMENT_UNITS)):
+            if (value := getattr(self, name)) is not None and value not in known:
+                flag = name.replace("_", "-")
+                raise ConfigError(f"--{flag} is {value!r}. {did_you_mean(str(value), known)}")
+        if self.encoding is not None:
+            try:
+                "a".encode(self.encoding)
+                codecs.getincrementaldecoder(self.encoding)
+            except (LookupError, TypeError, ValueError):
+                raise ConfigError(
+                    f"--encoding is {self.encoding!r}, which Python does not know. Give one such "
+                    "as utf-8, utf-16, cp1252 or gb18030."
+                ) from None
+        if (mark := self.delimiter) is not None:
+            mark = _DELIMITER_NAMES.get(mark, mark)
+            if not isinstance(mark, str) or len(mark.encode()) != 1 or mark in '"\r\n\0':
+                raise ConfigError(
+                    f"--delimiter is {mark!r}. Give the word tab, or one ASCII character that is "
+                    "neither a double quote nor a line end."
+                )
+            object.__setattr__(self, "delimiter", mark)
