@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, groupby
 from pathlib import Path
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenmill.core.arrays import Ints, Tokens, offsets_of
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import StrPath, atomic_write, storage_errors
+
+
+class BadText(DataError):
+    """Text `number` of a call cannot be tokenized. `cause` is a clause that says why."""
+
+    def __init__(self, number: int, cause: str) -> None:
+        super().__init__(number, cause)
+        self.number, self.cause = number, cause
+
+    def __str__(self) -> str:
+        return f"Text {self.number}: {self.cause}. Repair it, or leave it out."
 
 
 class Encoded(NamedTuple):
@@ -25,6 +38,15 @@ class Encoded(NamedTuple):
     def from_lists(cls, rows: Sequence[Sequence[int]]) -> Encoded:
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         return cls(np.fromiter(chain.from_iterable(rows), np.uint32, lengths.sum()), lengths)
+
+    @classmethod
+    def from_each(cls, rows: Iterable[Sequence[int]]) -> Encoded:
+        """Holds one row at a time as Python integers, which take ten times the room."""
+        ids, lengths = array("I"), []
+        for row in rows:
+            ids.extend(row)
+            lengths.append(len(row))
+        return cls(np.asarray(ids, np.uint32), np.array(lengths, np.int64))
 
     def rows(self) -> list[Tokens]:
         offsets = offsets_of(self.lengths).tolist()
@@ -48,6 +70,23 @@ class Tokenizer(ABC):
     vocab_size: int  # One more than the largest id, added tokens included.
     special_ids: Mapping[str, int]  # By role: eod, bos, eos, pad, unk, cls, sep, mask.
     control_ids: frozenset[int]  # Ids that come only from spelling out a special token.
+    config: Mapping[str, Any] = MappingProxyType({})  # Its `tokenizer_config.json`.
+    literal_in_corpora = False  # Whether a corpus keeps spelled-out special tokens as text.
+
+    @property
+    def plain(self) -> Tokenizer:
+        """The tokenizer that a corpus's text goes through: this one, unless it adds commands."""
+        return self
+
+    @property
+    def chat_template(self) -> str | None:
+        """The Jinja source of the chat template; of several, the one named `default`."""
+        template = self.config.get("chat_template")
+        if isinstance(template, list):
+            template = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
+        if isinstance(template, dict):
+            template = template.get("default")
+        return template if isinstance(template, str) else None
 
     def encode(self, text: str) -> list[int]:
         """The text's own ids: nothing is added at either end."""
@@ -102,6 +141,30 @@ class Tokenizer(ABC):
     def template(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer's makers put before and after a sequence."""
         return [], []
+
+    def _roles(self, usual: Mapping[str, int]) -> dict[str, int]:
+        """Ids by role: the `usual` ones, except where the config names a token, or none."""
+        roles = dict(usual)
+        for role in ("bos", "eos", "pad", "unk", "cls", "sep", "mask"):
+            if f"{role}_token" in self.config:
+                roles.pop(role, None)
+                named = self.config[f"{role}_token"]
+                spelling = named.get("content") if isinstance(named, dict) else named
+                if isinstance(spelling, str) and (found := self.token_to_id(spelling)) is not None:
+                    roles[role] = found
+        if "eos" in roles or "sep" in roles:
+            roles["eod"] = roles["eos" if "eos" in roles else "sep"]
+        return roles
+
+
+def decode_runs(
+    ids: list[int], spelling: Callable[[int], str | None], decode: Callable[[list[int]], str]
+) -> str:
+    """Ids with a `spelling` print it, and each run of the others is decoded alone."""
+    return "".join(
+        decode(list(run)) if ordinary else "".join(spelling(n) or "" for n in run)
+        for ordinary, run in groupby(ids, lambda n: spelling(n) is None)
+    )
 
 
 def text_problem(text: object) -> str | None:

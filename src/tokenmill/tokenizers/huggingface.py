@@ -50,7 +50,7 @@ class HuggingFaceTokenizer(Tokenizer):
             raise
         except _MALFORMED as error:
             raise self._invalid(f"{type(error).__name__}: {error}") from None
-        self.special_ids = self._roles()
+        self.special_ids = self._roles(self._usual_roles())
         specials = {token["id"] for token in self.added if token.get("special")}
         self.control_ids = frozenset(specials - {self.special_ids.get("unk")})
         if "unk" in self.special_ids and not self._makes_unknowns():
@@ -77,19 +77,13 @@ class HuggingFaceTokenizer(Tokenizer):
             return tokens
         return json.loads(self.reference().to_str())["added_tokens"]
 
-    def _roles(self) -> dict[str, int]:
-        roles = {}
-        for role, spellings in _USUAL_SPELLINGS.items():
-            if f"{role}_token" in self.config:
-                named = self.config[f"{role}_token"]
-                spelling = named.get("content") if isinstance(named, dict) else named
-            else:
-                spelling = next((each for each in spellings if each in self._added_ids), None)
-            if isinstance(spelling, str) and (found := self.token_to_id(spelling)) is not None:
-                roles[role] = found
-        if "eos" in roles or "sep" in roles:
-            roles["eod"] = roles["eos" if "eos" in roles else "sep"]
-        return roles
+    def _usual_roles(self) -> dict[str, int]:
+        return {
+            role: self._added_ids[spelling]
+            for role, spellings in _USUAL_SPELLINGS.items()
+            for spelling in reversed(spellings)
+            if spelling in self._added_ids
+        }
 
     def reference(self, literal: bool = False) -> Any:
         """The library's tokenizer, made on first use."""

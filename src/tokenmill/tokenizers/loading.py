@@ -11,7 +11,7 @@ from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import StrPath, read_json, storage_errors
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
-from tokenmill.tokenizers.vocab_files import byte_level_bpe, configured, wordpiece
+from tokenmill.tokenizers.vocab_files import byte_level_bpe, configured, read_text, wordpiece
 
 _MAIN_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
 _SIDE_FILES = (
@@ -19,6 +19,7 @@ _SIDE_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    "chat_template.jinja",
 )
 
 
@@ -66,6 +67,8 @@ def _config(folder: Path) -> dict[str, Any]:
                 tokens = {str(number): {"content": token} for token, number in content.items()}
                 content = {"added_tokens_decoder": tokens}
             config |= content
+    if (folder / "chat_template.jinja").is_file():
+        config["chat_template"] = read_text(folder / "chat_template.jinja")
     return config
 
 

@@ -15,15 +15,19 @@ from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 
 
-def read_lines(path: StrPath) -> list[str]:
-    """Lines end at LF or CRLF only: vocabularies hold the other line separators as tokens."""
+def read_text(path: StrPath) -> str:
     with storage_errors(path):
         content = Path(path).read_bytes()
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise DataError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").removesuffix("\n").split("\n")
+    return text.replace("\r\n", "\n")
+
+
+def read_lines(path: StrPath) -> list[str]:
+    """Lines end at LF or CRLF only: vocabularies hold the other line separators as tokens."""
+    return read_text(path).removesuffix("\n").split("\n")
 
 
 def _tokenizer(
