@@ -18,6 +18,7 @@ _HOMES = {
     "Origin": "corpus.origins",
     "Tokenizer": "tokenizers.base",
     "TokenmillError": "core.errors",
+    "filter_english": "prepare.filters",
     "generate": "train.decoding",
     "load_model": "train.decoding",
     "load_tokenizer": "tokenizers.loading",
