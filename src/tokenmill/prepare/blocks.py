@@ -5,17 +5,19 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from tokenmill.core.arrays import Ints, offsets_of
 from tokenmill.corpus.documents import Documents
+from tokenmill.prepare import masks
 from tokenmill.prepare.checking import check_sample
 from tokenmill.prepare.framing import Framing
+from tokenmill.prepare.layouts.choice import layout_of
 from tokenmill.prepare.recipe import Recipe
-from tokenmill.readers.records import BadRecord, Block, Records
-from tokenmill.tokenizers.base import Encoded, Tokenizer
+from tokenmill.prepare.selection import Selected, Selector, Texts
+from tokenmill.readers.records import BadRecord, Block
+from tokenmill.tokenizers.base import BadText, Encoded, Tokenizer
 from tokenmill.tokenizers.engines import REFERENCE, Engine
 
 
@@ -30,38 +32,76 @@ class Tokenized:
 
 class BlockTokenizer:
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer, engine: Engine) -> None:
-        self._recipe, self._tokenizer, self._engine = recipe, tokenizer, engine
+        self._recipe, self._engine = recipe, engine
         self._framing = Framing.of(recipe, tokenizer)
-        self._control_ids = np.array(sorted(tokenizer.control_ids), np.int64)
+        self.layout = layout_of(recipe, tokenizer)
+        self._select = Selector(recipe, self.layout)
+        self._tokenizer = encoding_tokenizer(recipe, tokenizer)
+        self._literal = _literal(recipe, tokenizer)
+        self._control_ids = np.array(sorted(self._tokenizer.control_ids), np.int64)
         self._turns = itertools.count()
 
     def __call__(self, block: Block) -> Tokenized:
-        records = _only_texts(block.decode())
-        result = Tokenized([], [], records.bad)
-        if records.bad and self._recipe.on_bad_record == "fail":
+        records = block.decode()
+        selected = self._select(records)
+        try:
+            return self._tokenized(selected)
+        except BadText:
+            causes = self._refused_lines(selected)
+            rows = {row: causes[line] for row, line in enumerate(records.lines) if line in causes}
+            return self._tokenized(self._select(records.without(rows)))
+
+    def _refused_lines(self, selected: Selected) -> dict[int, str]:
+        causes: dict[int, str] = {}
+        for source in selected.corpora:
+            lines = np.repeat(source.lines, source.per_document).tolist()
+            for line, text in zip(lines, source.texts, strict=True):
+                try:
+                    self._tokenizer.encode_reference([text])
+                except BadText as error:
+                    causes.setdefault(line, error.cause)
+        return causes
+
+    def _tokenized(self, selected: Selected) -> Tokenized:
+        result = Tokenized([], [], selected.bad)
+        if selected.bad and self._recipe.on_bad_record == "fail":
             return result
-        lines = np.array(records.lines, np.int64)
-        for key in self._recipe.json_keys:
-            counts = Counter(skipped_records=len(records.bad))
-            texts, texts_per_document = _flattened(records.columns[key])
-            encoded = self._encode(texts, counts)
-            documents = self._framing.documents(encoded, texts_per_document, lines)
+        for source in selected.corpora:
+            counts = Counter(skipped_records=len(selected.bad), filtered_out=selected.filtered)
+            documents = self._documents(source, counts)
             counts["empty_documents"] = int((documents.sequence_counts == 0).sum())
             _ = documents.content_hash  # Cached here, so that the one writer need not compute it.
             result.documents.append(documents)
             result.counts.append(counts)
         return result
 
-    def _encode(self, texts: list[str], counts: Counter[str]) -> Encoded:
+    def _documents(self, source: Texts, counts: Counter[str]) -> Documents:
+        lines = np.array(source.lines, np.int64)
+        if self.layout.parts_are_one_text:  # Its template spells out special tokens on purpose.
+            encoded, mask = masks.as_whole_texts(source, self._checked_encode)
+            counts["spelled_special_tokens"] += source.spelled_special_tokens
+        elif self.layout.masked:
+            encoded, mask = masks.joined(source, self._encode(source.texts, counts))
+        else:
+            per_document = np.array(source.per_document, np.int64)
+            return self._framing.documents(self._encode(source.texts, counts), per_document, lines)
+        ones = np.ones(len(lines), np.int64)
+        return self._framing.documents(encoded, ones, lines, mask, masks.ends_with_loss(source))
+
+    def _checked_encode(self, texts: list[str]) -> Encoded:
         turn = next(self._turns)
         if turn == 1:  # Loading the reference holds the GIL: best while the engine has work.
             self._tokenizer.encode_reference([])
         encoded = self._engine.encode(texts)
         if self._engine.name != REFERENCE and texts:
             check_sample(self._engine, self._tokenizer, texts, encoded, first=turn == 0)
+        return encoded
+
+    def _encode(self, texts: list[str], counts: Counter[str]) -> Encoded:
+        encoded = self._checked_encode(texts)
         spelled = self._spelled_special_tokens(encoded)
         counts["spelled_special_tokens"] += len(spelled)
-        if self._recipe.literal_special_tokens and len(spelled):
+        if self._literal and len(spelled):
             owners = np.searchsorted(offsets_of(encoded.lengths), spelled, side="right") - 1
             numbers = np.unique(owners).tolist()
             again = self._tokenizer.encode_reference([texts[n] for n in numbers], literal=True)
@@ -81,32 +121,11 @@ class BlockTokenizer:
         return places[np.isin(ids[places], self._control_ids)] if len(places) else places
 
 
-def _only_texts(records: Records) -> Records:
-    """A record that is bad for one key is dropped for all, so that the corpora stay in step."""
-    bad: dict[int, str] = {}
-    for key, values in records.columns.items():
-        if set(map(type, values)) - {str}:
-            for row, value in enumerate(values):
-                if row not in bad and (cause := _not_text(key, value)):
-                    bad[row] = cause
-    return records.without(bad)
+def _literal(recipe: Recipe, tokenizer: Tokenizer) -> bool:
+    chosen = recipe.literal_special_tokens
+    return tokenizer.literal_in_corpora and not recipe.chat if chosen is None else chosen
 
 
-_KINDS = {type(None): "null", bool: "true or false", int: "a number", float: "a number"}
-
-
-def _not_text(key: str, value: object) -> str | None:
-    for item in value if isinstance(value, list) else [value]:
-        if not isinstance(item, str):
-            place = f"an item of {key!r}" if isinstance(value, list) else repr(key)
-            kind = _KINDS.get(type(item), f"of type {type(item).__name__}")
-            return f"{place} is {kind}, not text"
-    return None
-
-
-def _flattened(values: list[Any]) -> tuple[list[str], Ints]:
-    """All texts, and how many belong to each value: a list gives one sequence for each item."""
-    if set(map(type, values)) <= {str}:
-        return values, np.ones(len(values), np.int64)
-    lists = [value if isinstance(value, list) else [value] for value in values]
-    return [text for each in lists for text in each], np.array(list(map(len, lists)), np.int64)
+def encoding_tokenizer(recipe: Recipe, tokenizer: Tokenizer) -> Tokenizer:
+    """The one to make an engine for: without GLM's commands, where text cannot spell them."""
+    return tokenizer.plain if _literal(recipe, tokenizer) else tokenizer

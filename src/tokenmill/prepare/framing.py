@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.core.arrays import Ints, offsets_of
+from tokenmill.core.arrays import Bytes, Ints, offsets_of
 from tokenmill.core.errors import ConfigError
 from tokenmill.corpus.documents import Documents
 from tokenmill.corpus.index import dtype_for
@@ -38,8 +38,19 @@ class Framing:
         eod = ids["eod"] if recipe.append_eod else None
         return cls(dtype_for(tokenizer.vocab_size), bos, before, after, eod)
 
-    def documents(self, encoded: Encoded, texts_per_document: Ints, lines: Ints) -> Documents:
-        """A text without tokens is no sequence, and a document without sequences stays empty."""
+    def documents(
+        self,
+        encoded: Encoded,
+        texts_per_document: Ints,
+        lines: Ints,
+        mask: Bytes | None = None,
+        end_loss: Bytes | None = None,
+    ) -> Documents:
+        """A text without tokens is no sequence, and a document without sequences stays empty.
+
+        With a `mask` over the ids, each document is one text. The tokens put before it have no
+        loss, and `end_loss` says for each document whether those after it have.
+        """
         lengths = encoded.lengths + len(self.before) + len(self.after)
         bounds = offsets_of(lengths > 0)[offsets_of(texts_per_document)]
         lengths = lengths[lengths > 0]
@@ -61,14 +72,21 @@ class Framing:
         added += [(tails + at, token) for at, token in enumerate(self.after, -len(self.after))]
 
         if not added:
-            return Documents(encoded.ids.astype(self.dtype, copy=False), lengths, counts, lines)
+            return Documents(
+                encoded.ids.astype(self.dtype, copy=False), lengths, counts, lines, mask
+            )
         tokens = np.empty(offsets[-1], self.dtype)
         from_text = np.ones(len(tokens), bool)
         for places, token in added:
             tokens[places] = token
             from_text[places] = False
         tokens[from_text] = encoded.ids
-        return Documents(tokens, lengths, counts, lines)
+        if mask is not None and end_loss is not None:
+            own, mask = mask, np.zeros(len(tokens), np.uint8)
+            mask[from_text] = own
+            for back in range(len(self.after) + (self.eod is not None)):
+                mask[offsets[1:] - 1 - back] = end_loss[counts > 0]
+        return Documents(tokens, lengths, counts, lines, mask)
 
 
 def special_ids(recipe: Recipe, tokenizer: Tokenizer) -> dict[str, int]:

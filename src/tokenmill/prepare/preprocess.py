@@ -3,33 +3,51 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from tokenmill.core.errors import ConfigError, require_whole
 from tokenmill.core.files import StrPath
+from tokenmill.prepare.blocks import BlockTokenizer
 from tokenmill.prepare.build import Built, build
 from tokenmill.prepare.calls import Call
-from tokenmill.prepare.framing import Framing
+from tokenmill.prepare.filters import Filter, find_filter
+from tokenmill.prepare.layouts.presets import PRESETS
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.staging import Job, Progress
 from tokenmill.prepare.threads import thread_count
 from tokenmill.readers.inputs import find_inputs
+from tokenmill.readers.options import ReadOptions
 from tokenmill.tokenizers.base import Tokenizer
-from tokenmill.tokenizers.engines import REFERENCE
+from tokenmill.tokenizers.engines import REFERENCE, ReferenceEngine
 from tokenmill.tokenizers.loading import load_tokenizer
 
 
 def preprocess(
-    inputs: StrPath | Sequence[StrPath],
+    inputs: StrPath | Iterable[Any],
     output_prefix: StrPath,
     tokenizer: StrPath | Tokenizer,
     *,
-    json_keys: str | Sequence[str] = ("text",),
+    json_keys: str | Sequence[str] | None = None,
+    input_format: str | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    records_key: str | None = None,
+    document_per: str | None = None,
+    prompt_key: str | None = None,
+    chat: bool = False,
+    chat_template: str | None = None,
+    preset: str | None = None,
+    filter: str | Filter | None = None,
+    split_sentences: bool = False,
+    keep_newlines: bool = False,
+    lang: str = "english",
+    presplit_sentences: bool = False,
     prepend_bos: bool = False,
     append_eod: bool = False,
     eod_token: str | None = None,
     apply_template: bool = False,
-    literal_special_tokens: bool = False,
+    literal_special_tokens: bool | None = None,
     on_bad_record: str = "fail",
     workers: int | None = None,
     engine: str = "auto",
@@ -43,8 +61,27 @@ def preprocess(
     The arguments are the flags of `tokenmill preprocess`. The same call again continues an
     interrupted build, and finds a finished one up to date.
     """
+    if json_keys is None:
+        json_keys = "messages" if chat else "text"
+    usual = PRESETS[preset].read if preset in PRESETS else {}
     recipe = Recipe(
+        reading=ReadOptions(
+            input_format=input_format or usual.get("input_format"),
+            encoding=encoding,
+            delimiter=delimiter,
+            records_key=records_key,
+            document_per=document_per or usual.get("document_per"),
+        ),
         json_keys=(json_keys,) if isinstance(json_keys, str) else tuple(json_keys),
+        prompt_key=prompt_key,
+        chat=chat,
+        chat_template=chat_template,
+        preset=preset,
+        filter=None if filter is None else find_filter(filter),
+        split_sentences=split_sentences,
+        keep_newlines=keep_newlines,
+        lang=lang,
+        presplit_sentences=presplit_sentences,
         prepend_bos=prepend_bos,
         append_eod=append_eod,
         eod_token=eod_token,
@@ -57,12 +94,14 @@ def preprocess(
         raise ConfigError(f"engine is {engine!r}. Give auto or reference.")
     if workers is not None:
         require_whole(1, workers=workers)
-    sources, loaded = find_inputs(inputs), load_tokenizer(tokenizer)
-    Framing.of(recipe, loaded)  # Refuses a missing special token before anything is written.
+    loaded = load_tokenizer(tokenizer)
+    # Refuses what the tokenizer or the installation lacks, before anything is read or written.
+    layout = BlockTokenizer(recipe, loaded, ReferenceEngine(loaded)).layout
+    sources = find_inputs(inputs, recipe.reading)
     job = Job(
         inputs=sources,
-        keys=recipe.json_keys,
-        optional_keys=(),
+        keys=layout.keys,
+        optional_keys=layout.optional_keys,
         recipe=recipe,
         tokenizer=loaded,
         call=Call.of(sources, recipe, loaded),

@@ -1,0 +1,57 @@
+"""Joins a document's parts into one sequence, with a loss mask."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from tokenmill.core.arrays import Bytes, Ints, Tokens, offsets_of
+from tokenmill.prepare.selection import Texts
+from tokenmill.tokenizers.base import Encoded
+
+Encode = Callable[[list[str]], Encoded]
+
+
+def joined(source: Texts, parts: Encoded) -> tuple[Encoded, Bytes]:
+    """Each part keeps the ids that it has alone."""
+    tokens = {at: [part.token] for at, part in enumerate(source.parts) if part.token is not None}
+    if tokens:
+        parts = parts.replacing(list(tokens), Encoded.from_lists(list(tokens.values())))
+    bounds = offsets_of(parts.lengths)[offsets_of(np.array(source.per_document, np.int64))]
+    return Encoded(parts.ids, np.diff(bounds)), _mask(source, parts.lengths)
+
+
+def as_whole_texts(source: Texts, encode: Encode) -> tuple[Encoded, Bytes]:
+    """Each document gets the ids of its whole text. A token across an edge has loss."""
+    spans = [slice(*edges) for edges in pairwise(accumulate(source.per_document, initial=0))]
+    wholes = encode(["".join(source.texts[span]) for span in spans])
+    parts = encode(source.texts)
+    lengths, offsets = parts.lengths.copy(), offsets_of(parts.lengths)
+    for span, whole in zip(spans, wholes.rows(), strict=True):
+        if not np.array_equal(whole, parts.ids[offsets[span.start] : offsets[span.stop]]):
+            starts = encode(list(accumulate(source.texts[span]))).rows()
+            ends = [
+                _end(whole, ids, part.loss)
+                for ids, part in zip(starts, source.parts[span], strict=True)
+            ]
+            lengths[span] = np.diff(np.maximum.accumulate([0, *ends]))
+    return wholes, _mask(source, lengths)
+
+
+def _end(whole: Tokens, start: Tokens, loss: bool) -> int:
+    """Where in `whole` a part ends, given the ids of the text up to there."""
+    differ = np.flatnonzero(whole[: len(start)] != start[: len(whole)])
+    return int(differ[0]) + loss if len(differ) else min(len(start), len(whole))
+
+
+def _mask(source: Texts, lengths: Ints) -> Bytes:
+    return np.repeat(np.array([part.loss for part in source.parts], np.uint8), lengths)
+
+
+def ends_with_loss(source: Texts) -> Bytes:
+    """For each document, whether its last part has loss: then so has its end token."""
+    stops = accumulate(source.per_document)
+    pairs = zip(stops, source.per_document, strict=True)
+    return np.array([count > 0 and source.parts[stop - 1].loss for stop, count in pairs], np.uint8)

@@ -1,0 +1,90 @@
+"""From a block's records to the texts to tokenize: layout, filter and sentences."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenmill.core.errors import DataError
+from tokenmill.prepare.layouts.base import Draft, Layout, Part, Plain
+from tokenmill.prepare.recipe import Recipe
+from tokenmill.prepare.sentences import sentence_splitter
+from tokenmill.readers.records import BadRecord, Records
+
+
+@dataclass
+class Texts:
+    """One corpus's share of a block. `parts` is filled only for a layout with a mask."""
+
+    texts: list[str] = field(default_factory=list)
+    per_document: list[int] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+    spelled_special_tokens: int = 0  # Where the ids cannot tell.
+
+
+@dataclass
+class Selected:
+    corpora: list[Texts]
+    bad: list[BadRecord]
+    filtered: int = 0
+
+
+class Selector:
+    """A record that is bad or unwanted for one corpus leaves all, so that they stay in step."""
+
+    def __init__(self, recipe: Recipe, layout: Layout) -> None:
+        self._names, self._filter, self._layout = recipe.json_keys, recipe.filter, layout
+        self._split = sentence_splitter(recipe)
+
+    def __call__(self, records: Records) -> Selected:
+        if isinstance(self._layout, Plain) and self._filter is None and self._split is None:
+            columns = [records.columns[name] for name in self._names]
+            if all(set(map(type, column)) <= {str} for column in columns):
+                ones = [1] * len(records.lines)
+                return Selected([Texts(each, ones, records.lines) for each in columns], records.bad)
+        selected = Selected([Texts() for _ in self._names], list(records.bad))
+        rows = zip(*records.columns.values(), strict=True)
+        for line, row in zip(records.lines, rows, strict=True):
+            record = dict(zip(records.columns, row, strict=True))
+            try:
+                kept, dropped = self._documents(record)
+            except DataError as error:
+                selected.bad.append(BadRecord(line, str(error)))
+                continue
+            selected.filtered += dropped
+            for drafts in kept:
+                for name, corpus, draft in zip(self._names, selected.corpora, drafts, strict=True):
+                    self._add(corpus, draft, line)
+                    corpus.spelled_special_tokens += self._layout.spelled_special_tokens(
+                        record, name
+                    )
+        selected.bad.sort()
+        return selected
+
+    def _documents(self, record: Mapping[str, Any]) -> tuple[list[tuple[Draft, ...]], int]:
+        """The kept documents, each with a draft for every corpus, and how many were dropped."""
+        found = list(zip(*(self._layout.drafts(record, name) for name in self._names), strict=True))
+        kept = found if self._filter is None else list(filter(self._wanted, found))
+        return kept, max(len(found), 1) - len(kept)
+
+    def _wanted(self, drafts: tuple[Draft, ...]) -> bool:
+        assert self._filter is not None
+        glue = "" if self._layout.masked else "\n"
+        text = "\n".join(glue.join(part.text for part in draft) for draft in drafts)
+        try:
+            verdict = self._filter(text)
+        except Exception as error:
+            raise DataError(f"the filter raises {type(error).__name__} on it ({error})") from error
+        return bool(verdict)
+
+    def _add(self, corpus: Texts, draft: Draft, line: int) -> None:
+        texts = [part.text for part in draft]
+        if self._split is not None:
+            texts = [sentence for text in texts for sentence in self._split(text)]
+        corpus.texts += texts
+        corpus.per_document.append(len(texts))
+        corpus.lines.append(line)
+        if self._layout.masked:
+            corpus.parts += draft
