@@ -18,6 +18,8 @@ COMMANDS = {
     "preprocess": "tokenize text into a corpus",
     "inspect": "describe a corpus, or show one of its documents",
     "verify": "check a corpus against its checksums",
+    "merge": "join corpora into one",
+    "convert": "make a corpus of an older Megatron pair or a GLM folder",
     "train": "train an experiment, or resume it",
     "generate": "continue a prompt with a trained model",
     "demo": "build a small corpus, train on it and print a sample",
