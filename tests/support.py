@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -114,3 +115,9 @@ def corpus_bytes(path):
     """The content of a corpus's data files."""
     ends = ("bin", "idx", "origins", "mask")
     return {end: file.read_bytes() for end in ends if (file := Path(f"{path}.{end}")).exists()}
+
+
+def missing_tool(what):
+    """Skip for want of something that `make test-tools` installs, or fail where it must have."""
+    outcome = pytest.fail if os.environ.get("TOKENMILL_TEST_TOOLS") == "required" else pytest.skip
+    outcome(f"needs {what}: run make test-tools")
