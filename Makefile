@@ -4,12 +4,13 @@ VENV ?= .venv
 
 BIN := $(VENV)/bin
 
-.PHONY: help demo test lint bench
+.PHONY: help demo test test-tools lint bench
 .NOTPARALLEL:  # Two pips must not share an environment, nor benchmarks a machine.
 
 help:
 	@echo "make demo   build a small corpus, train a GPT on it and print a sample"
 	@echo "make test   make lint, then the tests; ARGS goes to pytest"
+	@echo "make test-tools  fetch from conda-forge what some tests skip without"
 	@echo "make lint   check formatting, lint rules, types and import layers"
 	@echo "make bench  time tokenmill beside its peers; ARGS names benchmarks (default: all)"
 
@@ -19,6 +20,9 @@ demo: $(VENV)/train.installed
 # One torch thread per test process: there is a process per core, and surplus threads spin.
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal $(ARGS)
+
+test-tools: $(VENV)/dev.installed
+	$(BIN)/python tests/punkt_data.py
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff format --check .

@@ -4,7 +4,8 @@ import shlex
 import warnings
 
 import pytest
-from support import GOLDEN, hub_file, run_cli
+from punkt_data import NLTK_DATA
+from support import GOLDEN, hub_file, missing_tool, run_cli
 
 import tokenmill as tm
 
@@ -23,6 +24,7 @@ CASES = [
     ("std/gpt2_eod", "edge", f"{GPT2} --json-keys text title --append-eod --workers 1"),
     ("std/gpt2", "edge", f"{GPT2} --workers 1"),
     ("std/gpt2", "edge", f"{GPT2} --workers 4 --partitions 2 --log-interval 5"),
+    ("std/gpt2", "edge", f"{GPT2} --keep-newlines --lang german --chat-template x"),
     ("std/gpt2", "edge", f"{GPT2} --engine reference"),
     ("std/gpt2", "edge", "--tokenizer openai-community/gpt2"),
     ("std/gpt2", "edge", f"{HF} openai-community/gpt2"),
@@ -58,6 +60,39 @@ def test_the_bytes_are_megatrons(tmp_path, golden, source, flags):
         expected = MEGATRON / (golden + file.name.removeprefix("out"))
         assert file.read_bytes() == expected.read_bytes(), file.name
     assert all("_document." in file.name for file in tmp_path.iterdir())
+
+
+@pytest.fixture
+def punkt(monkeypatch):
+    import nltk
+
+    monkeypatch.setattr(nltk.data, "path", [str(NLTK_DATA), *nltk.data.path])
+    try:
+        nltk.data.find("tokenizers/punkt_tab/english/")
+    except LookupError:
+        missing_tool("NLTK's Punkt model")
+
+
+@pytest.mark.parametrize(
+    ("golden", "flags"),
+    [
+        ("sent_bert", BERT),
+        ("sent_gpt2", f"{GPT2} --append-eod --lang english"),
+        ("sent_gpt2_nl", f"{GPT2} --keep-newlines --append-eod"),
+    ],
+)
+def test_sentences_are_megatrons(tmp_path, punkt, golden, flags):
+    result = preprocess(tmp_path, "prose", f"{flags} --split-sentences")
+    assert result.returncode == 0, result.stderr
+    for name in ("_text_sentence.bin", "_text_sentence.idx"):
+        expected = (MEGATRON / "std" / (golden + name)).read_bytes()
+        assert (tmp_path / f"out{name}").read_bytes() == expected
+
+
+def test_a_language_without_a_model_says_how_to_get_one(tmp_path):
+    result = preprocess(tmp_path, "prose", f"{GPT2} --split-sentences --lang klingon")
+    assert (result.returncode, list(tmp_path.iterdir())) == (1, [])
+    assert "python -m nltk.downloader punkt_tab" in result.stderr
 
 
 def test_megatron_core_opens_what_we_write(tmp_path, small_blocks):

@@ -12,7 +12,7 @@ from support import make_corpus, numbers_tokenizer, run_cli, tiny_tokenizer, wri
 
 import tokenmill as tm
 from tokenmill.prepare.framing import Framing
-from tokenmill.readers import lines
+from tokenmill.readers import records
 from tokenmill.tokenizers.base import Encoded
 
 
@@ -84,6 +84,12 @@ def test_a_record_that_is_bad_for_one_key_leaves_every_corpus(tmp_path):
     assert list(map(texts, corpora)) == [["1", "5"], ["2", "6"]]
 
 
+def test_presplit_lines_are_sequences(tmp_path):
+    corpus = make_corpus(tmp_path, ["a b\r\n\n c\n", "\n"], presplit_sentences=True)
+    assert (corpus.name, texts(corpus)) == ("corpus_text_sentence", ["a b c<|endoftext|>", ""])
+    assert corpus.describe()["sequences"] == 2
+
+
 def test_empty_text_is_a_counted_document_without_tokens(tmp_path):
     corpus = make_corpus(tmp_path, ["", "ok", ""])
     assert texts(corpus) == ["", "ok<|endoftext|>", ""]
@@ -104,7 +110,7 @@ def test_a_line_longer_than_a_block_is_one_document(tmp_path, small_blocks):
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, small_blocks, monkeypatch):
-    monkeypatch.setattr(lines, "MAX_LINE_BYTES", 1000)
+    monkeypatch.setattr(records, "MAX_RECORD_BYTES", 1000)
     with pytest.raises(tm.TokenmillError, match="line 2: the line is longer than the limit"):
         make_corpus(tmp_path, ["a", "x" * 1000, "b"])
 

@@ -10,7 +10,7 @@ import time
 
 import pytest
 import torch
-from support import run_cli, write_corpus
+from support import make_corpus, numbers_tokenizer, run_cli, write_corpus
 
 from tokenmill.cli.main import main
 from tokenmill.tokenizers.loading import load_tokenizer
@@ -286,3 +286,21 @@ def test_a_full_disk_is_named(corpus, run):
     (run / ".config.json.partial").symlink_to("/dev/full")
     assert "the disk is full. Free some space" in train(corpus, run, "train.steps=8", code=1)
     train(corpus, run, "train.steps=8")
+
+
+def test_generation_stops_at_the_end_token_that_the_corpus_was_built_with(tmp_path, run):
+    tokenizer = numbers_tokenizer(50, eod=0)
+    corpus = make_corpus(tmp_path, [SENTENCE] * 200, tokenizer=tokenizer, eod_token="49")
+    train(
+        corpus.path,
+        run,
+        "train.steps=150",
+        "train.lr=0.01",
+        "train.checkpoint_every=0",
+        "train.eval_every=0",
+    )
+    assert generate(run, "7 21", temperature=0) == SENTENCE
+
+
+def test_a_model_too_large_for_memory_names_the_keys(corpus, run):
+    assert "does not fit in memory" in train(corpus, run, f"model.inner={2**44}", code=1)

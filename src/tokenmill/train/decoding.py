@@ -52,7 +52,7 @@ def generate(
     trained_with = record.tokenizer_fingerprint if record else None
     if tokenizer is not None and trained_with not in (None, codec.fingerprint):
         raise ConfigError(f"{run.path} was trained with another tokenizer. Leave out --tokenizer.")
-    eod = codec.special_ids.get("eod")
+    eod = ((record and record.special_ids) or codec.special_ids).get("eod")
     ids = codec.encode(prompt)
     start = ids or [x for x in (codec.special_ids.get("bos"), eod) if x is not None][:1]
     if not start:

@@ -46,4 +46,5 @@ class Job:
     eval_sets: Mapping[str, Callable[[], Iterable[Batch]]]  # Each call gives the same batches.
     fingerprints: dict[str, str]  # The content behind each key that holds a path.
     tokenizer: Tokenizer | None
+    special_ids: Mapping[str, int]  # The corpus's, which may have another end token.
     summary: str  # For the log: what is trained, on what.

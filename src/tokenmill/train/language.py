@@ -85,6 +85,7 @@ class LanguageModeling(Experiment):
             eval_sets=eval_sets,
             fingerprints={"data.train": corpus.fingerprint},
             tokenizer=corpus.tokenizer,
+            special_ids=corpus.special_ids,
             summary=f"{sum(p.numel() for p in model.parameters()):,} parameters on a corpus of "
             f"{train.num_tokens:,} tokens ({driver.device.type}, {driver.precision})",
         )

@@ -8,8 +8,9 @@ from contextlib import closing
 from typing import Any
 
 from tokenmill.core.config import describe_changes
-from tokenmill.core.errors import ConfigError
+from tokenmill.core.errors import ConfigError, TokenmillError
 from tokenmill.train.experiment import Experiment, Job
+from tokenmill.train.hardware import out_of_memory
 from tokenmill.train.hooks import Evaluate, Report, SaveCheckpoint
 from tokenmill.train.loop import Hook, run_loop
 from tokenmill.train.metrics import EventsFile, MetricsFile
@@ -19,6 +20,18 @@ logger = logging.getLogger(__name__)
 
 
 def run(experiment: Experiment, folder: RunFolder, *, allow_change: bool) -> None:
+    try:
+        _run(experiment, folder, allow_change)
+    except (MemoryError, RuntimeError) as error:
+        if not out_of_memory(error):
+            raise
+        raise TokenmillError(
+            "The run does not fit in memory. Lower train.micro_batch_size, data.batch_size or "
+            "data.seq_length, or use a smaller model."
+        ) from error
+
+
+def _run(experiment: Experiment, folder: RunFolder, allow_change: bool) -> None:
     if (ranks := os.environ.get("WORLD_SIZE") or "1") != "1":
         raise ConfigError(
             f"WORLD_SIZE is {ranks}, but training runs on one process only. "

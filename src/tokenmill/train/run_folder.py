@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ class RunRecord:
     derived: tuple[str, ...]  # The keys whose values followed from others.
     fingerprints: dict[str, str]  # The content behind each key that holds a path.
     tokenizer_fingerprint: str | None
+    special_ids: dict[str, int] = field(default_factory=dict)
 
     @staticmethod
     def of(experiment: Experiment, job: Job) -> RunRecord:
@@ -44,6 +45,7 @@ class RunRecord:
             derived=tuple(diff(experiment, job.config)),
             fingerprints=job.fingerprints,
             tokenizer_fingerprint=job.tokenizer.fingerprint if job.tokenizer else None,
+            special_ids=dict(job.special_ids),
         )
 
     def changes_since(self, old: RunRecord) -> dict[str, tuple[Any, Any]]:
