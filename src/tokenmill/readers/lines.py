@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from io import BufferedIOBase
 
 import numpy as np
 
 from tokenmill.core.arrays import Bytes, Ints
-from tokenmill.core.errors import DataError
 from tokenmill.readers import records
-from tokenmill.readers.records import Position
+from tokenmill.readers.records import Position, too_long
+from tokenmill.readers.streams import Stream
 
-MAX_LINE_BYTES = 256 << 20
-_NEWLINE = 10
+NEWLINE, RETURN = 10, 13
 
 
 @dataclass(frozen=True)
@@ -35,18 +33,27 @@ class Lines:
         return map(self.content.data.__getitem__, map(slice, [0, *ends], ends))
 
 
-def line_blocks(stream: BufferedIOBase, name: str, start: Position) -> Iterator[Lines]:
+def line_ends(content: Bytes) -> Ints:
+    """One past each LF, CRLF or lone CR. A CR at the very end may be half of a CRLF: not it."""
+    ends = np.flatnonzero(content == NEWLINE) + 1
+    returns = np.flatnonzero(content[:-1] == RETURN) + 1
+    lone = returns[content[returns] != NEWLINE]
+    return np.sort(np.concatenate([ends, lone])) if len(lone) else ends
+
+
+def line_blocks(stream: Stream, start: Position, *, lone_returns: bool) -> Iterator[Lines]:
     """The lines of `stream`, which stands at `start`. A block grows to hold a long line."""
-    step = records.BLOCK_BYTES
+    step, limit = records.BLOCK_BYTES, records.MAX_RECORD_BYTES
     buffer, used = np.empty(step, np.uint8), 0
     while count := stream.readinto(buffer[used : used + step].data):
-        ends = np.flatnonzero(buffer[used : used + count] == _NEWLINE) + (used + 1)
+        if lone_returns:
+            back = max(used - 1, 0)
+            ends = line_ends(buffer[back : used + count]) + back
+        else:
+            ends = np.flatnonzero(buffer[used : used + count] == NEWLINE) + (used + 1)
         used += count
-        if (ends[0] if len(ends) else used) > MAX_LINE_BYTES:
-            raise DataError(
-                f"{name}, line {start.lines + 1}: the line is longer than the limit of "
-                f"{MAX_LINE_BYTES >> 20} MiB. Check the file's format, or split the document."
-            )
+        if (ends[0] if len(ends) else used) > limit:
+            raise too_long(stream.name, start.lines + 1, "line")
         if len(ends):
             lines = Lines(buffer[: ends[-1]], ends, start)
             start, rest = lines.stop, buffer[ends[-1] : used]
@@ -54,7 +61,7 @@ def line_blocks(stream: BufferedIOBase, name: str, start: Position) -> Iterator[
             yield lines
             del lines, rest
         elif used == len(buffer):  # Pages that stay untouched cost nothing, and copies do.
-            buffer = _starting_with(buffer, min(8 * used, MAX_LINE_BYTES + step))
+            buffer = _starting_with(buffer, min(8 * used, limit + step))
     if used:
         yield Lines(buffer[:used], np.array([used]), start)
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+from tokenmill.core.errors import DataError
 from tokenmill.core.text import excerpt
 
 BLOCK_BYTES = 3 << 20
+MAX_RECORD_BYTES = 256 << 20
+MAX_DEPTH = 1000
+Item = TypeVar("Item")
 
 
 class Position(NamedTuple):
@@ -70,9 +74,129 @@ class Input(Protocol):
         """Changes when the content does. None for a stream, which can be read only once."""
 
     def blocks(
-        self, keys: Sequence[str], start: Position, optional: Sequence[str] = ()
+        self, keys: Sequence[str] | None, start: Position, optional: Sequence[str] = ()
     ) -> Iterator[Block]:
-        """A record without one of `keys` is bad; one of the `optional` keys is then None."""
+        """A record without one of `keys` is bad; one of the `optional` keys is then None.
+
+        With `keys=None` every key is read, and is None in the records that lack it.
+        """
+
+
+class Damage(Exception):
+    """A clause on why reading cannot go on. The input adds its name and the last good line."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Which keys to read."""
+
+    keys: tuple[str, ...] | None  # None for all.
+    optional: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, keys: Sequence[str] | None, optional: Sequence[str]) -> Wanted:
+        if keys is None:
+            return cls(None, tuple(optional))
+        extra = dict.fromkeys(key for key in optional if key not in keys)
+        return cls(tuple(dict.fromkeys(keys)), tuple(extra))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*(self.keys or ()), *self.optional)
+
+    @property
+    def text_key(self) -> str | None:
+        """The key that a bare text is given, if there is no doubt."""
+        names = self.keys or self.optional or ("text",)
+        return names[0] if len(names) == 1 else None
+
+    def pick(self, record: object) -> Mapping[str, Any]:
+        """The wanted part of a mapping or a bare text. A `DataError` says why it is bad."""
+        if isinstance(record, str) and self.text_key is not None:
+            record = {self.text_key: record}
+        if not isinstance(record, Mapping):
+            kind = "null" if record is None else f"of type {type(record).__name__}"
+            raise DataError(f'the record is {kind}, not an object such as {{"text": "..."}}')
+        for key in self.keys or ():
+            if key not in record:
+                raise DataError(missing_key(key, record))
+        row = dict(record) if self.keys is None else {key: record.get(key) for key in self.names}
+        for key, value in row.items():
+            if cause := lone_surrogate(key, value):
+                raise DataError(cause)
+        return row
+
+    def gather(
+        self, items: Iterable[tuple[int, Item]], read: Callable[[Item], Mapping[str, Any] | None]
+    ) -> Records:
+        """Records of numbered items. `read` gives None for a blank, and raises for a bad one."""
+        lines, rows, bad = [], [], []
+        for number, item in items:
+            try:
+                row = read(item)
+            except DataError as error:
+                bad.append(BadRecord(number, str(error)))
+                continue
+            if row is not None:
+                lines.append(number)
+                rows.append(row)
+        found = [key for row in rows for key in row] if self.keys is None else []
+        names = dict.fromkeys([*found, *self.names])
+        return Records(lines, {key: [row.get(key) for row in rows] for key in names}, bad)
+
+    def places(self, header: Sequence[str]) -> dict[str, int]:
+        """Each key's column: the one of that very name, or else of it in other case or spacing."""
+        places = {}
+        folded = list(map(fold, header))
+        for key in self.names if self.keys is not None else header:
+            found = [place for place, name in enumerate(header) if name == key]
+            found = found or [place for place, name in enumerate(folded) if name == fold(key)]
+            if len(found) > 1 and key:
+                raise DataError(f"{len(found)} columns are named {key!r}. Rename all but one")
+            if found:
+                places[key] = found[0]
+            elif key not in self.optional:
+                raise DataError(missing_key(key, header))
+        return places
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """The `Block` of every reader."""
+
+    stop: Position
+    bytes_read: int
+    num_bytes: int
+    decode: Callable[[], Records]
+
+
+def fold(name: str) -> str:
+    return "_".join(name.casefold().replace("-", " ").replace("_", " ").split())
+
+
+def too_long(name: str, line: int, what: str, fix: str = "") -> DataError:
+    return DataError(
+        f"{name}, line {line}: the {what} is longer than the limit of {MAX_RECORD_BYTES >> 20} "
+        f"MiB. {fix or 'Check the format of the file, or split the document.'}"
+    )
+
+
+def utf8(content: bytes | memoryview) -> str:
+    try:
+        return str(content, "utf-8")
+    except UnicodeDecodeError as error:
+        raise DataError(
+            f"the text is not UTF-8 at its byte {error.start + 1} (--encoding names another "
+            "encoding, such as cp1252)"
+        ) from None
+
+
+def text_if_possible(value: Any) -> Any:
+    """Binary formats often keep text as bytes. Other bytes stay as they are."""
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeDecodeError:
+        return value
 
 
 def missing_key(key: str, present: Iterable[object]) -> str:
@@ -85,7 +209,7 @@ def missing_key(key: str, present: Iterable[object]) -> str:
 
 def lone_surrogate(key: str, value: object) -> str | None:
     """The cause, if a text in `value` is not Unicode that UTF-8 can hold."""
-    waiting = [value]
+    waiting, seen = [value], set()
     while waiting:
         item = waiting.pop()
         if isinstance(item, str):
@@ -93,8 +217,7 @@ def lone_surrogate(key: str, value: object) -> str | None:
                 item.encode()
             except UnicodeEncodeError as error:
                 return f"{key!r} holds a lone surrogate, U+{ord(item[error.start]):04X}"
-        elif isinstance(item, list | tuple):
-            waiting += item
-        elif isinstance(item, dict):
-            waiting += item.values()
+        elif isinstance(item, list | tuple | dict) and id(item) not in seen:
+            seen.add(id(item))  # Python data can hold itself.
+            waiting += item.values() if isinstance(item, dict) else item
     return None

@@ -1,0 +1,192 @@
+"""Parquet and Arrow. A record's line is its row, from 1."""
+
+from __future__ import annotations
+
+import functools
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from tokenmill.core.errors import DataError, TokenmillError
+from tokenmill.readers import records
+from tokenmill.readers.records import Damage, Deferred, Position, Records, Wanted, text_if_possible
+from tokenmill.readers.streams import Stream
+
+_MOST_ROWS = 1024  # Sizes in a Parquet footer are averages, and understate repeated values.
+
+
+@contextmanager
+def _damage(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, TokenmillError) or getattr(error, "errno", None):
+            raise
+        raise Damage(f"the {kind} data is cut or corrupt ({str(error).strip()[:200]!r})") from None
+
+
+def columns_of(name: str, wanted: Wanted, header: list[str]) -> dict[str, str]:
+    """The column for each key that has one."""
+    try:
+        return {key: header[place] for key, place in wanted.places(header).items()}
+    except DataError as error:
+        raise DataError(f"{name}: {error}.") from None
+
+
+def read_parquet(stream: Stream, wanted: Wanted, start: Position) -> Iterator[Deferred]:
+    import pyarrow.parquet as pq
+
+    with stream.seekable() as file, _damage("Parquet"):
+        # With a buffer, pages are read one by one; without, a row group's whole column at once.
+        table = pq.ParquetFile(
+            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        names = list(columns_of(stream.name, wanted, table.schema_arrow.names).values())
+        size, total, before = file.seek(0, io.SEEK_END), table.metadata.num_rows, 0
+        groups = []
+        for number in range(table.num_row_groups):
+            count = table.metadata.row_group(number).num_rows
+            if groups or before + count > start.lines:
+                groups.append(number)
+            else:
+                before += count
+
+        def batches() -> Iterator[Any]:
+            for number in groups:
+                group = table.metadata.row_group(number)
+                chunks = map(group.column, range(group.num_columns))
+                prefixes = tuple(f"{name}." for name in names)
+                read = [c for c in chunks if f"{c.path_in_schema}.".startswith(prefixes)]
+                held = sum(chunk.total_uncompressed_size for chunk in read)
+                rows = min(records.BLOCK_BYTES * group.num_rows // (held + 1) + 1, _MOST_ROWS)
+                yield from table.iter_batches(rows, [number], names, use_threads=False)
+
+        stop = start
+        for block in batch_blocks(stream.name, batches(), wanted, start, before):
+            stop = block.stop
+            yield Deferred(stop, size * stop.lines // max(total, 1), block.num_bytes, block.decode)
+        if stop.lines != total:
+            raise Damage(f"the Parquet footer promises {total:,} rows")
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self.ran_out = stream, False
+
+    def read(self, size: int = -1) -> bytes:
+        parts = []  # In parts, so that a corrupt size allocates nothing.
+        while size > 0 and (part := self._stream.read(min(size, 64 << 20))):
+            parts.append(part)
+            size -= len(part)
+        self.ran_out |= size > 0
+        return b"".join(parts)
+
+
+def read_arrow(stream: Stream, wanted: Wanted, start: Position) -> Iterator[Deferred]:
+    read = 0
+
+    def batches() -> Iterator[Any]:
+        nonlocal read
+        if stream.peek(6) == b"ARROW1":
+            with stream.seekable() as file:
+                size, reader = file.seek(0, io.SEEK_END), pa.ipc.open_file(file)
+                for number in range(reader.num_record_batches):
+                    batch, read = reader.get_batch(number), size * (number + 1)
+                    read //= reader.num_record_batches
+                    yield batch
+            return
+        while stream.peek(1) or stream.damage:
+            source = _Reader(stream)
+            for batch in pa.ipc.open_stream(source):
+                read = stream.bytes_read
+                yield batch
+            if source.ran_out:
+                raise Damage("the Arrow stream is cut short: its end marker is missing")
+
+    with _damage("Arrow"):
+        for block in batch_blocks(stream.name, batches(), wanted, start):
+            yield Deferred(block.stop, read, block.num_bytes, block.decode)
+
+
+def batch_blocks(
+    name: str, batches: Iterable[Any], wanted: Wanted, start: Position, before: int = 0
+) -> Iterator[Deferred]:
+    """Joins and cuts Arrow batches into blocks. `before` rows precede the first batch."""
+    held: list[dict[str, Any]] = []
+    first, size = start.lines, 0
+
+    def block() -> Deferred:
+        decode = functools.partial(_decode, held, range(first + 1, before + 1), wanted)
+        return Deferred(Position(before, before), 0, size, decode)
+
+    for batch in batches:
+        skipped = min(max(start.lines - before, 0), batch.num_rows)
+        before += skipped
+        if skipped == batch.num_rows:
+            continue
+        columns = columns_of(name, wanted, batch.schema.names)
+        batch = batch.select(list(dict.fromkeys(columns.values())))
+        batch.validate(full=False)
+        waiting = [batch.slice(skipped)]
+        while waiting:
+            part = waiting.pop()
+            weight = part.nbytes + 16 * part.num_rows
+            if weight > 2 * records.BLOCK_BYTES and part.num_rows > 1 and not _shares(part):
+                waiting += [part.slice(part.num_rows // 2), part.slice(0, part.num_rows // 2)]
+                continue
+            if part.num_rows == 1 and weight > records.MAX_RECORD_BYTES and not _shares(part):
+                raise records.too_long(name, before + 1, "row")
+            arrays = {key: part.column(column) for key, column in columns.items()}
+            _check(arrays.values())
+            held.append(arrays)
+            before, size = before + part.num_rows, size + weight
+            if size >= records.BLOCK_BYTES // 2:
+                yield block()
+                held, first, size = [], before, 0
+    if held:
+        yield block()
+
+
+def _shares(part: Any) -> bool:
+    """Whether halving is in vain: a slice is charged with all that its rows could point into."""
+    return part.num_rows <= _MOST_ROWS and any(
+        "dictionary" in str(kind) or "_view" in str(kind) for kind in part.schema.types
+    )
+
+
+def _check(arrays: Iterable[Any]) -> None:
+    """Arrow has no checksums, and a corrupt offset would be followed out of bounds."""
+    for array in arrays:
+        try:
+            array.validate(full=True)
+        except pa.ArrowInvalid as error:
+            if "UTF8" not in str(error):  # That makes one bad record, when it is decoded.
+                raise
+
+
+def _decode(parts: list[dict[str, Any]], numbers: range, wanted: Wanted) -> Records:
+    found: dict[str, list[Any]] = {}
+    bad: dict[int, str] = {}
+    for key in dict.fromkeys([*parts[0], *wanted.names]):
+        values = found[key] = []
+        for part in parts:
+            if key not in part:
+                values += [None] * len(next(iter(part.values()), numbers))
+                continue
+            try:
+                listed = part[key].to_pylist()
+            except (ValueError, OverflowError):
+                listed = []
+                for cell in part[key]:
+                    try:
+                        listed.append(cell.as_py())
+                    except (ValueError, OverflowError) as error:
+                        cause = "is not UTF-8" if isinstance(error, UnicodeError) else "is invalid"
+                        bad[len(values) + len(listed)] = f"{key!r} {cause}"
+                        listed.append(None)
+            values += map(text_if_possible, listed) if "binary" in str(part[key].type) else listed
+        del values[len(numbers) :]
+    return Records(list(numbers), found).without(bad)

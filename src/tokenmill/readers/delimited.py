@@ -1,0 +1,208 @@
+"""CSV and TSV with a header. A cell is the text as typed.
+
+Python's `csv` holds the GIL and has one size limit for the whole process, and pyarrow's reader
+does not tell on which line a row starts. So cells are located here, and only wanted ones decoded.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.core.arrays import Ints
+from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.readers import records
+from tokenmill.readers.lines import NEWLINE, RETURN, line_ends
+from tokenmill.readers.records import Deferred, Position, Records, Wanted, fold, too_long, utf8
+from tokenmill.readers.streams import HEAD_BYTES, Stream
+
+_QUOTE = 34
+_DELIMITERS = ",\t;|"
+_TITLE_ROWS = 30
+
+
+class _Rows:
+    """The rows of `content`, which starts at one. The last may be unfinished."""
+
+    def __init__(self, content: bytes, delimiter: str) -> None:
+        self.content, self.delimiter = content, delimiter.encode()
+        self._codes = codes = np.frombuffer(content, np.uint8)
+        separates = np.zeros(256, bool)
+        separates[[ord(delimiter), NEWLINE, RETURN]] = True
+        quotes = np.flatnonzero(codes == _QUOTE)
+        self._runs = runs = quotes[np.diff(quotes, prepend=-2) > 1]
+        after = quotes[np.diff(quotes, append=len(codes) + 1) > 1] + 1
+        # An even run of quotes changes nothing. An odd one flips the state where a cell could
+        # start. Anywhere else it closes a cell or is mere text: either way we are then outside.
+        odd, leading = (after - runs) & 1 == 1, separates[codes[runs - 1]] | (runs == 0)
+        flips = np.cumsum(odd & leading)
+        inside = (flips - np.maximum.accumulate(np.where(odd & ~leading, flips, 0))) & 1 == 1
+        self._inside = np.concatenate([[False], inside])
+        followed = ~separates[codes[np.minimum(after, len(codes) - 1)]] & (after < len(codes))
+        self._strays = runs[(self._inside[:-1] | leading) & ~inside & followed]
+        self.breaks = line_ends(codes)
+        self.ends = self._outside(self.breaks - 1) + 1
+
+    def _outside(self, places: Ints) -> Ints:
+        return places[~self._inside[np.searchsorted(self._runs, places)]]
+
+    def each(self, size: int) -> Iterator[tuple[int, _Row]]:
+        """The rows in the first `size` bytes, each after the number of lines before it."""
+        ends = np.append(self.ends[self.ends < size], size)
+        starts = np.append(0, ends[:-1])
+        marks = self._outside(np.flatnonzero(self._codes[:size] == self.delimiter[0]))
+        cuts, places = np.searchsorted(marks, ends).tolist(), marks.tolist()
+        faulty = set(np.searchsorted(ends, self._strays, "right").tolist())
+        if size == len(self.content) and self._inside[-1]:
+            faulty.add(len(ends) - 1)
+        lines = np.searchsorted(self.breaks, starts, "right").tolist()
+        spans = zip(lines, starts.tolist(), ends.tolist(), [0, *cuts], cuts, strict=False)
+        for number, (line, start, end, first, last) in enumerate(spans):
+            stop = end - self.content.endswith(b"\n", start, end)
+            stop -= self.content.endswith(b"\r", start, stop)
+            yield line, _Row([start - 1, *places[first:last], stop], end, number in faulty)
+
+    def cells(self, row: _Row) -> list[bytes]:
+        """Still in their quotes."""
+        return [self.content[a + 1 : b] for a, b in pairwise(row.edges)]
+
+
+class _Row(NamedTuple):
+    edges: list[int]  # Of the cells: the place before the first, the delimiters, the line's end.
+    end: int
+    faulty: bool  # A quoted cell goes on behind its closing quote, or has none.
+
+
+class Header(NamedTuple):
+    delimiter: str
+    names: list[str]
+    stop: Position
+
+
+def _unquoted(cell: bytes) -> bytes:
+    return cell[1:-1].replace(b'""', b'"') if cell.startswith(b'"') else cell
+
+
+def _first_rows(head: bytes, delimiter: str) -> Iterator[Header]:
+    """The rows that could be the header."""
+    rows, count = _Rows(head, delimiter), 0
+    for _, row in rows.each(len(head)):
+        names = [_unquoted(cell).decode(errors="replace") for cell in rows.cells(row)]
+        if any(map(str.strip, names)) and (row.end < len(head) or len(head) < HEAD_BYTES):
+            lines = int(np.searchsorted(rows.breaks, row.end, "right"))
+            names = [re.sub(r'^\s+"(.*)"\s*$', r"\1", name).lstrip("\ufeff") for name in names]
+            yield Header(delimiter, names, Position(row.end, lines))
+            if (count := count + 1) > _TITLE_ROWS:
+                return
+
+
+def headers(head: bytes, wanted: Wanted, delimiter: str | None) -> list[Header]:
+    """For each delimiter, the row that names the wanted keys; the likeliest first."""
+    if stated := re.match(rb'"?sep=([ -~\t])"?[\r\n]', head):  # Excel's note.
+        delimiter = delimiter or stated[1].decode()
+    keys, found = set(map(fold, wanted.keys or ())), []
+    for mark in delimiter or _DELIMITERS:
+        if delimiter or mark == "," or mark.encode() in head:
+            rows = _first_rows(head, mark)
+            fitting = [row for row in rows if keys <= set(map(fold, row.names))]
+            # A title may be the key's own word, with the wider header below it.
+            wide = [row for row in fitting if sum(map(bool, row.names)) > 1]
+            found += (wide or fitting)[:1]
+    return sorted(found, key=lambda row: (len(row.names) == 1, row.stop, -len(row.names)))
+
+
+def _header(stream: Stream, wanted: Wanted, delimiter: str | None, usual: str) -> Header | None:
+    head = stream.peek(HEAD_BYTES)
+    if not head.strip():
+        return None
+    found = headers(head, wanted, delimiter)
+    if not found:
+        rows = [row for mark in delimiter or _DELIMITERS for row in _first_rows(head, mark)]
+        names = max(rows, key=lambda row: (-row.stop.offset, len(row.names))).names if rows else []
+        key = next((k for k in wanted.keys or () if fold(k) not in map(fold, names)), "text")
+        raise DataError(
+            f"{stream.name}: no header was found: {records.missing_key(key, names)}. If these "
+            "are not its columns, give --delimiter or --encoding, add a header row, or read "
+            "whole lines with --input-format text."
+        )
+    best = found[0]
+    if len(best.names) == 1:  # One column: the other marks are text.
+        return best._replace(delimiter=delimiter or usual)
+    if len(found) > 1 and found[1].stop == best.stop and len(found[1].names) == len(best.names):
+        raise ConfigError(
+            f"{stream.name}: both {best.delimiter!r} and {found[1].delimiter!r} could separate "
+            "the header's cells. Name one with --delimiter."
+        )
+    return best
+
+
+def read_delimited(
+    stream: Stream, wanted: Wanted, start: Position, delimiter: str | None, usual: str
+) -> Iterator[Deferred]:
+    """`usual` is the delimiter for a header of one cell, which shows none."""
+    header = _header(stream, wanted, delimiter, usual)
+    if header is None:
+        header = Header(usual, list(wanted.names), Position())
+    try:
+        places = wanted.places(header.names)
+    except DataError as error:
+        raise DataError(f"{stream.name}, line {header.stop.lines}: {error}.") from None
+    at = max(start, header.stop)
+    stream.skip(at.offset)
+    rows = _Rows(b"", header.delimiter)
+
+    def whole(content: bytes) -> int:
+        nonlocal rows
+        rows = _Rows(content, header.delimiter)
+        return int(rows.ends[-1]) if len(rows.ends) else 0
+
+    while True:
+        content, end = stream.piece(whole)
+        if not content:
+            return
+        if not end and len(content) > records.MAX_RECORD_BYTES:
+            raise too_long(
+                stream.name, at.lines + 1, "row", "Check for a quote that is not closed."
+            )
+        end = end or len(content)
+        decode = functools.partial(_decode, rows, end, at.lines, header, places, wanted)
+        at = Position(at.offset + end, at.lines + int(np.searchsorted(rows.breaks, end, "right")))
+        stream.skip(end)
+        yield Deferred(at, stream.bytes_read, end, decode)
+
+
+def _decode(
+    rows: _Rows, size: int, before: int, header: Header, places: dict[str, int], wanted: Wanted
+) -> Records:
+    content, width = rows.content, len(header.names)
+    named = max((place + 1 for place, name in enumerate(header.names) if name.strip()), default=0)
+    blank = re.compile(rb'(?:[ \t\x1a%s]|""(?!"))*' % re.escape(rows.delimiter))
+
+    def read(row: _Row) -> dict[str, str] | None:
+        edges = row.edges
+        if blank.fullmatch(content, edges[0] + 1, edges[-1]):
+            return None
+        if row.faulty:
+            line = content[edges[0] + 1 : edges[-1]]
+            typed = line.split(b"\t")  # Many TSV files know no quoting.
+            if rows.delimiter == b"\t" and len(typed) == width and len(line.splitlines()) == 1:
+                return {key: utf8(typed[place]) for key, place in places.items()}
+            span = f" in these {n} lines" if (n := len(line.splitlines())) > 1 else ""
+            raise DataError(f"a quoted cell{span} is not closed, or goes on behind its last quote")
+        count = len(edges) - 1
+        if count < named or (
+            count > width and not blank.fullmatch(content, edges[width], edges[-1])
+        ):
+            raise DataError(
+                f"the row has {count} cells between {header.delimiter!r} and the header has "
+                f"{width} (a cell that holds the delimiter needs quotes; --delimiter names another)"
+            )
+        present = ((key, at) for key, at in places.items() if at < count)
+        return {key: utf8(_unquoted(content[edges[at] + 1 : edges[at + 1]])) for key, at in present}
+
+    return wanted.gather(((before + line + 1, row) for line, row in rows.each(size)), read)

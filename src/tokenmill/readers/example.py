@@ -1,0 +1,125 @@
+"""tf.Example, the protobuf in most TFRecord files: named lists of bytes, floats or integers."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from tokenmill.core.errors import DataError
+from tokenmill.readers import records
+from tokenmill.readers.records import Damage, Deferred, Position, Wanted, text_if_possible
+from tokenmill.readers.streams import Stream
+from tokenmill.readers.tfrecord import framed
+
+_VARINT, _EIGHT, _SIZED, _FOUR = 0, 1, 2, 5  # Wire types.
+_BYTES, _FLOATS, _INTEGERS = 1, 2, 3  # Fields of a Feature.
+
+
+def _broken(cause: str) -> DataError:
+    return DataError(f"the record is not a tf.Example ({cause})")
+
+
+def _varint(content: memoryview, at: int) -> tuple[int, int]:
+    if at < len(content) and (byte := content[at]) < 0x80:
+        return byte, at + 1
+    value = 0
+    for count, byte in enumerate(content[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value & (1 << 64) - 1, at + count + 1
+    raise _broken("a number does not end")
+
+
+def _fields(content: memoryview) -> Iterator[tuple[int, int, memoryview]]:
+    """Each field's number, wire type and bytes."""
+    at = 0
+    while at < len(content):
+        tag, at = _varint(content, at)
+        number, wire = tag >> 3, tag & 7
+        if not number or wire not in (_VARINT, _EIGHT, _SIZED, _FOUR):
+            raise _broken(f"a field has the tag {tag}")
+        if wire == _SIZED:
+            size, at = _varint(content, at)
+        elif wire == _VARINT:
+            size = _varint(content, at)[1] - at
+        else:
+            size = 8 if wire == _EIGHT else 4
+        if at + size > len(content):
+            raise _broken("a field is longer than what holds it")
+        yield number, wire, content[at : at + size]
+        at += size
+
+
+def features(record: bytes) -> dict[str, memoryview]:
+    """Each feature by name, still encoded, so that the unwanted ones cost little."""
+    found = {}
+    for number, wire, entries in _fields(memoryview(record)):
+        for inner, inner_wire, entry in _fields(entries) if (number, wire) == (1, _SIZED) else ():
+            if (inner, inner_wire) == (1, _SIZED):
+                parts = [(n, part) for n, w, part in _fields(entry) if w == _SIZED]
+                names = [part for n, part in parts if n == 1] or [memoryview(b"")]
+                try:
+                    name = str(names[-1], "utf-8")
+                except UnicodeDecodeError:
+                    raise _broken("a feature's name is not UTF-8") from None
+                found[name] = memoryview(b"".join(part for n, part in parts if n == 2))
+    return found
+
+
+def values(feature: memoryview) -> list[Any]:
+    """Bytes, floats or integers. As in protobuf, a later list of another kind replaces them."""
+    kind, found = 0, list[Any]()
+    for number, wire, listed in _fields(feature):
+        if wire != _SIZED or number not in (_BYTES, _FLOATS, _INTEGERS):
+            continue
+        if number != kind:
+            kind, found = number, []
+        for inner, inner_wire, part in _fields(listed):
+            if inner != 1:
+                continue
+            if kind == _BYTES and inner_wire == _SIZED:
+                found.append(part.tobytes())
+            elif kind == _FLOATS and inner_wire in (_SIZED, _FOUR):
+                if len(part) % 4:
+                    raise _broken("a float is cut")
+                found += struct.unpack(f"<{len(part) // 4}f", part)
+            elif kind == _INTEGERS and inner_wire in (_SIZED, _VARINT):
+                at = 0
+                while at < len(part):
+                    value, at = _varint(part, at)
+                    found.append(value - (value >> 63 << 64))
+    return found
+
+
+def read_examples(stream: Stream, wanted: Wanted, start: Position) -> Iterator[Deferred]:
+    """A feature of one string is a text; every other is a list."""
+    held: list[tuple[int, bytes]] = []
+
+    def block(stop: Position) -> Deferred:
+        decode = functools.partial(wanted.gather, held, functools.partial(_row, wanted=wanted))
+        return Deferred(stop, stream.bytes_read, stop.offset - start.offset, decode)
+
+    stream.skip(start.offset)
+    stop = start
+    try:
+        for record, stop in framed(stream, start):
+            held.append((stop.lines, record))
+            if stop.offset - start.offset >= records.BLOCK_BYTES:
+                yield block(stop)
+                held, start = [], stop
+    except Damage:
+        yield block(stop)
+        raise
+    if held:
+        yield block(stop)
+
+
+def _row(record: bytes, wanted: Wanted) -> dict[str, Any]:
+    row = {}
+    for key, feature in wanted.pick(features(record)).items():
+        if feature is not None:
+            found = list(map(text_if_possible, values(feature)))
+            row[key] = found[0] if len(found) == 1 and isinstance(found[0], str | bytes) else found
+    return row

@@ -1,0 +1,102 @@
+"""Files, folders, globs and Lingvo's patterns to the files that they name, in a fixed order."""
+
+from __future__ import annotations
+
+import errno
+import glob
+import logging
+import os
+import re
+from collections.abc import Iterator
+
+from tokenmill.core.errors import ConfigError, StorageError
+from tokenmill.core.files import storage_errors
+from tokenmill.core.text import excerpt
+
+_log = logging.getLogger(__name__)
+_LINGVO_TYPES = {"text": "text", "tfrecord": "tfrecord", "tfrecord_gzip": "tfrecord"}
+_SHARDS = re.compile(r"(.+)@(\d+|\*)([^/@]*)", re.DOTALL)
+_NOT_DATA = re.compile(
+    r"[._].*|(README|LICEN[CS]E)(\.(md|txt|rst))?|(dataset_info|dataset_dict|state)\.json"
+    r"|Thumbs\.db|desktop\.ini|.*\.partial",
+    re.DOTALL,
+)
+
+
+def files_named(name: str) -> list[tuple[str, str | None]]:
+    """Each file, and the format if `name` states it. A path that exists is never a pattern."""
+    kind, colon, patterns = name.partition(":")
+    if colon and kind in _LINGVO_TYPES and not os.path.lexists(name):
+        listed = [patterns] if os.path.lexists(patterns) else patterns.split(",")
+        return [(path, _LINGVO_TYPES[kind]) for each in listed for path in _expanded(each)]
+    return [(path, None) for path in _expanded(name)]
+
+
+def _expanded(name: str) -> list[str]:
+    left_out: list[str] = []
+    paths = []
+    for match in _matches(name):
+        paths += _walk(match, left_out, set()) if os.path.isdir(match) else [match]
+    if left_out:
+        more = f" and {len(left_out) - 5:,} more" if len(left_out) > 5 else ""
+        _log.warning(
+            "Left out of %s as hidden or not data: %s%s. Name a file itself to have it read.",
+            name,
+            ", ".join(left_out[:5]),
+            more,
+        )
+    if not paths:
+        raise ConfigError(f"There are no files to read in {name}. Check the path.")
+    return list(dict.fromkeys(paths))  # `data/**` matches folders and also what is in them.
+
+
+def _matches(name: str) -> list[str]:
+    if os.path.lexists(name):
+        return [name]
+    found: list[str] = []
+    if len(name) < 4096 and "\0" not in name:
+        if os.path.lexists(pattern := os.path.expanduser(name)):
+            return [pattern]
+        if shards := _SHARDS.fullmatch(pattern):
+            count = "?????" if shards[2] == "*" else f"{int(shards[2]):05d}"
+            pattern = f"{shards[1]}-?????-of-{count}{shards[3]}"
+        found = sorted(glob.glob(pattern, recursive=True), key=lambda path: path.split(os.sep))
+        if shards:
+            _require_every_shard(name, found)
+    if not found:
+        shown = name if len(name) < 300 and name.isprintable() and name else excerpt(name)
+        cause = "no file matches" if glob.has_magic(name) else os.strerror(errno.ENOENT).lower()
+        raise StorageError(
+            f"{shown}: {cause.replace('directory', 'folder')}. Check the path. (In Python, "
+            "strings in a list are paths: pass texts as iter(texts).)"
+        )
+    return found
+
+
+def _require_every_shard(name: str, paths: list[str]) -> None:
+    present, checked = set(paths), set()
+    for path in paths:
+        match = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})([^/]*)", path, re.DOTALL)
+        if match and match.groups() not in checked:
+            checked.add(match.groups())
+            for number in range(int(match[2])):
+                if (shard := f"{match[1]}-{number:05d}-of-{match[2]}{match[3]}") not in present:
+                    raise StorageError(
+                        f"{name}: the shard {shard} is missing. Restore it, or name the others "
+                        "with a glob."
+                    )
+
+
+def _walk(folder: str, left_out: list[str], above: set[str]) -> Iterator[str]:
+    if (real := os.path.realpath(folder)) in above:
+        raise ConfigError(f"{folder} links back to a folder above it. Remove the link.")
+    with storage_errors(folder), os.scandir(folder) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    for entry in entries:
+        special = not (entry.is_file() or entry.is_dir() or entry.is_symlink())
+        if special or _NOT_DATA.fullmatch(entry.name):
+            left_out.append(entry.path)
+        elif entry.is_dir():
+            yield from _walk(entry.path, left_out, above | {real})
+        else:
+            yield entry.path

@@ -1,0 +1,188 @@
+"""The one place that opens an input, and the bytes that readers take from it."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import IO
+
+from tokenmill.core.errors import ConfigError
+from tokenmill.readers import records
+from tokenmill.readers.records import Damage
+
+STDIN = "<stdin>"
+HEAD_BYTES = 64 << 10  # What guesses are made from, wherever reading starts.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+
+
+def open_bytes(path: str) -> AbstractContextManager[IO[bytes]]:
+    if path != STDIN:
+        return open(path, "rb")
+    if sys.stdin is None or sys.stdin.isatty():
+        raise ConfigError(
+            "The input - is stdin, but nothing is piped in. Pipe data or name a file."
+        )
+    return nullcontext(sys.stdin.buffer)
+
+
+class Stream:
+    """Bytes that can be looked at before they are read: a file's, or chunks made from them.
+
+    Damage is raised only when all bytes before it have been read.
+    """
+
+    def __init__(self, name: str, file: IO[bytes], chunks: Iterator[bytes] | None = None) -> None:
+        self.name, self._file, self._chunks = name, file, chunks
+        self.damage: Damage | None = None
+        self._ahead = memoryview(b"")
+        self._seekable = name != STDIN and file.seekable()
+        self._taken = 0  # From the file itself.
+        self._below: Stream | None = None
+
+    def through(self, chunks: Iterator[bytes]) -> Stream:
+        """The stream of `chunks`, which are made from this one."""
+        stream = Stream(self.name, self._file, chunks)
+        stream._below = self
+        return stream
+
+    @property
+    def bytes_read(self) -> int:
+        """Of the file as it is stored."""
+        return self._below.bytes_read if self._below else self._taken - len(self._ahead)
+
+    def _more(self, size: int) -> bytes:
+        if self._chunks is None:
+            chunk = self._file.read(size)
+            self._taken += len(chunk)
+            return chunk
+        try:
+            return next(filter(None, self._chunks), b"")
+        except Damage as damage:
+            self.damage = damage
+            return b""
+
+    def _fill(self, size: int) -> None:
+        parts: list[bytes | memoryview] = [self._ahead] if self._ahead else []
+        held = len(self._ahead)
+        while held < size and (chunk := self._more(size - held)):
+            parts.append(chunk)
+            held += len(chunk)
+        if held > len(self._ahead):
+            self._ahead = memoryview(b"".join(parts))
+
+    def peek(self, size: int) -> bytes:
+        """The next `size` bytes; fewer only at the end or before damage."""
+        self._fill(size)
+        return self._ahead[:size].tobytes()
+
+    def read(self, size: int) -> bytes:
+        content = self.peek(size)
+        if not content and size and self.damage:
+            raise self.damage
+        self._ahead = self._ahead[size:]
+        return content
+
+    def readinto(self, buffer: memoryview) -> int:
+        count = 0
+        while count < len(buffer):
+            if not self._ahead and self._chunks is None:
+                direct = self._file.readinto(buffer[count:])  # type: ignore[attr-defined]
+                self._taken += direct
+                return count + direct
+            self._fill(1)
+            if not (part := self._ahead[: len(buffer) - count]):
+                break
+            buffer[count : count + len(part)] = part
+            self._ahead, count = self._ahead[len(part) :], count + len(part)
+        if not count and self.damage:
+            raise self.damage
+        return count
+
+    def skip(self, size: int) -> None:
+        if self._below is None and self._seekable and size > len(self._ahead):
+            self._taken = self._file.seek(size - len(self._ahead), os.SEEK_CUR)
+            self._ahead = memoryview(b"")
+            return
+        while size > 0:
+            self._fill(1)
+            if not (count := min(size, len(self._ahead))):
+                count = len(self.read(1)) or size  # Raises, if damage is why it ended.
+            self._ahead, size = self._ahead[count:], size - count
+
+    def piece(self, whole: Callable[[bytes], int]) -> tuple[bytes, int]:
+        """The coming bytes, and how many are `whole` records. Nothing is consumed.
+
+        It looks further until there is a record. With none, the bytes are all that is left, or
+        else more than a record may have.
+        """
+        size = records.BLOCK_BYTES
+        while True:
+            self._fill(size)
+            content = self._ahead[:size].tobytes()
+            if len(content) == len(self._ahead):
+                self._ahead = memoryview(content)  # Holds one copy of a huge record, not two.
+            if (end := whole(content)) or len(content) > records.MAX_RECORD_BYTES:
+                return content, end
+            if len(content) < size:
+                if self.damage:
+                    raise self.damage
+                return content, 0
+            del content
+            size = min(3 * size, records.MAX_RECORD_BYTES + 1)
+
+    @contextmanager
+    def seekable(self) -> Iterator[IO[bytes]]:
+        """All bytes, for a format that is read from its end. A temporary copy if need be."""
+        if self._below is None and self._seekable:
+            self._file.seek(0)
+            yield self._file
+            return
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(self, copy)  # type: ignore[misc]
+            copy.seek(0)
+            yield copy
+
+
+def as_utf8(stream: Stream, encoding: str | None) -> Stream:
+    """Without a byte order mark, which outranks `encoding`."""
+    head = stream.peek(4096)
+    for mark, name in _MARKS:
+        if head.startswith(mark):
+            stream.skip(len(mark))
+            encoding = name
+            break
+    name = codecs.lookup(encoding or "utf-8").name
+    if name in ("utf-8", "utf-16"):
+        name = _unmarked_utf16(head) or ("utf-16-le" if name == "utf-16" else name)
+    return stream if name.startswith("utf-8") else stream.through(_recoded(stream, name))
+
+
+def _unmarked_utf16(head: bytes) -> str | None:
+    """Latin letters, spaces and line ends leave a zero in every other byte."""
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 8 and min(even, odd) <= max(even, odd) / 16:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return None
+
+
+def _recoded(stream: Stream, encoding: str) -> Iterator[bytes]:
+    # What cannot be decoded becomes bytes that are not UTF-8: a bad record, on its own line.
+    errors = "surrogatepass" if encoding.startswith("utf") else "surrogateescape"
+    decoder = codecs.getincrementaldecoder(encoding)(errors)
+    try:
+        while chunk := stream.read(1 << 20):
+            yield decoder.decode(chunk).encode(errors="surrogatepass")
+        yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
+    except UnicodeError:
+        raise Damage(f"the text is cut, or is not {encoding} (--encoding names another)") from None

@@ -1,0 +1,47 @@
+"""TFRecord's framing: a length, its checksum, the data, its checksum."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+
+from tokenmill.readers import records
+from tokenmill.readers.records import Damage, Position
+from tokenmill.readers.streams import Stream
+
+HEADER = struct.Struct("<QI")
+FOOTER = struct.Struct("<I")
+
+
+def masked_crc(content: bytes) -> int:
+    import google_crc32c
+
+    crc = google_crc32c.value(content)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def is_tfrecord(head: bytes) -> bool:
+    if len(head) < HEADER.size or head[5:8] != b"\0\0\0":
+        return False
+    return HEADER.unpack_from(head)[1] == masked_crc(head[:8])
+
+
+def framed(stream: Stream, start: Position) -> Iterator[tuple[bytes, Position]]:
+    """Each record's checked data, and the place after it. `stream` stands at `start`."""
+    offset, count = start
+    while header := stream.read(HEADER.size):
+        place = f"record {count + 1}, at byte {offset},"
+        if len(header) < HEADER.size:
+            raise stream.damage or Damage(f"{place} is cut short")
+        size, checksum = HEADER.unpack(header)
+        if checksum != masked_crc(header[:8]):
+            raise Damage(f"the length of {place} fails its checksum")
+        if size > records.MAX_RECORD_BYTES:
+            raise records.too_long(stream.name, count + 1, "record")
+        content, footer = stream.read(size), stream.read(FOOTER.size)
+        if len(footer) < FOOTER.size:
+            raise stream.damage or Damage(f"{place} is cut short")
+        if FOOTER.unpack(footer)[0] != masked_crc(content):
+            raise Damage(f"the data of {place} fails its checksum")
+        offset, count = offset + HEADER.size + size + FOOTER.size, count + 1
+        yield content, Position(offset, count)
