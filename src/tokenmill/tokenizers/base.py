@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, groupby
+from itertools import chain, groupby, takewhile
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -15,6 +15,10 @@ import numpy as np
 from tokenmill.core.arrays import Ints, Tokens, offsets_of
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import StrPath, atomic_write, storage_errors
+
+DESCRIPTION_FILE = "tokenmill_tokenizer.json"
+# The first of these that a folder has is its tokenizer.
+MAIN_FILES = (DESCRIPTION_FILE, "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
 
 
 class BadText(DataError):
@@ -114,9 +118,15 @@ class Tokenizer(ABC):
 
     def save(self, folder: StrPath) -> None:
         """Write the files that `load_tokenizer(folder)` reads."""
+        files = self.files()
+        for name in takewhile(lambda name: name not in files, MAIN_FILES):
+            if Path(folder, name).exists():
+                raise ConfigError(
+                    f"{Path(folder, name)} would hide the saved tokenizer. Use another folder."
+                )
         with storage_errors(folder):
             Path(folder).mkdir(parents=True, exist_ok=True)
-        for name, content in self.files().items():
+        for name, content in files.items():
             with atomic_write(Path(folder, name)) as file:
                 file.write(content)
 
@@ -141,6 +151,15 @@ class Tokenizer(ABC):
     def template(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer's makers put before and after a sequence."""
         return [], []
+
+    def _configured_template(self) -> tuple[list[int], list[int]]:
+        """What the config's `add_bos_token` and `add_eos_token` ask for."""
+        ids = self.special_ids
+        before, after = (
+            [ids[role]] if role in ids and self.config.get(f"add_{role}_token") else []
+            for role in ("bos", "eos")
+        )
+        return before, after
 
     def _roles(self, usual: Mapping[str, int]) -> dict[str, int]:
         """Ids by role: the `usual` ones, except where the config names a token, or none."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import re
 from pathlib import Path
@@ -9,11 +10,12 @@ from typing import Any
 
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import StrPath, read_json, storage_errors
-from tokenmill.tokenizers.base import Tokenizer
+from tokenmill.core.text import excerpt
+from tokenmill.tokenizers.base import DESCRIPTION_FILE, MAIN_FILES, Tokenizer
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.vocab_files import byte_level_bpe, configured, read_text, wordpiece
 
-_MAIN_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
+_OTHER_FILES = ("*.model", "*.tiktoken")
 _SIDE_FILES = (
     "merges.txt",
     "tokenizer_config.json",
@@ -23,37 +25,110 @@ _SIDE_FILES = (
 )
 
 
+# Other kinds are imported where they are met, so that the common one starts quickly.
 def load_tokenizer(name_or_path: StrPath | Tokenizer) -> Tokenizer:
-    """A tokenizer from a Hugging Face hub name, a folder, or a file such as `tokenizer.json`."""
+    """A tokenizer from a Hugging Face hub name, a folder, a file, or `KIND:PATH,option=value`."""
     if isinstance(name_or_path, Tokenizer):
         return name_or_path
-    path = Path(name_or_path).expanduser()
-    if name_or_path == "" or not path.exists():
-        path = _download(os.fspath(name_or_path))
-    if path.is_dir():
-        found = _main_file(path)
-        if found is None:
-            raise DataError(
-                f"{name_or_path} holds none of {', '.join(_MAIN_FILES)}. "
-                "Name a tokenizer's folder or file."
-            )
-        path = found
-    return _from_file(path)
+    name = os.fspath(name_or_path)
+    path = Path(os.path.expanduser(name))
+    if not name or not os.path.exists(path):
+        if re.match(r"[\w-]{2,}:", name):
+            from tokenmill.tokenizers.kinds import from_spelling
+
+            return from_spelling(name, load_tokenizer)
+        path = _download(name)
+    if not path.is_dir():
+        return _from_file(path, with_config=path.name in MAIN_FILES[:-1])
+    return _with_added_tokens(_from_file(_main_file(path, MAIN_FILES), with_config=True))
 
 
-def _main_file(folder: Path) -> Path | None:
-    return next((folder / name for name in _MAIN_FILES if (folder / name).is_file()), None)
+def _main_file(folder: Path, names: tuple[str, ...]) -> Path:
+    for name in names:
+        if (folder / name).is_file():
+            return folder / name
+    others = sorted(file for pattern in _OTHER_FILES for file in folder.glob(pattern))
+    if len(others) > 1:
+        raise ConfigError(f"{folder} holds both {others[0].name} and {others[1].name}. Name one.")
+    if not others:
+        raise DataError(
+            f"{folder} holds none of {', '.join(MAIN_FILES[1:] + _OTHER_FILES)}. "
+            "Name a tokenizer's folder or file."
+        )
+    return others[0]
 
 
-def _from_file(path: Path) -> Tokenizer:
-    config = _config(path.parent) if path.name in _MAIN_FILES else {}
-    if path.suffix == ".txt":
+def _from_file(path: Path, *, with_config: bool) -> Tokenizer:
+    """Goes by the content, and by the name only to say what is wrong with a damaged file."""
+    if path.name == DESCRIPTION_FILE:
+        from tokenmill.tokenizers.kinds import from_description
+
+        return from_description(
+            path, lambda: _from_file(_main_file(path.parent, MAIN_FILES[1:]), with_config=True)
+        )
+    config = _config(path.parent) if with_config else {}
+    with storage_errors(path):
+        content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    if re.match(rb"\s*\{\s*\"", content):
+        if path.name == "tokenizer.json" or re.search(rb'"model"\s*:\s*\{', content):
+            return HuggingFaceTokenizer(content, config, str(path))
+        return configured(byte_level_bpe(path, _merges_beside(path)), config)
+    if re.match(rb"(?s)\n.{1,2}\n.{2,200}?\x15", content):  # A piece, its text and its score.
+        return _sentencepiece(path, config)
+    if re.match(rb'([\w+/]{2,}=* \d+\r?\n){2}|\s*\[\s*\{[^}]*"token_bytes"', content):
+        from tokenmill.tokenizers.tiktoken_files import tiktoken_file
+
+        return tiktoken_file(path)
+    if re.search(rb"(?m)^\[UNK\]\r?$", content) or path.name == "vocab.txt":
         return configured(wordpiece(path, lowercase=config.get("do_lower_case")), config)
     if path.name.endswith("vocab.json"):
-        merges = path.with_name(path.name.removesuffix("vocab.json") + "merges.txt")
-        return configured(byte_level_bpe(path, merges), config)
-    with storage_errors(path):
-        return HuggingFaceTokenizer(path.read_bytes(), config, str(path))
+        return byte_level_bpe(path, _merges_beside(path))
+    if path.suffix == ".json":
+        return HuggingFaceTokenizer(content, config, str(path))
+    if path.suffix == ".model":
+        return _sentencepiece(path, config)
+    raise DataError(
+        f"{path} is no tokenizer.json, vocab.json, WordPiece vocabulary, SentencePiece model or "
+        "tiktoken file. Name one of those, or put lingvo-vocab:, lingvo-bpe: or lingvo-wpm: "
+        "before a file of Lingvo's."
+    )
+
+
+def _merges_beside(vocab: Path) -> Path:
+    if vocab.name == "encoder.json":  # As OpenAI published GPT-2.
+        return vocab.with_name("vocab.bpe")
+    prefix = vocab.name.removesuffix("vocab.json") if vocab.name.endswith("vocab.json") else ""
+    return vocab.with_name(prefix + "merges.txt")
+
+
+def _sentencepiece(path: Path, config: dict[str, Any]) -> Tokenizer:
+    from tokenmill.tokenizers.sentencepiece_model import SentencePieceTokenizer
+
+    return SentencePieceTokenizer.from_file(path, config)
+
+
+def _with_added_tokens(tokenizer: Tokenizer) -> Tokenizer:
+    """A SentencePiece model with the tokens that its folder's config adds."""
+    listed = tokenizer.config.get("added_tokens_decoder")
+    if not listed or isinstance(tokenizer, HuggingFaceTokenizer):
+        return tokenizer
+    from tokenmill.tokenizers.extended import Extended
+    from tokenmill.tokenizers.sentencepiece_model import SentencePieceTokenizer
+
+    if not isinstance(tokenizer, SentencePieceTokenizer):
+        return tokenizer
+    place = f"The config beside {tokenizer.source}"
+    try:
+        tokens = [(str(entry["content"]), int(key)) for key, entry in listed.items()]
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise DataError(f"{place} has a malformed added token ({error!r}). Restore it.") from None
+    for token, number in tokens:
+        if not token or (number < tokenizer.vocab_size and tokenizer.token_to_id(token) != number):
+            raise DataError(
+                f"{place} gives {excerpt(token)} the id {number}, and the model does not. Name a "
+                "tokenizer.json, or the model's file for its own ids."
+            )
+    return Extended(tokenizer, tokens=tokens)
 
 
 def _config(folder: Path) -> dict[str, Any]:
@@ -74,7 +149,7 @@ def _config(folder: Path) -> dict[str, Any]:
 
 def _download(name: str) -> Path:
     """The folder of a hub tokenizer. A cached one is used as it is, so that ids never drift."""
-    looks_local = name.endswith((".json", ".txt", ".model")) or name.startswith(".")
+    looks_local = name.endswith((".json", ".txt", ".model", ".tiktoken")) or name.startswith(".")
     if looks_local or not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name):
         raise ConfigError(f"There is no tokenizer at {name}. Check the path.")
     if cached := _cached(name):
@@ -82,8 +157,11 @@ def _download(name: str) -> Path:
     import huggingface_hub
 
     try:
-        files = [*_MAIN_FILES, *_SIDE_FILES]
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+        files = [*MAIN_FILES[:-1], *_SIDE_FILES]
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+        if (folder / "tokenizer.json").is_file():
+            return folder
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(_OTHER_FILES)))
     except Exception as error:  # The library lets its HTTP client's errors through.
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(

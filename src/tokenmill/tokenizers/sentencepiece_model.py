@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from tokenmill.core.errors import DataError
+from tokenmill.core.files import StrPath, storage_errors
 from tokenmill.core.keys import digest
 from tokenmill.tokenizers.base import Encoded, Tokenizer, decode_runs
 
@@ -35,8 +37,15 @@ class SentencePieceTokenizer(Tokenizer):
                 "Check the file."
             ) from None
         self.vocab_size = processor.get_piece_size()
+        if not self.vocab_size:
+            raise DataError(f"{source} is not a valid SentencePiece model (empty). Check the file.")
         roles = {role: getattr(processor, f"{role}_id")() for role in ("bos", "eos", "pad", "unk")}
         self.special_ids = self._roles({role: n for role, n in roles.items() if n >= 0})
+
+    @classmethod
+    def from_file(cls, path: StrPath, config: Mapping[str, Any]) -> SentencePieceTokenizer:
+        with storage_errors(path):
+            return cls(Path(path).read_bytes(), config, str(path))
 
     def reference(self) -> Any:
         """The library's processor."""
@@ -57,6 +66,9 @@ class SentencePieceTokenizer(Tokenizer):
     def token_to_id(self, token: str) -> int | None:
         number = self._processor.piece_to_id(token)
         return number if self._processor.id_to_piece(number) == token else None
+
+    def template(self) -> tuple[list[int], list[int]]:
+        return self._configured_template()
 
     def files(self) -> dict[str, bytes]:
         config = json.dumps(self.config, indent=1).encode()

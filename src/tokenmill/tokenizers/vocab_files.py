@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from tokenmill.core.files import StrPath, read_json, storage_errors
 from tokenmill.core.text import excerpt
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 
 
@@ -30,7 +32,7 @@ def read_lines(path: StrPath) -> list[str]:
     return read_text(path).removesuffix("\n").split("\n")
 
 
-def _tokenizer(
+def assembled(
     source: StrPath, specials: list[str], config: dict[str, Any], **parts: Any
 ) -> HuggingFaceTokenizer:
     vocab = parts["model"]["vocab"]
@@ -59,13 +61,12 @@ def byte_level_bpe(vocab_file: StrPath, merge_file: StrPath) -> HuggingFaceToken
                 "that join into a third. Name the two files of one tokenizer."
             )
         merges.append(line)
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    return _tokenizer(
+    return assembled(
         vocab_file,
         ["<|endoftext|>"],
         {},
-        pre_tokenizer=byte_level,
-        decoder=byte_level,
+        pre_tokenizer=BYTE_LEVEL,
+        decoder=BYTE_LEVEL,
         model={"type": "BPE", "vocab": vocab, "merges": merges},
     )
 
@@ -81,7 +82,7 @@ def wordpiece(vocab_file: StrPath, *, lowercase: bool | None = None) -> HuggingF
     if "[CLS]" in vocab and "[SEP]" in vocab:
         ends = {"cls": ["[CLS]", vocab["[CLS]"]], "sep": ["[SEP]", vocab["[SEP]"]]}
         template = {"type": "BertProcessing", **ends}
-    return _tokenizer(
+    return assembled(
         vocab_file,
         ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"],
         {"do_lower_case": lowercase},
@@ -103,6 +104,31 @@ def wordpiece(vocab_file: StrPath, *, lowercase: bool | None = None) -> HuggingF
             "vocab": vocab,
         },
     )
+
+
+def _with_added(base: HuggingFaceTokenizer, added: list[dict[str, Any]]) -> HuggingFaceTokenizer:
+    content = msgspec.json.encode(base.spec | {"added_tokens": added})
+    return HuggingFaceTokenizer(content, base.config, base.source)
+
+
+def with_special_tokens(base: HuggingFaceTokenizer, tokens: Sequence[str]) -> HuggingFaceTokenizer:
+    """Tokens that the vocabulary lacks are numbered after it."""
+    if not tokens:
+        return base
+    from tokenmill.tokenizers.extended import numbered
+
+    added = {token["content"]: token for token in base.added}
+    for token, number in numbered(base, list(tokens)):
+        new = {"id": number, "content": token, **dict.fromkeys(_FLAGS, False)}
+        added[token] = added.get(token, new) | {"special": True}
+    return _with_added(base, sorted(added.values(), key=lambda token: token["id"]))
+
+
+def without_special_tokens(base: HuggingFaceTokenizer) -> HuggingFaceTokenizer | None:
+    """Takes their spellings as text. None if it has other added tokens, whose ids could move."""
+    if not all(token.get("special") for token in base.added):
+        return None
+    return _with_added(base, []) if base.added else base
 
 
 def configured(plain: HuggingFaceTokenizer, config: dict[str, Any]) -> HuggingFaceTokenizer:

@@ -1,0 +1,147 @@
+"""tiktoken's rank files as a `tokenizer.json`. A rank file does not say how text is split."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenmill.core.errors import ConfigError, DataError, did_you_mean
+from tokenmill.core.files import StrPath, read_json, storage_errors
+from tokenmill.core.text import excerpt
+from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
+from tokenmill.tokenizers.vocab_files import BYTE_LEVEL, assembled, read_lines
+
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
+_WORD, _MARKS = _LEAD + r"\p{L}+", r" ?[^\s\p{L}\p{N}]+"
+_CLITIC = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+# Alternatives, in Oniguruma's dialect: there `$` ends a line, and `{1,3}+` is not possessive.
+_PATTERNS: dict[str, tuple[str, ...]] = {
+    "r50k_base": (),  # GPT-2's, which ByteLevel has built in.
+    "p50k_base": (),
+    "cl100k_base": (_CLITIC, _WORD, r"\p{N}{1,3}", _MARKS + r"[\r\n]*", r"\s++\z", _SPACES),
+    "o200k_base": (
+        *(f"{word}{_CLITIC}?" for word in _CASED),
+        *(r"\p{N}{1,3}", _MARKS + r"[\r\n/]*", _SPACES),
+    ),
+    "llama3": (_CLITIC, _WORD, r"\p{N}{1,3}", _MARKS + r"[\r\n]*", _SPACES),
+    "qwen": (_CLITIC, _WORD, r"\p{N}", _MARKS + r"[\r\n]*", _SPACES),
+    "v1": (_WORD, r"\p{N}", _MARKS + r"[\r\n]*", _SPACES),
+    "v2": (*_CASED, r"\p{N}", _MARKS + r"[\r\n/]*", _SPACES),
+}
+_END, _PROMPT_END = "<|endoftext|>", "<|endofprompt|>"
+_FIM = {f"<|fim_{part}|>": n for n, part in enumerate(("prefix", "middle", "suffix"), 100258)}
+_PUBLISHED = {  # By the start of the file's SHA-256.
+    "306cd27f03c1a714eca7108e03d66b7d": ("r50k_base", {_END: 50256}),
+    "94b5ca7dff4d00767bc256fdd1b27e5b": ("p50k_base", {_END: 50256}),
+    "223921b76ee99bde995b7ff738513eef": (
+        "cl100k_base",
+        {_END: 100257, **_FIM, _PROMPT_END: 100276},
+    ),
+    "446a9538cb6c348e3516120d7c08b09f": ("o200k_base", {_END: 199999, _PROMPT_END: 200018}),
+}
+
+
+def tiktoken_file(
+    path: StrPath, *, pattern: str = "", special_tokens: str = ""
+) -> HuggingFaceTokenizer:
+    """`special_tokens`, separated by spaces, are numbered after all others."""
+    ranks = read_ranks(path)
+    with storage_errors(path):
+        checksum = hashlib.sha256(Path(path).read_bytes()).hexdigest()[:32]
+    known_pattern, specials = _PUBLISHED.get(checksum, ("", {}))
+    if not (pattern or known_pattern):
+        raise ConfigError(
+            f"{path} is a tiktoken rank file, which does not say how text is split. Name it as "
+            f"tiktoken:{path},pattern=NAME, with one of: {', '.join(_PATTERNS)}."
+        )
+    new = [token for token in dict.fromkeys(special_tokens.split()) if token not in specials]
+    first = 1 + max([*ranks.values(), *specials.values()])
+    specials = specials | {token: number for number, token in enumerate(new, first)}
+    return from_ranks(ranks, pattern or known_pattern, specials, {}, path)
+
+
+def read_ranks(path: StrPath) -> dict[bytes, int]:
+    """From lines of base64 and a rank, or from Megatron's JSON list of the same."""
+    lines = read_lines(path)
+    unit, rows = "line", [line.split() for line in lines]
+    if lines[0].lstrip().startswith("["):
+        entries = (each if isinstance(each, dict) else {} for each in read_json(path))
+        unit, rows = "item", [[str(e.get("token_bytes")), str(e.get("rank"))] for e in entries]
+    ranks: dict[bytes, int] = {}
+    for number, row in enumerate(rows, 1):
+        try:
+            if row:
+                spelling, rank = row
+                token = base64.b64decode(spelling, validate=True)
+                if token in ranks or not 0 <= int(rank) < 1 << 31:
+                    raise ValueError
+                ranks[token] = int(rank)
+        except ValueError:
+            raise DataError(
+                f"{path}, {unit} {number}: {excerpt(' '.join(row))} is not a new token in base64 "
+                "and its rank. Name a tiktoken rank file."
+            ) from None
+    if len(set(ranks.values())) < len(ranks):
+        raise DataError(f"{path} gives two tokens the same rank. Restore the file.")
+    if missing := [byte for byte in range(256) if bytes([byte]) not in ranks]:
+        raise DataError(f"{path} has no token for the byte {missing[0]}. Restore the file.")
+    return ranks
+
+
+def from_ranks(
+    ranks: Mapping[bytes, int],
+    pattern: str,
+    specials: Mapping[str, int],
+    config: dict[str, Any],
+    source: StrPath,
+) -> HuggingFaceTokenizer:
+    if pattern not in _PATTERNS:
+        raise ConfigError(
+            f"There is no split pattern {pattern}. {did_you_mean(pattern, _PATTERNS)}"
+        )
+    # GPT-2's spelling of bytes: those that do not print move to U+0100 and up.
+    hidden = [*range(33), *range(127, 161), 173]
+    shown = {byte: 256 + number for number, byte in enumerate(hidden)}
+
+    def spelled(token: bytes) -> str:
+        return token.decode("latin-1").translate(shown)
+
+    ordered = sorted(ranks, key=ranks.__getitem__)
+    vocab = {spelled(token): ranks[token] for token in ordered}
+    if taken := [token for token in specials if token in vocab]:
+        raise ConfigError(f"{excerpt(taken[0])} is an ordinary token of {source}. Name another.")
+    pairs = [_last_merge(token, ranks) for token in ordered if len(token) > 1]
+    model = {
+        "type": "BPE",
+        "vocab": vocab | dict(specials),
+        "merges": [" ".join(map(spelled, pair)) for pair in pairs if pair],
+        "ignore_merges": not all(pairs),  # tiktoken finds a whole word that no merges lead to.
+    }
+    splitter: dict[str, Any] = BYTE_LEVEL
+    if regex := "|".join(_PATTERNS[pattern]):
+        split = {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated"}
+        steps = [split | {"invert": False}, BYTE_LEVEL | {"use_regex": False}]
+        splitter = {"type": "Sequence", "pretokenizers": steps}
+    parts = {"pre_tokenizer": splitter, "decoder": BYTE_LEVEL, "model": model}
+    return assembled(source, list(specials), config, **parts)
+
+
+def _last_merge(token: bytes, ranks: Mapping[bytes, int]) -> list[bytes] | None:
+    """The two parts that tiktoken joins into `token`; None if merging never gets there.
+
+    The merges inside a token come in the same order in any context, so this one pair is enough.
+    """
+    parts = [token[at : at + 1] for at in range(len(token))]
+    while len(parts) > 2:
+        joined = enumerate(map(bytes.__add__, parts, parts[1:]))
+        best = min(((ranks[pair], at) for at, pair in joined if pair in ranks), default=None)
+        if best is None:
+            return None
+        at = best[1]
+        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+    return parts
