@@ -21,12 +21,14 @@ _HOMES = {
     "filter_english": "prepare.filters",
     "convert": "prepare.merging",
     "generate": "train.decoding",
+    "ids_labels_paddings": "tokenizers.lingvo",
     "load_model": "train.decoding",
     "load_tokenizer": "tokenizers.loading",
     "merge": "prepare.merging",
     "preprocess": "prepare.preprocess",
     "run_demo": "experiments.demo",
     "run_experiment": "experiments.registry",
+    "train_tokenizer": "tokenizers.training_inputs",
 }
 __all__ = sorted(_HOMES)
 

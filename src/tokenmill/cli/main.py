@@ -20,6 +20,7 @@ COMMANDS = {
     "verify": "check a corpus against its checksums",
     "merge": "join corpora into one",
     "convert": "make a corpus of an older Megatron pair or a GLM folder",
+    "train-tokenizer": "learn a new tokenizer from text",
     "train": "train an experiment, or resume it",
     "generate": "continue a prompt with a trained model",
     "demo": "build a small corpus, train on it and print a sample",
