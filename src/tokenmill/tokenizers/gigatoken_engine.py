@@ -1,42 +1,64 @@
-"""gigatoken, for the byte-level BPE that it accepts."""
+"""gigatoken, for the byte-level BPE that it is verified for. Doubtful text is routed past it."""
 
 from __future__ import annotations
 
 import math
 import os
 import threading
+import unicodedata
 from typing import Any
 
+import msgspec
 import numpy as np
 
+from tokenmill.core.arrays import offsets_of
 from tokenmill.tokenizers.base import Encoded
+from tokenmill.tokenizers.byte_level import GPT2, O200K, TEKKEN, ByteLevel, split_step
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
-from tokenmill.tokenizers.long_texts import added_tokens_allow_cuts, encode_in_pieces
+from tokenmill.tokenizers.long_texts import encode_in_pieces, pieces_of, reference_in_pieces
+from tokenmill.tokenizers.rare_characters import RareCharacters, code_points
 
 _FIRST_PROCESS = os.getpid()
 _PIECE_CHARS = 2 << 20
+_DOUBTFUL_CHARS = 128  # About so much text around a doubtful character goes to the reference.
 _STRETCH_CHARS = 16 << 20
 _CACHE_BYTES_PER_CORE = 100 << 20
+
+# Letters, marks and numbers that are newer than the reference's Unicode tables.
+# benchmarks/sweep.py shows that nothing else differs.
+_NEWER = """88F B53-B54 C5C CDC 1ACF-1AF0 208F 209D-209F A7CE-A7CF A7D2 A7D4 A7DD A7E2 A7F1
+AB6C-AB6D 107BB-107BF 10940-10959 10EC5-10EFB 11B0A 11B60-11B67 11DB0-11DF1 1246F-1247F 12550-12686
+16EA0-16ED3 16FF2-16FF6 187F8-187FF 18CD6-18DF2 18E00-191D2 1B123-1B128 1B168 1D127-1D128
+1D250-1D281 1D6A6 1DF1F-1DFFF 1E6C0-1E6FF 2B73A-2B73F 2B81E 2CEA2-2CEAD 323B0-33479"""
+_NO_LONGER_LOWER_CASE = 0x295
+_BYTE_SPELLINGS = [*map(chr, [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x144)])]
+_FLAGS = ("single_word", "lstrip", "rstrip")
 
 
 class GigatokenEngine:
     name = "gigatoken"
 
-    def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
-        self._content = tokenizer.content
-        self._dtype = np.min_scalar_type(tokenizer.vocab_size)
-        # Every split pattern that gigatoken accepts ends a word before a space.
-        self._cuts = added_tokens_allow_cuts(tokenizer.added)
+    def __init__(self, tokenizer: HuggingFaceTokenizer, parts: ByteLevel) -> None:
+        self._parts, self._vocab_size = parts, tokenizer.vocab_size
+        self._reference = reference_in_pieces(tokenizer, parts.find_cut)
+        self._content, self._doubtful_ids = _simplified(tokenizer, parts)
+        points = code_points(_NEWER)
+        if parts.pattern in (O200K, TEKKEN):
+            points.append(_NO_LONGER_LOWER_CASE)
+        self._rare = RareCharacters([*points, *(_numbers() if parts.single_digits else [])])
         self._core = self._load()
         self._growth = _Growth()
 
     @classmethod
     def of(cls, tokenizer: HuggingFaceTokenizer) -> GigatokenEngine | None:
-        model = tokenizer.spec["model"]
-        if "merges" not in model or model.get("byte_fallback"):
+        model, parts = tokenizer.spec["model"], ByteLevel.of(tokenizer)
+        options = ("byte_fallback", "continuing_subword_prefix", "end_of_word_suffix")
+        if parts is None or "merges" not in model or any(map(model.get, options)):
+            return None
+        if parts.composes and not all(_composed(token["content"]) for token in tokenizer.added):
             return None
         try:
-            return cls(tokenizer)
+            return cls(tokenizer, parts)
         except (RuntimeError, ValueError):
             return None
 
@@ -46,13 +68,40 @@ class GigatokenEngine:
         return load_hf_json(self._content)
 
     def encode(self, texts: list[str]) -> Encoded:
-        if not self._cuts:
-            return self._encode(texts)
-        return encode_in_pieces(self._encode, texts, _PIECE_CHARS, self._dtype)
+        cut = self._parts.find_cut
+        return encode_in_pieces(self._routed, texts, cut, _PIECE_CHARS, self._vocab_size)
 
-    def _encode(self, texts: list[str]) -> Encoded:
+    def _routed(self, texts: list[str]) -> Encoded:
+        encoded, doubtful = self._attempt(texts)
+        if not doubtful:
+            return encoded
+        cut = [list(pieces_of(texts[n], self._parts.find_cut, _DOUBTFUL_CHARS)) for n in doubtful]
+        pieces = [piece for each in cut for piece in each]
+        again, numbers = self._attempt(pieces)
+        again = again.replacing(numbers, self._reference([pieces[n] for n in numbers]))
+        lengths = np.add.reduceat(again.lengths, offsets_of(np.array(list(map(len, cut))))[:-1])
+        return encoded.replacing(doubtful, Encoded(again.ids, lengths))
+
+    def _attempt(self, texts: list[str]) -> tuple[Encoded, list[int]]:
+        """gigatoken's ids, and the numbers of the texts for which they may be wrong."""
         if not texts:
-            return Encoded.from_lists([])
+            return Encoded.from_lists([]), []
+        if self._parts.adds_space:
+            texts = [text if text[:1] in " " else f" {text}" for text in texts]
+        data = [text.encode() for text in texts]
+        wide = [number for number, text in enumerate(texts) if not text.isascii()]
+        doubtful = {wide[number] for number in self._rare.holders([data[n] for n in wide])}
+        if self._parts.composes:
+            doubtful.update(number for number in wide if not _composed(texts[number]))
+        encoded = self._encode(data)
+        if len(wanted := self._doubtful_ids) and encoded.ids.max(initial=0) >= wanted[0]:
+            places = np.flatnonzero(encoded.ids >= int(wanted[0]))
+            places = places[np.isin(encoded.ids[places], wanted)]
+            owners = np.searchsorted(offsets_of(encoded.lengths), places, side="right") - 1
+            doubtful.update(owners.tolist())
+        return encoded, sorted(doubtful)
+
+    def _encode(self, texts: list[bytes]) -> Encoded:
         if self._growth.too_large(sum(map(len, texts))):
             self._core = self._load()
         # Its pool of threads does not survive a fork.
@@ -65,6 +114,52 @@ class GigatokenEngine:
         if not isinstance(whole, np.ndarray) or len(whole) != lengths.sum():
             whole = np.concatenate(rows)
         return Encoded(whole, lengths)
+
+
+def _simplified(tokenizer: HuggingFaceTokenizer, parts: ByteLevel) -> tuple[bytes, Any]:
+    """A plainer tokenizer for gigatoken, and the ids whose presence shows that the two may differ.
+
+    It has every byte, no normalizer and no flags on added tokens. Digits are added tokens in it,
+    which sets them apart in the same way.
+    """
+    spec, added = tokenizer.spec, tokenizer.added
+    model = spec["model"]
+    missing = [spelling for spelling in _BYTE_SPELLINGS if spelling not in model["vocab"]]
+    stand_ins = {spelling: n for n, spelling in enumerate(missing, tokenizer.vocab_size)}
+    vocab = {**model["vocab"], **stand_ins} if stand_ins else model["vocab"]
+    # The reference looks for those that are not `normalized` first.
+    every = parts.adds_space or len({token.get("normalized") for token in added}) > 1
+    doubtful = [token["id"] for token in added if every or any(map(token.get, _FLAGS))]
+    plain = [{**token, **dict.fromkeys(_FLAGS, False), "normalized": False} for token in added]
+    if parts.single_digits:
+        taken = {token["content"] for token in added}
+        flags = dict.fromkeys([*_FLAGS, "normalized", "special"], False)
+        digits = [digit for digit in "0123456789" if digit not in taken]
+        plain += [{"id": vocab[digit], "content": digit, **flags} for digit in digits]
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    split: Any = {**step, "use_regex": True}
+    if parts.pattern != GPT2:
+        steps = [split_step(parts.pattern), {**step, "use_regex": False}]
+        split = {"type": "Sequence", "pretokenizers": steps}
+    simple = {
+        "added_tokens": plain,
+        "pre_tokenizer": split,
+        "model": {**model, "type": "BPE", "vocab": vocab, "dropout": None, "unk_token": None},
+    }
+    return msgspec.json.encode(simple), np.array(sorted([*doubtful, *stand_ins.values()]), np.int64)
+
+
+def _composed(text: str) -> bool:
+    return unicodedata.is_normalized("NFC", text)
+
+
+def _numbers() -> list[int]:
+    """What the reference takes for a digit, beyond ASCII. They all lie in the first two planes."""
+    from tokenizers import Regex, normalizers
+
+    points = np.r_[0x80:0x3400, 0xA000:0xAC00, 0xF900:0x20000].astype("<u4")
+    text = points.tobytes().decode("utf-32-le")
+    return list(map(ord, normalizers.Replace(Regex(r"\P{N}+"), "").normalize_str(text)))
 
 
 class _Growth:

@@ -1,0 +1,515 @@
+"""The hot loops. They are in one file because numba's cache notices changes only by file.
+
+They allocate nothing and check no bounds: `encode` asks for more room before it needs it. A step
+that returns -1 leaves its piece to the reference.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from tokenmill.tokenizers.words import rules
+
+Array = Any  # numba types them when it compiles.
+
+WORDPIECE, UNIGRAM, BPE, WORDLEVEL = range(4)
+VOCABULARY, SPELLINGS = 0, 1  # The roots of the trie.
+LIMIT = 1 << 21  # An entry of a hash table packs two keys and a value, each below this.
+DONE, NEEDS_WORK, NEEDS_IDS, NEEDS_DEFERRED = range(4)
+PADDING = 32  # Bytes after the text, for loads that reach beyond it.
+CACHE_ROWS = 1 << 17  # Each has 64 bytes: a piece and its length, its count of ids, and the ids.
+_KEY_BYTES, _ROW_IDS = 23, 9
+_LOW, _POINT, _MARKER = LIMIT - 1, (1 << 24) - 1, ord(rules.MARKER)
+_U = np.uint64
+
+
+class Model(NamedTuple):
+    characters: Array
+    forms: Array
+    starts_spelling: Array  # By code point.
+    edges: Array  # (node, code point) to node.
+    node_ids: Array
+    scores: Array
+    pairs: Array  # (id, id) to the merge's rank.
+    merged: Array  # By rank.
+    byte_ids: Array
+    suffix: Array
+
+
+class Options(NamedTuple):
+    kind: int
+    unknown: int
+    unknown_score: float
+    fuses_unknowns: bool
+    falls_back: bool
+    whole_words: bool
+    continuation: int  # The node after the prefix of a word's later tokens.
+    longest_word: int
+    skip: int
+    prefix: int
+    drops_spaces: bool
+    marks_spaces: bool
+    splits_at_marker: bool
+    collapses: bool
+    strips: bool
+
+
+class Work(NamedTuple):
+    """Room for one piece. Only what is touched takes memory."""
+
+    chars: Array
+    best: Array
+    links: Array
+    tokens: Array
+    heap: Array
+
+
+def _kernel(function: Any) -> Any:
+    # Without numba's runtime, passing an array costs no atomic count of references.
+    try:
+        return numba.njit(nogil=True, cache=True, _nrt=False)(function)
+    except RuntimeError:  # No folder can hold the cache.
+        return numba.njit(nogil=True, _nrt=False)(function)
+
+
+_step = numba.njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+
+
+@_step
+def _slot(table: Array, key: int) -> int:
+    """Where `key` is, or else belongs."""
+    mask = len(table) - 1
+    slot = np.int64(_U(key) * _U(0x9E3779B97F4A7C15) >> _U(36)) & mask
+    while table[_U(slot)] >= 0 and table[_U(slot)] >> 21 != key:
+        slot = (slot + 1) & mask
+    return slot  # type: ignore[return-value]
+
+
+@_step
+def _find(table: Array, first: Any, second: Any) -> int:
+    entry = table[_U(_slot(table, first << 21 | second))]
+    return entry & _LOW if entry >= 0 else -1
+
+
+@_kernel
+def fill_trie(edges: Array, points: Array, offsets: Array, roots: Array, nodes: Array) -> int:
+    count = 2
+    for number in range(len(nodes)):
+        node = roots[number]
+        for at in range(offsets[number], offsets[number + 1]):
+            key = node << 21 | points[at]
+            slot = _slot(edges, key)
+            if edges[slot] < 0:
+                edges[slot] = key << 21 | count & _LOW
+                count += 1
+            node = edges[slot] & _LOW
+        nodes[number] = node
+    return count
+
+
+@_kernel
+def fill_pairs(pairs: Array, left: Array, right: Array) -> None:
+    for rank in range(len(left)):
+        key = left[rank] << 21 | right[rank]
+        pairs[_slot(pairs, key)] = key << 21 | rank
+
+
+@_step
+def _decode(data: Array, at: int) -> tuple[Any, int]:
+    """The code point at `at`, and where the next begins."""
+    lead = np.int64(data[_U(at)])
+    if lead < 0x80:
+        return lead, at + 1
+    size = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
+    point = lead & 0x7F >> size
+    for more in range(1, size):
+        point = point << 6 | np.int64(data[_U(at + more)]) & 0x3F
+    return point, at + size
+
+
+@_kernel
+def mark_new(data: Array, loads: Array, characters: Array, seen: Array, new: Array) -> int:
+    """Lists in `new` the code points that have no entry yet, and are not `seen`."""
+    at = count = 0
+    while at < len(data) - PADDING:
+        if not loads[_U(at)] & _U(0x8080808080808080):
+            at += 8
+            continue
+        at += np.int64(trailing_zeros(loads[_U(at)] & _U(0x8080808080808080))) >> 3  # type: ignore
+        while data[_U(at)] >= 0x80:
+            point, at = _decode(data, at)
+            if not characters[point] and not seen[point]:
+                seen[point], new[count] = 1, point
+                count += 1
+    return count
+
+
+@_step
+def _token(model: Model, chars: Array, start: int, stop: int) -> int:
+    node = np.int64(VOCABULARY)
+    for at in range(start, stop):
+        node = _find(model.edges, node, chars[at])
+        if node < 0:
+            return -1
+    return model.node_ids[node]
+
+
+@_step
+def _fall_back(model: Model, point: int, ids: Array, count: int) -> int:
+    size = 1 if point < 0x80 else 2 if point < 0x800 else 3 if point < 0x10000 else 4
+    for number in range(size):
+        byte = point >> 6 * (size - 1 - number)
+        if size > 1:
+            byte = 0x80 | byte & 0x3F if number else (0xF00 >> size) & 0xFF | byte
+        if model.byte_ids[byte] < 0:
+            return -1
+        ids[count + number] = model.byte_ids[byte]
+    return count + size
+
+
+@_step
+def _wordpiece(
+    model: Model, options: Options, chars: Array, start: int, stop: int, ids: Array, count: int
+) -> int:
+    first, root = count, np.int64(VOCABULARY)
+    if stop - start <= options.longest_word:
+        while start < stop:
+            node, end = root, start
+            for at in range(start, stop):
+                node = _find(model.edges, node, chars[_U(at)])
+                if node < 0:
+                    break
+                if model.node_ids[_U(node)] >= 0:
+                    ids[count], end = model.node_ids[_U(node)], at + 1
+            if end == start:
+                break
+            start, count, root = end, count + 1, options.continuation
+    if start == stop:
+        return count
+    ids[first] = options.unknown
+    return first + 1 if options.unknown >= 0 else -1
+
+
+@_step
+def _unigram(
+    model: Model, options: Options, work: Work, start: int, stop: int, ids: Array, count: int
+) -> int:
+    """Viterbi, with the reference's order of additions and its choice among equal scores."""
+    chars, best, sizes, tokens, _ = work
+    for at in range(start, stop + 1):
+        sizes[_U(at)] = 0
+    best[start] = 0.0
+    for begin in range(start, stop):
+        node, known, so_far = np.int64(VOCABULARY), False, best[_U(begin)]
+        for at in range(begin, stop):
+            node = _find(model.edges, node, chars[_U(at)])
+            if node < 0:
+                break
+            token, end = model.node_ids[_U(node)], _U(at + 1)
+            if token >= 0:
+                known |= at == begin
+                score = model.scores[_U(token)] + so_far
+                if sizes[end] == 0 or score > best[end]:
+                    best[end], sizes[end], tokens[end] = score, at + 1 - begin, token
+        if not known:
+            if options.unknown < 0:
+                return -1
+            score, end = options.unknown_score + so_far, _U(begin + 1)
+            if sizes[end] == 0 or score > best[end]:
+                best[end], sizes[end], tokens[end] = score, 1, options.unknown
+    at, size, token = stop, sizes[stop], tokens[stop]
+    while at > start:  # Turns the path around: each token is noted where it begins.
+        at -= size
+        size, sizes[at] = sizes[at], size
+        token, tokens[at] = tokens[at], token
+    while at < stop:
+        token, end_at = tokens[at], at + sizes[at]
+        if token == options.unknown:
+            while end_at < stop and tokens[end_at] == options.unknown:
+                end_at += sizes[end_at]
+            token = _token(model, chars, at, end_at)
+        if token < 0 and options.falls_back:
+            for each in range(at, end_at):
+                count = _fall_back(model, chars[each], ids, count)
+                if count < 0:
+                    return -1
+        else:
+            ids[count] = token if token >= 0 else options.unknown
+            count += 1
+        at = end_at
+    return count
+
+
+@_step
+def _offer(model: Model, heap: Array, size: int, left: int, right: int, place: int) -> int:
+    """Puts a pair's merge on the heap, if it has one."""
+    rank = _find(model.pairs, np.int64(left), np.int64(right))
+    if rank < 0:
+        return size
+    at, item = size, rank << 32 | place
+    while at and heap[(at - 1) >> 1] > item:
+        heap[at] = heap[(at - 1) >> 1]
+        at = (at - 1) >> 1
+    heap[at] = item
+    return size + 1
+
+
+@_step
+def _merge(model: Model, work: Work, ids: Array, first: int, count: int) -> int:
+    """Merges `ids[first:count]` in place: the lowest rank first, and of those the leftmost."""
+    _, _, after, before, heap = work
+    length, size, gone = count - first, np.int64(0), LIMIT
+    for at in range(length):
+        before[at], after[at] = at - 1, at + 1
+        if at:
+            size = _offer(model, heap, size, ids[first + at - 1], ids[first + at], at - 1)
+    while size:
+        rank, left = heap[0] >> 32, heap[0] & 0xFFFFFFFF
+        size -= 1
+        at, item = 0, heap[size]
+        while 2 * at + 1 < size:
+            child = 2 * at + 1
+            child += child + 1 < size and heap[child + 1] < heap[child]
+            if item <= heap[child]:
+                break
+            heap[at], at = heap[child], child
+        heap[at] = item
+        right = after[left]
+        if ids[first + left] == gone or right == length:
+            continue
+        now = _find(model.pairs, np.int64(ids[first + left]), np.int64(ids[first + right]))
+        if now < 0 or model.merged[now] != model.merged[rank]:
+            continue
+        token = ids[first + left] = model.merged[rank]
+        ids[first + right], after[left] = gone, after[right]
+        if before[left] >= 0:
+            size = _offer(model, heap, size, ids[first + before[left]], token, before[left])
+        if after[left] < length:
+            before[after[left]] = left
+            size = _offer(model, heap, size, token, ids[first + after[left]], left)
+    count, at = first, 0
+    while at < length:
+        ids[count] = ids[first + at]
+        count, at = count + 1, after[at]
+    return count
+
+
+@_step
+def _bpe(
+    model: Model, options: Options, work: Work, start: int, stop: int, ids: Array, count: int
+) -> int:
+    first, after_unknown = count, False
+    for at in range(start, stop):
+        node = _find(model.edges, options.continuation if at > start else 0, work.chars[at])
+        for number in range(len(model.suffix) if at == stop - 1 else 0):
+            node = _find(model.edges, node, model.suffix[number]) if node >= 0 else -1
+        token = model.node_ids[node] if node >= 0 else -1
+        if token >= 0:
+            ids[count] = token
+            count += 1
+        elif options.falls_back:
+            count = _fall_back(model, work.chars[at], ids, count)
+        elif options.unknown < 0:
+            return -1
+        elif not (after_unknown and options.fuses_unknowns):
+            ids[count] = options.unknown
+            count += 1
+        if count < 0:
+            return -1
+        after_unknown = token < 0
+    return _merge(model, work, ids, first, count)
+
+
+@_step
+def _word(
+    model: Model, options: Options, work: Work, start: int, stop: int, ids: Array, count: int
+) -> int:
+    if options.kind == WORDPIECE:
+        return _wordpiece(model, options, work.chars, start, stop, ids, count)
+    if options.kind == UNIGRAM:
+        return _unigram(model, options, work, start, stop, ids, count)
+    if options.kind == WORDLEVEL or options.whole_words:
+        token = _token(model, work.chars, start, stop)
+        if token >= 0 or options.kind == WORDLEVEL:
+            ids[count] = token if token >= 0 else options.unknown
+            return count + 1 if max(token, options.unknown) >= 0 else -1
+    return _bpe(model, options, work, start, stop, ids, count)
+
+
+@_step
+def _normalize(model: Model, data: Array, at: int, stop: int, chars: Array) -> int:
+    """Writes the piece's normal form from `chars[1]` on, as far as it fits, and gives its end."""
+    end, spelled = 1, False
+    while at < stop:
+        point, at = _decode(data, at)
+        entry = model.characters[_U(point)]
+        if entry & rules.DOUBTFUL:
+            return -1
+        if model.starts_spelling[_U(point)]:
+            node, ahead = _find(model.edges, np.int64(SPELLINGS), point), at
+            while node >= 0 and model.node_ids[node] < 0 and ahead < stop:
+                point, ahead = _decode(data, ahead)
+                node = _find(model.edges, node, point)
+            if node >= 0 and model.node_ids[node] >= 0:
+                return -1
+        for place in range(entry >> 16, (entry >> 16) + (entry >> 8 & 255)):
+            if end < len(chars):
+                chars[_U(end)] = model.forms[_U(place)]
+                spelled |= model.starts_spelling[_U(chars[_U(end)] & _POINT)] != 0
+            end += 1
+    for begin in range(1, end if spelled and end <= len(chars) else 0):
+        node = np.int64(SPELLINGS)
+        for ahead in range(begin, end):
+            node = _find(model.edges, node, chars[ahead] & _POINT)
+            if node < 0:
+                break
+            if model.node_ids[node] >= 0:
+                return -1
+    return end
+
+
+@numba.njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+def _piece(model: Model, options: Options, work: Work, end: int, ids: Array, count: int) -> int:
+    """Splits a normal form into words, and tokenizes those."""
+    chars, at = work.chars, np.int64(1)
+    if options.strips and not options.drops_spaces and (chars[1] | chars[end - 1]) >> 24:
+        return -1
+    while at < end:
+        kind, start = chars[at] >> 24 if options.drops_spaces else 0, at
+        if kind == rules.SPACE:
+            at += 1
+            continue
+        stop, after_space = start, False
+        while at < end and (not options.drops_spaces or chars[_U(at)] >> 24 == kind):
+            point = chars[_U(at)] & _POINT
+            if not (after_space and point == 32 and options.collapses):
+                chars[_U(stop)] = _MARKER if point == 32 and options.marks_spaces else point
+                stop += 1
+            at, after_space = at + 1, point == 32
+            if kind & rules.ALONE:
+                break
+        if options.prefix == rules.ALWAYS or (options.prefix and chars[start] != _MARKER):
+            start -= 1
+            chars[start] = _MARKER
+        while start < stop:
+            split = start + 1 if options.splits_at_marker else stop
+            while split < stop and chars[_U(split)] != _MARKER:
+                split += 1
+            count = _word(model, options, work, start, split, ids, count)
+            if count < 0:
+                return -1
+            start = split
+    return count
+
+
+@_step
+def _is_cut(characters: Array, data: Array, at: int) -> bool:
+    before = at - 1
+    while data[_U(before)] & 0xC0 == 0x80:
+        before -= 1
+    flanks = characters[_U(_decode(data, before)[0])] & characters[_U(_decode(data, at + 1)[0])]
+    return characters[data[_U(at)]] & rules.SEPARATOR != 0 and flanks & rules.FLANK != 0
+
+
+@_step
+def _next_cut(characters: Array, data: Array, loads: Array, at: Any, stop: int) -> int:
+    """The first at or after `at`, or else `stop`. Eight bytes at a time, up to a space or less."""
+    while at < stop - 1:
+        load = loads[_U(at)]
+        low = (load - _U(0x2121212121212121)) & ~load & _U(0x8080808080808080)
+        if not low:
+            at += 8
+            continue
+        at += np.int64(trailing_zeros(low)) >> 3
+        if at < stop - 1 and _is_cut(characters, data, at):
+            return at
+        at += 1
+    return stop
+
+
+@_step
+def _leading(load: Any, size: Any) -> Any:
+    """The first `size` of eight bytes."""
+    bits = _U(4 * min(max(size, 0), 8))
+    return load & ((_U(1) << bits << bits) - _U(1))
+
+
+@_kernel
+def encode(
+    model: Model,
+    options: Options,
+    work: Work,
+    cache_keys: Array,
+    cache_ids: Array,
+    data: Array,
+    loads: Array,
+    offsets: Array,
+    ids: Array,
+    ends: Array,
+    deferred: Array,
+    progress: Array,
+) -> int:
+    """Tokenizes the UTF-8 texts at `offsets` of `data`. `loads[i]` is `data[i : i + 8]`.
+
+    `ends` gets the count of ids after each text, and `deferred` a row (text, start, stop, count of
+    ids before) for each piece that is left out. `progress` is (text, byte, ids, deferred rows, room
+    needed): a call that returns a need goes on from there.
+    """
+    text, at, count, rows = progress[0], progress[1], progress[2], progress[3]
+    need, room, characters = DONE, 0, model.characters
+    while text < len(ends):
+        stop = offsets[text + 1]
+        if at >= stop:
+            ends[text] = count
+            text += 1
+            continue
+        if options.drops_spaces and data[_U(at)] == 32 and data[_U(at + 1)] == 32:
+            at += 1
+            continue
+        end = _next_cut(characters, data, loads, at + 1, stop)
+        size = end - at
+        if count + _ROW_IDS > len(ids):
+            need, room = NEEDS_IDS, count + _ROW_IDS
+            break
+        key0, key1 = _leading(loads[_U(at)], size), _leading(loads[_U(at + 8)], size - 8)
+        key2 = _leading(loads[_U(at + 16)], size - 16) | _U(size) << _U(56)
+        mixed = key0 * _U(0x9E3779B97F4A7C15) + key1 * _U(0xC2B2AE3D27D4EB4F) + key2
+        row = ((mixed ^ mixed >> _U(32)) * _U(0x165667B19E3779F9) >> _U(40)) & _U(CACHE_ROWS - 1)
+        if (
+            cache_keys[row, 0] == key0
+            and cache_keys[row, 1] == key1
+            and cache_keys[row, 2] == key2
+            and size <= _KEY_BYTES
+        ):
+            for number in range(_ROW_IDS):
+                ids[_U(count + number)] = cache_ids[row, 7 + number]
+            count += cache_ids[row, 6]
+        else:
+            length = _normalize(model, data, at, end, work.chars)
+            if length >= len(work.chars):
+                need, room = NEEDS_WORK, length + 1
+                break
+            if count + 5 * length + _ROW_IDS > len(ids):  # Four bytes and a marker for each.
+                need, room = NEEDS_IDS, count + 5 * length + _ROW_IDS
+                break
+            total = _piece(model, options, work, length, ids, count) if length >= 0 else -1
+            if total < 0:
+                if rows == len(deferred):
+                    need, room = NEEDS_DEFERRED, rows + 1
+                    break
+                deferred[rows, 0], deferred[rows, 1] = text, at
+                deferred[rows, 2], deferred[rows, 3] = end, count
+                rows, total = rows + 1, count
+            elif size <= _KEY_BYTES and total - count <= _ROW_IDS:
+                cache_keys[row, 0], cache_keys[row, 1], cache_keys[row, 2] = key0, key1, key2
+                cache_ids[row, 6] = total - count
+                for number in range(total - count):
+                    cache_ids[row, 7 + number] = ids[count + number]
+            count = total
+        at = min(end + options.skip, stop)
+    progress[0], progress[1], progress[2], progress[3], progress[4] = text, at, count, rows, room
+    return need
