@@ -6,14 +6,18 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+import tracemalloc
 
 import pytest
-from support import corpus_bytes, numbers_tokenizer, tiny_tokenizer, write_jsonl
+from support import corpus_bytes, numbers_tokenizer, run_cli, tiny_tokenizer, write_jsonl
 
 import tokenmill as tm
+from tokenmill.corpus.summed import GrowingFile
 from tokenmill.prepare import build as building
 from tokenmill.prepare.blocks import BlockTokenizer
 from tokenmill.prepare.threads import in_order
+from tokenmill.readers import records
 from tokenmill.tokenizers import gigatoken_engine
 from tokenmill.tokenizers.gigatoken_engine import GigatokenEngine
 
@@ -188,7 +192,7 @@ def test_a_worker_that_raises_ends_the_build_and_its_threads(source, small_block
         return real(self, block)
 
     monkeypatch.setattr(BlockTokenizer, "__call__", fragile)
-    with pytest.raises(MemoryError, match="in a worker"):
+    with pytest.raises(tm.TokenmillError, match=r"worker .*in\.jsonl .* out of memory"):
         build(source, workers=4)
     assert not list(source.parent.glob("out_*"))
     assert not [each for each in threading.enumerate() if each.name.startswith("tokenmill")]
@@ -226,3 +230,52 @@ def test_reading_stays_a_few_blocks_ahead_of_a_slow_writer(weight, most):
     for written, result in enumerate(in_order(abs, items, 2, lambda _: weight)):
         assert result == written
         assert len(read) - written <= most
+
+
+def test_sigterm_keeps_every_block_that_was_written(source):
+    script = KILLED_BUILD.replace("SIGKILL", "SIGTERM").replace("= 1024, 0", "= 1024, 1000")
+    command = [sys.executable, "-c", script, "0.5"]
+    result = subprocess.run(command, cwd=source.parent, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (-signal.SIGTERM, "")
+    assert kill_at(source, 0) > float(result.stdout.split()[-1]) > 0.5
+    assert contents(build(source)) == contents(build(source, "whole"))
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"), [(MemoryError(), "ran out of memory"), (SystemError("odd"), "odd")]
+)
+def test_a_dying_worker_is_named_without_a_traceback(source, monkeypatch, error, cause):
+    def die(*_):
+        raise error
+
+    monkeypatch.setattr(BlockTokenizer, "__call__", die)
+    monkeypatch.chdir(source.parent)
+    result = run_cli("preprocess", "--input=in.jsonl", "--output-prefix=o", "--tokenizer=tokenizer")
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: The worker that tokenized in.jsonl")
+    assert cause in result.stderr
+
+
+def test_memory_stays_level_on_a_slow_disk(source, monkeypatch):
+    real = GrowingFile.write
+    monkeypatch.setattr(records, "BLOCK_BYTES", 8192)
+    monkeypatch.setattr(GrowingFile, "write", lambda *args: time.sleep(0.001) or real(*args))
+
+    def most_held(documents):
+        write_jsonl(source, ["the mill"] * documents)
+        sizes = []
+        tracemalloc.start()
+        try:
+            build(
+                source,
+                f"n{documents}",
+                json_keys="text",
+                workers=4,
+                progress=lambda _: sizes.append(tracemalloc.get_traced_memory()[0]),
+            )
+        finally:
+            tracemalloc.stop()
+        return max(sizes)
+
+    most_held(1000)
+    assert most_held(40_000) < most_held(4000) + 400_000  # 11 bytes for each further document.

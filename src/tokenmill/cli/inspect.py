@@ -37,8 +37,10 @@ def run(args: argparse.Namespace) -> None:
 def _overview(facts: dict[str, Any]) -> Iterator[str]:
     rows = [(key, f"{facts[key]:,}") for key in ("documents", "sequences", "tokens", "bytes")]
     rows.append(("dtype", facts["dtype"] + ", with a loss mask" * facts["loss_mask"]))
-    if facts["shards"] > 1:
-        rows.append(("shards", facts["shards"]))
+    if facts["multimodal"]:
+        rows.append(("multimodal", "each sequence has a mode"))
+    if (pairs := facts["pairs"]) != [facts["path"]]:
+        rows.append(("shards", f"{len(pairs):,}: {pairs[0]} to {pairs[-1]}"))
     if facts["vocab_size"] is None:
         rows.append(("tokenizer", "unknown"))
     else:

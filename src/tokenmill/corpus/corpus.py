@@ -16,7 +16,7 @@ from tokenmill.core.arrays import Bytes, Ints, Tokens
 from tokenmill.core.errors import DataError
 from tokenmill.core.files import StrPath
 from tokenmill.core.keys import digest
-from tokenmill.corpus.index import damaged
+from tokenmill.corpus.index import Index, damaged
 from tokenmill.corpus.origins import Origin
 from tokenmill.corpus.splits import SPLIT_NAMES, split_ranges
 from tokenmill.corpus.store import Store
@@ -72,11 +72,25 @@ class Corpus:
         number = self.documents[self._checked(document)]
         inputs = self.store.manifest.inputs if self.store.manifest else []
         place = bisect.bisect_right(inputs, number, key=lambda entry: entry.first_document) - 1
-        owner = bisect.bisect_right(self.store.first_documents, number) - 1
-        lines = self.store.shards[owner].lines
-        if place < 0 or (path := inputs[place].path) is None or lines is None:
+        shard, local = self.store.locate(number)
+        if place < 0 or (path := inputs[place].path) is None or shard.lines is None:
             return None
-        return Origin(path, int(lines[number - self.store.first_documents[owner]]))
+        return Origin(path, int(shard.lines[local]))
+
+    def sequences(self, document: int) -> list[Tokens]:
+        """The document's ids, cut into its sequences: its sentences, or the items of its list."""
+        index, own = self._sequences(document)
+        ends = np.cumsum(index.lengths[own], dtype=np.int64)
+        return np.split(self[document], ends)[:-1]
+
+    def modes(self, document: int) -> list[int] | None:
+        """Megatron's mode of each of the document's sequences; None if not multimodal."""
+        index, own = self._sequences(document)
+        return None if index.modes is None else list(index.modes[own].tolist())
+
+    def _sequences(self, document: int) -> tuple[Index, slice]:
+        shard, local = self.store.locate(self.documents[self._checked(document)])
+        return shard.index, slice(*shard.index.boundaries[local : local + 2])
 
     def split(
         self, spec: str, *, allow_empty: Collection[str] = ()

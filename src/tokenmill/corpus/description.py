@@ -36,6 +36,8 @@ def describe_corpus(corpus: Corpus) -> dict[str, Any]:
         "bytes": sum(len(file) for shard in store.shards for file in shard.files.values()),
         "shards": len(store.shards),
         "loss_mask": store.has_mask,
+        "multimodal": store.has_modes,
+        "pairs": [shard.prefix for shard in store.shards],
         "vocab_size": corpus.vocab_size,
         "special_ids": corpus.special_ids,
         "tokenizer_fingerprint": corpus.tokenizer_fingerprint,
@@ -83,6 +85,7 @@ def _document(
         "text": text,
         "ids": ids.tolist(),
         "loss_mask": None if mask is None else mask.tolist(),
+        "modes": corpus.modes(number),
     }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,12 @@ class Documents:
         return len(self.sequence_counts)
 
     @cached_property
+    def _sequence_offsets(self) -> Ints:
+        return offsets_of(self.sequence_counts)
+
+    @cached_property
     def token_offsets(self) -> Ints:
-        return offsets_of(self.lengths)[offsets_of(self.sequence_counts)]
+        return offsets_of(self.lengths)[self._sequence_offsets]
 
     @cached_property
     def content_hash(self) -> int:
@@ -48,7 +53,7 @@ class Documents:
     def part(self, start: int, stop: int) -> Documents:
         if (start, stop) == (0, len(self)):
             return self
-        sequences = slice(*offsets_of(self.sequence_counts)[[start, stop]])
+        sequences = slice(*self._sequence_offsets[[start, stop]])
         tokens = slice(*self.token_offsets[[start, stop]])
         return Documents(
             self.tokens[tokens],
@@ -58,6 +63,12 @@ class Documents:
             None if self.mask is None else self.mask[tokens],
             None if self.modes is None else self.modes[sequences],
         )
+
+
+def run_edges(offsets: Ints, size: int) -> list[tuple[int, int]]:
+    """Ranges of the documents that start at `offsets`, each of about `size` or of one document."""
+    cuts = np.flatnonzero(np.diff(offsets // size)) + 1
+    return list(pairwise(sorted({0, *cuts.tolist(), len(offsets) - 1})))
 
 
 def join_hashes(first: int, first_documents: int, second: int) -> int:

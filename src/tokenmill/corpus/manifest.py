@@ -6,9 +6,10 @@ import os
 from typing import Annotated, Any
 
 import msgspec
+import xxhash
 
 from tokenmill.core.errors import DataError
-from tokenmill.core.files import storage_errors
+from tokenmill.core.files import StrPath, storage_errors
 from tokenmill.corpus.index import damaged
 
 FORMAT = "tokenmill-corpus"
@@ -69,6 +70,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     dtype: str
     counts: dict[str, Count]  # What the build skipped or noticed.
     build: dict[str, Any]  # The call: its `inputs` (path, size, time) and its `options`.
+    appends: list[dict[str, Any]] = []  # The calls that added documents since.
+    framing: list[str] | None = None  # The options that added special tokens, if known.
+    shard_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None  # Appends cut by it too.
     tokenizer: TokenizerEntry | None
     inputs: list[InputEntry]
     shards: Annotated[list[ShardEntry], msgspec.Meta(min_length=1)]
@@ -77,7 +81,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         edges = [*(entry.first_document for entry in self.inputs), self.documents]
         if edges != sorted(edges):
             raise ValueError("its inputs are out of order")
-        if not isinstance(self.build.get("options", {}), dict):
+        if not all(isinstance(c.get("options", {}), dict) for c in (self.build, *self.appends)):
             raise ValueError("the options of its build are not an object")
 
     def to_json(self) -> bytes:
@@ -98,6 +102,14 @@ def read_manifest(corpus_path: str) -> Manifest | None:
         if FORMAT.encode() not in head and not os.path.exists(f"{corpus_path}.origins"):
             return None
         return parse_manifest(head + file.read(), path)
+
+
+def manifest_stamp(file: StrPath) -> str | None:
+    """Tells one manifest from another, readable or not. None if there is none."""
+    if not os.path.isfile(file):
+        return None
+    with storage_errors(file), open(file, "rb") as opened:
+        return xxhash.xxh3_128_hexdigest(opened.read())
 
 
 def parse_manifest(content: bytes, path: str) -> Manifest:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy as np
 
 from tokenmill.core.arrays import Bytes, Ints, Tokens
 from tokenmill.core.errors import DataError
-from tokenmill.corpus.documents import Documents
+from tokenmill.corpus.documents import Documents, run_edges
 from tokenmill.corpus.index import damaged, parse_index
 from tokenmill.corpus.manifest import ShardEntry
 from tokenmill.corpus.mapping import map_file, release
@@ -65,10 +64,7 @@ class Shard:
             if (bounds[1:] < bounds[:-1]).any() or bounds[-1] > len(index.lengths):
                 cause = f"documents {first:,} to {first + len(bounds) - 2:,} are out of order"
                 raise damaged(f"{self.prefix}.idx", cause)
-            offsets = index.sequence_offsets(bounds)
-            cuts = np.flatnonzero(np.diff(offsets // _RUN_TOKENS)) + 1
-            edges = sorted({0, *cuts.tolist(), len(bounds) - 1})
-            for start, stop in pairwise(edges):
+            for start, stop in run_edges(index.sequence_offsets(bounds), _RUN_TOKENS):
                 run = self._run(first + start, bounds[start : stop + 1])
                 yield run
                 release(run.tokens)

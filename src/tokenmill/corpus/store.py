@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -17,6 +18,7 @@ from tokenmill.core.keys import digest
 from tokenmill.corpus.documents import Documents, join_hashes
 from tokenmill.corpus.index import damaged
 from tokenmill.corpus.manifest import read_manifest
+from tokenmill.corpus.names import corpora_in, own_shard_suffixes
 from tokenmill.corpus.shard import Shard
 
 # A bare pair has no stored hash. Up to this size it is read whole; past it, it is sampled.
@@ -40,12 +42,19 @@ class Store:
         self.num_tokens = int(self.first_tokens[-1])
         self.dtype = self.shards[0].index.dtype
         self.has_mask = self.shards[0].mask is not None
+        self.has_modes = any(shard.index.modes is not None for shard in self.shards)
+        self.sharded = self.shards[0].prefix != path
         kinds = {(shard.index.dtype.name, shard.mask is not None) for shard in self.shards}
         if manifest and (
             (manifest.documents, manifest.tokens) != (self.num_documents, self.num_tokens)
             or kinds != {(manifest.dtype, self.has_mask)}
         ):
             raise damaged(f"{path}.json", "its counts or its dtype are not those of its files")
+
+    def locate(self, document: int) -> tuple[Shard, int]:
+        """The shard that holds a document, and the document's number in it."""
+        owner = int(np.searchsorted(self.first_documents[1:-1], document, side="right"))
+        return self.shards[owner], document - int(self.first_documents[owner])
 
     def token_offsets(self, documents: Ints) -> Ints:
         if len(self.shards) == 1:
@@ -104,9 +113,20 @@ class Store:
 
 
 def _not_found(path: str) -> DataError:
+    if os.path.exists(os.path.join(path, "text.len.pkl")) or os.path.isdir(f"{path}/0.lazy"):
+        output = shlex.quote(os.path.splitext(os.path.normpath(path))[0] + "_text_document")
+        return DataError(
+            f"{path} is in GLM's format. Convert it once, and open the result: tokenmill convert "
+            f"{shlex.quote(path)} --output-prefix {output} (add --tokenizer to record the one "
+            "that made it; a folder of raw text needs that)."
+        )
+    if own_shard_suffixes(path):
+        return DataError(
+            f"{path} has shards, and {path}.json is missing or damaged. If the command that builds "
+            "this corpus was interrupted, run it again; otherwise copy the file again."
+        )
     folder, name = (path, "") if os.path.isdir(path) else os.path.split(path)
-    files = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
-    corpora = [file.removesuffix(".idx") for file in files if file.endswith(".idx")]
+    corpora = corpora_in(folder)
     if named := sorted(corpus for corpus in corpora if corpus.startswith(name))[:3]:
         advice = f"Did you mean {' or '.join(os.path.join(folder, each) for each in named)}?"
     elif corpora:

@@ -14,8 +14,8 @@ import xxhash
 from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import DataError
 from tokenmill.core.files import storage_errors
-from tokenmill.corpus.documents import join_hashes
-from tokenmill.corpus.manifest import CHUNK_BYTES, FileSums
+from tokenmill.corpus.documents import Documents, join_hashes
+from tokenmill.corpus.manifest import CHUNK_BYTES, FileSums, InputEntry
 
 if TYPE_CHECKING:
     from tokenmill.corpus.corpus import Corpus
@@ -43,6 +43,50 @@ def verify(corpus: Corpus) -> list[str]:
     return checked
 
 
+def checked_runs(corpus: Corpus) -> Iterator[tuple[Documents, str | None]]:
+    """The documents in order, each run with its input's path. No damaged chunk is given out."""
+    manifest, own = corpus.store.manifest, corpus.documents
+    inputs = [InputEntry(None, 0), *(manifest.inputs if manifest else ())]
+    edges = [*(entry.first_document for entry in inputs), corpus.store.num_documents]
+    first = 0
+    for run in _checked_runs(_whole(corpus)):
+        at, stop = max(first, own.start), min(first + len(run), own.stop)
+        while at < stop:
+            place = bisect.bisect_right(edges, at)
+            end = min(edges[place], stop)
+            yield run.part(at - first, end - first), inputs[place - 1].path
+            at = end
+        first += len(run)
+        if first >= own.stop:
+            return
+
+
+def _whole(corpus: Corpus) -> Corpus:
+    return corpus if corpus.split_of is None else _whole(corpus.split_of[0])
+
+
+def _checked_runs(corpus: Corpus) -> Iterator[Documents]:
+    for number, shard in enumerate(corpus.store.shards):
+        files = shard.entry.files if shard.entry else {}
+        widths = {"bin": corpus.dtype.itemsize, "mask": 1}
+        for end in files.keys() - widths:
+            _refuse(corpus, _file_problems(corpus, f"{shard.prefix}.{end}", files[end], number))
+        done = 0
+        for run in shard.runs():
+            for end in files.keys() & widths:
+                chunks = range(
+                    *(_chunks(at * widths[end]) for at in (done, done + run.tokens.size))
+                )
+                path = f"{shard.prefix}.{end}"
+                _refuse(corpus, _file_problems(corpus, path, files[end], number, chunks))
+            done += run.tokens.size
+            yield run
+
+
+def _chunks(size: int) -> int:
+    return -(-size // CHUNK_BYTES)
+
+
 def _refuse(corpus: Corpus, problems: Iterator[str]) -> None:
     if lines := list(islice(problems, _MAX_LISTED)):
         if more := sum(1 for _ in problems):
@@ -63,7 +107,9 @@ def _summed_files(corpus: Corpus) -> Iterator[tuple[str, FileSums, int | None]]:
         yield os.path.join(f"{corpus.path}.tokenizer", name), sums, None
 
 
-def _file_problems(corpus: Corpus, path: str, sums: FileSums, shard: int | None) -> Iterator[str]:
+def _file_problems(
+    corpus: Corpus, path: str, sums: FileSums, shard: int | None, chunks: range | None = None
+) -> Iterator[str]:
     if not os.path.isfile(path):
         yield f"{path} is missing"
         return
@@ -72,7 +118,8 @@ def _file_problems(corpus: Corpus, path: str, sums: FileSums, shard: int | None)
         if (size := os.fstat(file.fileno()).st_size) != sums.size:
             yield f"{path} has {size:,} bytes, and the manifest says {sums.size:,}"
             return
-        for chunk, start in enumerate(range(0, size, CHUNK_BYTES)):
+        for chunk in range(_chunks(size)) if chunks is None else chunks:
+            start = file.seek(chunk * CHUNK_BYTES)
             expected = sums.chunks[16 * chunk : 16 * chunk + 16]
             if xxhash.xxh3_64_hexdigest(file.read(CHUNK_BYTES)) != expected:
                 last = min(start + CHUNK_BYTES, size) - 1

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from tokenmill.core.errors import ConfigError
 from tokenmill.core.files import atomic_write
+from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.documents import Documents, join_hashes
 from tokenmill.corpus.index import index_parts
 from tokenmill.corpus.manifest import InputEntry, Manifest, ShardEntry, TokenizerEntry
+from tokenmill.corpus.names import shard_suffix
 from tokenmill.corpus.summed import GrowingFile, SummedFile, sums_of, sync_files
+from tokenmill.corpus.verification import checked_runs
 from tokenmill.tokenizers.base import Tokenizer
 
 STAGED_MANIFEST = "manifest"
@@ -43,23 +48,44 @@ class WriterState(msgspec.Struct):
 class CorpusWriter:
     """Call `add` for each run of documents, then `finish`; `publish` moves the result in place."""
 
-    def __init__(self, stage: Path, dtype: np.dtype[Any], state: WriterState | None = None) -> None:
-        self.stage = stage
-        self.dtype = dtype
+    def __init__(
+        self,
+        stage: Path,
+        dtype: np.dtype[Any],
+        state: WriterState | None = None,
+        *,
+        shard_tokens: int | None = None,
+        base: Corpus | None = None,
+    ) -> None:
+        """With a `base`, the new corpus starts with its documents, unless `state` has them already.
+
+        Its shards stay where they are. A single pair is copied, since it must hold everything.
+        """
+        self.stage, self.dtype, self._base = stage, dtype, base
+        self._old = old = None if base is None else base.store.manifest
+        self._keeps_shards = base is not None and base.store.sharded
+        self._shard_tokens = shard_tokens
+        copying = state is None and not self._keeps_shards
+        if old and self._keeps_shards:
+            self._shard_tokens = shard_tokens or old.shard_tokens
+            state = state or WriterState(list(old.shards), inputs=list(old.inputs))
         state = state or WriterState()
         self._finished, self._current, self._inputs = state.finished, state.current, state.inputs
+        self.documents = sum(shard.documents for shard in self._finished) + self._current.documents
+        self.tokens = sum(shard.tokens for shard in self._finished) + self._current.tokens
         self._files: dict[str, GrowingFile] = {}
         stage.mkdir(parents=True, exist_ok=True)
+        try:
+            self._open_shard()
+            for run, path in checked_runs(base) if base is not None and copying else ():
+                self.add(run, path)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open_shard(self) -> None:
         for column in {"bin", "origins", "lengths", "counts", *self._current.sizes}:
             self._file(column)
-
-    @property
-    def documents(self) -> int:
-        return sum(shard.documents for shard in self._finished) + self._current.documents
-
-    @property
-    def tokens(self) -> int:
-        return sum(shard.tokens for shard in self._finished) + self._current.tokens
 
     def _file(self, column: str) -> GrowingFile:
         if column not in self._files:
@@ -72,8 +98,45 @@ class CorpusWriter:
         if len(documents) == 0:
             return
         assert documents.tokens.dtype == self.dtype
+        self._check_fit(documents)
         if not self._inputs or self._inputs[-1].path != input_path:
             self._inputs.append(InputEntry(input_path, self.documents))
+        start = 0
+        while (cut := self._next_cut(documents, start)) < len(documents):
+            self._write(documents.part(start, cut))
+            self._finish_shard()
+            self._open_shard()
+            start = cut
+        self._write(documents.part(start, len(documents)))
+
+    def _check_fit(self, documents: Documents) -> None:
+        if self._base is None:
+            return
+        store = self._base.store
+        for name, old, new in (
+            ("a loss mask", store.has_mask, documents.mask is not None),
+            ("modes", store.has_modes, documents.modes is not None),
+        ):
+            if old != new:
+                raise ConfigError(
+                    f"Cannot append to {store.path}: only {'it has' if old else 'the input has'} "
+                    f"{name}. Build the input under another prefix, and use `tokenmill merge`."
+                )
+
+    def _next_cut(self, documents: Documents, start: int) -> int:
+        """The first document that finds the shard full and has tokens: no shard is without any."""
+        if self._shard_tokens is None:
+            return len(documents)
+        offsets = documents.token_offsets
+        room = max(self._shard_tokens - self._current.tokens, 0)
+        if int(offsets[start]) + room >= int(offsets[-1]):
+            return len(documents)
+        full = offsets[np.searchsorted(offsets, offsets[start] + room)]
+        return int(np.searchsorted(offsets, full, side="right")) - 1
+
+    def _write(self, documents: Documents) -> None:
+        if len(documents) == 0:
+            return
         columns = {
             "bin": documents.tokens,
             "origins": documents.lines.astype("<i8"),
@@ -90,6 +153,8 @@ class CorpusWriter:
         shard.documents += len(documents)
         shard.sequences += len(documents.lengths)
         shard.tokens += len(documents.tokens)
+        self.documents += len(documents)
+        self.tokens += len(documents.tokens)
 
     def snapshot(self) -> tuple[WriterState, list[Path]]:
         """The state now, and the files that must reach the disk before it is relied on."""
@@ -115,7 +180,9 @@ class CorpusWriter:
         sync_files([file.path for file in kept.values()])
         sums = {name: file.sums() for name, file in kept.items()}
         counts = shard.documents, shard.sequences, shard.tokens
-        self._finished.append(ShardEntry("", *counts, f"{shard.content:016x}", sums))
+        sharded = self._shard_tokens is not None or self._keeps_shards
+        suffix = shard_suffix(len(self._finished)) if sharded else ""
+        self._finished.append(ShardEntry(suffix, *counts, f"{shard.content:016x}", sums))
         self.close()
         self._current = ShardState()
 
@@ -126,11 +193,19 @@ class CorpusWriter:
         special_ids: dict[str, int] | None = None,
         build: dict[str, Any] | None = None,
         counts: dict[str, int] | None = None,
+        framing: list[str] | None = None,
     ) -> None:
         """Stage the index, the tokenizer and, last, the manifest."""
         self._finish_shard()
-        entry = None
-        if tokenizer is not None:
+        old, entry = self._old, None
+        if old and self._base is not None and old.tokenizer:
+            tokenizer, special_ids = (
+                self._base.tokenizer,
+                {**(special_ids or {}), **old.tokenizer.special_ids},
+            )
+        if old and self._keeps_shards:
+            entry = old.tokenizer
+        elif tokenizer is not None:
             tokenizer.save(self.stage / STAGED_TOKENIZER)
             entry = TokenizerEntry(
                 tokenizer.fingerprint,
@@ -142,8 +217,11 @@ class CorpusWriter:
             documents=self.documents,
             tokens=self.tokens,
             dtype=self.dtype.name,
-            counts=counts or {},
-            build=build or {},
+            counts=dict(sorted((Counter(counts) + Counter(old.counts if old else {})).items())),
+            build=old.build if old else build or {},
+            appends=[*old.appends, build or {}] if old else [],
+            framing=old.framing if old else framing,
+            shard_tokens=self._shard_tokens,
             tokenizer=entry,
             inputs=self._inputs,
             shards=self._finished,

@@ -11,18 +11,26 @@ from tokenmill.prepare.recipe import Recipe
 from tokenmill.readers.records import Input
 from tokenmill.tokenizers.base import Tokenizer
 
+_FRAMING = ("append_eod", "apply_template", "prepend_bos")
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
 
 class StampedInput(msgspec.Struct, frozen=True):
     path: str
     stamp: str | None
 
 
-class Call(msgspec.Struct, frozen=True):
+class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     """All that decides a build's bytes. Workers and engines do not."""
 
     inputs: list[StampedInput] = []
     options: dict[str, Any] = {}
     tokenizer: str | None = None
+    command: str = "preprocess"
+    bases: list[str | None] = []  # The stamps of the manifests that an append starts from.
 
     @classmethod
     def of(cls, inputs: Sequence[Input], recipe: Recipe, tokenizer: Tokenizer) -> Call:
@@ -36,14 +44,25 @@ class Call(msgspec.Struct, frozen=True):
     def repeatable(self) -> bool:
         return all(each.stamp is not None for each in self.inputs)
 
+    @property
+    def framing(self) -> list[str]:
+        """The options that put special tokens around each text."""
+        return [name for name in _FRAMING if self.options.get(name)]
+
     def difference(self, earlier: Call) -> str | None:
         """The first thing that is not as in the `earlier` call, as a clause."""
+        if self.command != earlier.command:
+            return f"the command was {earlier.command} and is now {self.command}"
+        if bool(self.bases) != bool(earlier.bases):
+            return f"--append-to-corpus was {'added' if self.bases else 'left out'}"
+        if self.bases != earlier.bases:
+            return "the corpus to append to has changed"
         if self.tokenizer != earlier.tokenizer:
             return "the tokenizer has changed"
         for name in sorted({*self.options, *earlier.options}):
             now, before = (call.options.get(name, "not set") for call in (self, earlier))
             if now != before:
-                return f"--{name.replace('_', '-')} was {before} and is now {now}"
+                return f"{flag(name)} was {before} and is now {now}"
         for now, before in zip(self.inputs, earlier.inputs, strict=False):
             if now.path != before.path:
                 return f"the input {now.path} is now in the place of {before.path}"

@@ -6,7 +6,7 @@ import shutil
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
@@ -21,6 +21,14 @@ _INTERVAL_SECONDS = 0.25
 _Stored = TypeVar("_Stored")
 
 
+class Swap(msgspec.Struct, frozen=True):
+    """A staged corpus's place, with the stamps of the manifest it replaces and of its own."""
+
+    name: Annotated[str, msgspec.Meta(pattern=r"\A[^/]*\Z")]  # What follows the output prefix.
+    old: str | None
+    new: str | None
+
+
 class Entry(msgspec.Struct, frozen=True):
     """How far a build has come. All that it describes is on disk."""
 
@@ -31,6 +39,7 @@ class Entry(msgspec.Struct, frozen=True):
     position: Position = Position()
     # A staged build has only its renames left. A failed one stopped with an error of its own.
     state: Literal["running", "failed", "staged"] = "running"
+    swaps: list[Swap] = []  # Once staged.
 
 
 class Journal:

@@ -15,10 +15,12 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenmill.core.errors import DataError, TokenmillError
+from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.index import dtype_for
 from tokenmill.corpus.writer import CorpusWriter
 from tokenmill.prepare.blocks import BlockTokenizer, Tokenized
 from tokenmill.prepare.calls import Call
+from tokenmill.prepare.checking import EngineMismatch
 from tokenmill.prepare.framing import special_ids
 from tokenmill.prepare.journal import Entry, Journal
 from tokenmill.prepare.recipe import Recipe
@@ -63,8 +65,17 @@ def _weight(item: tuple[int, Block]) -> float:
     return item[1].num_bytes / BLOCK_BYTES
 
 
+def _died(who: str, error: BaseException) -> TokenmillError:
+    if isinstance(error, MemoryError):
+        cause = "ran out of memory. Free some or lower --workers"
+    else:
+        cause = f"died of {type(error).__name__}: {error}. Remove the cause"
+    return TokenmillError(f"{who} {cause}, then run this again to continue.")
+
+
 class Staging:
-    def __init__(self, job: Job, journal: Journal, entry: Entry) -> None:
+    def __init__(self, job: Job, journal: Journal, entry: Entry, bases: list[Corpus]) -> None:
+        self._bases = bases  # The corpora that an append extends.
         self._job, self._journal = job, journal
         self._entry = entry  # Its place is kept current; its writers and counts are not.
         self._counts = [Counter(counts) for counts in entry.counts]
@@ -72,25 +83,38 @@ class Staging:
         self._whole = True  # False while the corpora hold different numbers of blocks.
         self._skips_shown = 0
 
-    def run(self) -> Entry:
-        """Stage every corpus. After an error, what was done stays if a rerun can use it."""
+    def run(self) -> str:
+        """Stage every corpus and name the engine. After an error, what a rerun can use stays."""
         job = self._job
         try:
-            dtype = dtype_for(job.tokenizer.vocab_size)
-            for number, state in enumerate(self._entry.writers):
-                self._writers.append(CorpusWriter(self._journal.stage(number), dtype, state))
+            for number in range(len(self._counts)):
+                writer = CorpusWriter(
+                    self._journal.stage(number),
+                    dtype_for(job.tokenizer.vocab_size),
+                    self._entry.writers[number] if self._entry.writers else None,
+                    shard_tokens=job.recipe.shard_tokens,
+                    base=self._bases[number] if self._bases else None,
+                )
+                self._writers.append(writer)
             self._journal.save_soon(*self._snapshot())
             auto = self._entry.engine != REFERENCE
             engine = fastest_engine(job.tokenizer) if auto else ReferenceEngine(job.tokenizer)
             self._write_all(BlockTokenizer(job.recipe, job.tokenizer, engine))
-            return self._finish(engine.name)
-        except (TokenmillError, OSError, KeyboardInterrupt) as error:
+            self._finish()
+            return engine.name
+        except (TokenmillError, OSError, MemoryError, KeyboardInterrupt) as error:
             with suppress(OSError):  # On a full disk the last entry still holds.
                 self._keep_progress(failed=not isinstance(error, KeyboardInterrupt))
+            if isinstance(error, MemoryError):
+                raise _died("The build", error) from None
             raise
         finally:
             for writer in self._writers:
                 writer.close()
+
+    @property
+    def _new_documents(self) -> int:
+        return self._writers[0].documents - (len(self._bases[0]) if self._bases else 0)
 
     def _blocks(self) -> Iterator[tuple[int, Block]]:
         job, start = self._job, self._entry.position
@@ -107,7 +131,13 @@ class Staging:
     def _write_all(self, tokenize: BlockTokenizer) -> None:
         def work(item: tuple[int, Block]) -> _Done:
             number, block = item
-            return _Done(number, block.stop, block.bytes_read, tokenize(block))
+            try:
+                return _Done(number, block.stop, block.bytes_read, tokenize(block))
+            except (TokenmillError, EngineMismatch, OSError, KeyboardInterrupt):
+                raise
+            except BaseException as error:  # A panic in a tokenizer's Rust code is no Exception.
+                place = f"{job.inputs[number].name} before line {block.stop.lines + 1:,}"
+                raise _died(f"The worker that tokenized {place}", error) from error
 
         job = self._job
         before = list(accumulate((each.size or 0 for each in job.inputs), initial=0))
@@ -119,8 +149,9 @@ class Staging:
                     self._journal.save_soon(*self._snapshot())
                 if job.progress:
                     tokens = sum(writer.tokens for writer in self._writers)
+                    tokens -= sum(base.num_tokens for base in self._bases)
                     read = before[done.input] + done.bytes_read
-                    job.progress(Progress(read, total, self._writers[0].documents, tokens))
+                    job.progress(Progress(read, total, self._new_documents, tokens))
 
     def _write(self, done: _Done) -> None:
         source, tokenized = self._job.inputs[done.input], done.tokenized
@@ -151,28 +182,26 @@ class Staging:
 
     def _keep_progress(self, *, failed: bool) -> None:
         started = len(self._writers) == len(self._counts)
-        if not self._job.call.repeatable or (started and self._writers[0].documents == 0):
+        useless = self._new_documents == 0 if started else not self._entry.writers
+        if useless or not self._job.call.repeatable:
             self._journal.remove()
         elif started and self._whole:
             entry, files = self._snapshot()
             self._journal.save(replace(entry, state="failed" if failed else "running"), files)
 
-    def _finish(self, engine: str) -> Entry:
+    def _finish(self) -> None:
         job = self._job
-        if self._writers[0].documents == 0:
+        if self._new_documents == 0:
             names = job.inputs[0].name + (" or the other inputs" if len(job.inputs) > 1 else "")
             skipped = self._counts[0]["skipped_records"]
             cause = f": all {skipped:,} records were bad" if skipped else ""
             raise DataError(f"There are no documents in {names}{cause}. Check the input.")
-        entry, _ = self._snapshot()
         self._whole = False
         for writer, counts in zip(self._writers, self._counts, strict=True):
             writer.finish(
                 job.tokenizer,
                 special_ids=special_ids(job.recipe, job.tokenizer),
                 build=msgspec.to_builtins(job.call),
-                counts=dict(sorted(counts.items())),
+                counts=counts,
+                framing=job.call.framing,
             )
-        entry = replace(entry, state="staged", engine=engine)
-        self._journal.save(entry, [])
-        return entry

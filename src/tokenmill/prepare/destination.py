@@ -1,0 +1,169 @@
+"""Where a build, a merge or a conversion puts its corpora: one writer, one journal, one swap."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenmill.core.errors import ConfigError, DataError, TokenmillError
+from tokenmill.core.files import exclusive, storage_errors
+from tokenmill.corpus.corpus import Corpus
+from tokenmill.corpus.manifest import manifest_stamp, read_manifest
+from tokenmill.corpus.names import foreign_shard_suffixes
+from tokenmill.corpus.publish import publish
+from tokenmill.corpus.writer import STAGED_MANIFEST
+from tokenmill.prepare.calls import Call
+from tokenmill.prepare.journal import Entry, Journal, Swap
+
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def claim(prefix: str, paths: list[str], *, overwrite: bool) -> Iterator[Destination]:
+    """Lock the corpora at `paths`, which start with `prefix`, and end a swap that a kill broke."""
+    if not os.path.basename(prefix):
+        raise ConfigError(f"The output prefix {prefix!r} has no name. Write it like {prefix}web.")
+    with _sigterm_as_interrupt(), storage_errors(prefix), ExitStack() as held:
+        os.makedirs(os.path.dirname(prefix) or ".", exist_ok=True)
+        for path in dict.fromkeys([prefix, *paths]):
+            busy = f"Another build is writing {path}. Wait for it, or use another prefix."
+            held.enter_context(exclusive(f"{path}.lock", busy))
+        journal = held.enter_context(closing(Journal(prefix)))
+        yield Destination(prefix, paths, journal, overwrite)
+
+
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
+@contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Save progress as after Ctrl-C, then die of the signal. A program's own handler is kept."""
+    main = threading.current_thread() is threading.main_thread()
+    if not main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        raise _Terminated
+
+    signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    except _Terminated:
+        signal.raise_signal(signal.SIGTERM)
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+class Destination:
+    def __init__(self, prefix: str, paths: list[str], journal: Journal, overwrite: bool) -> None:
+        self.paths, self.journal = paths, journal
+        self._prefix, self._overwrite = prefix, overwrite
+        self.completed: tuple[Call, Entry] | None = None  # The broken swap that was just ended.
+        try:
+            self._earlier = journal.load()
+        except DataError:
+            if not overwrite:
+                raise
+            self._earlier = None
+        if self._earlier and self._earlier[1].state == "staged":
+            if self._swap(self._earlier[1]):
+                self.completed = self._earlier
+            self._earlier = None
+
+    def just_completed(self, call: Call) -> bool:
+        return self.completed is not None and call.difference(self.completed[0]) is None
+
+    def holds(self, call: Call) -> bool:
+        """Whether the corpora are this call's. Raises if others are in the way."""
+        return all([_up_to_date(path, call) for path in self.paths])  # noqa: C419 - checks each.
+
+    def begin(self, call: Call, *, sharded: bool) -> Entry | None:
+        """The entry to go on from. Work of no use to this call is removed, or protected."""
+        for path in self.paths if sharded else ():
+            if taken := foreign_shard_suffixes(path):
+                raise ConfigError(
+                    f"{path}{taken[0]} is another corpus, and has the name of a shard of {path}. "
+                    "Move it, or use another prefix."
+                )
+        entry = self._resumable(call, *self._earlier) if self._earlier else None
+        self._earlier = None
+        if entry is None:
+            self.journal.remove()
+        self.journal.begin(call)
+        return entry
+
+    def _resumable(self, call: Call, earlier: Call, entry: Entry) -> Entry | None:
+        if entry.state == "failed" and "on_bad_record" in call.options:
+            # No record was bad up to the entry, so skipping would have written the same.
+            skipping = {**earlier.options, "on_bad_record": call.options["on_bad_record"]}
+            earlier = replace(earlier, options=skipping)
+        difference = call.difference(earlier)
+        if difference is None:
+            _log.info("Continuing the interrupted build in %s.", self.journal.folder)
+            return entry
+        if entry.state == "running" and earlier.repeatable and not self._overwrite:
+            raise ConfigError(
+                f"{self.journal.folder} holds an interrupted build, and since then {difference}. "
+                "Undo that to continue it, or pass --overwrite to start over."
+            )
+        return None
+
+    def commit(self, engine: str = "") -> None:
+        """Put the staged corpora in place. From the journal entry on, any rerun completes this."""
+        swaps = [
+            Swap(
+                path.removeprefix(self._prefix),
+                manifest_stamp(f"{path}.json"),
+                manifest_stamp(self.journal.stage(number) / STAGED_MANIFEST),
+            )
+            for number, path in enumerate(self.paths)
+        ]
+        entry = Entry([], [], engine, state="staged", swaps=swaps)
+        self.journal.save(entry, [])
+        self._swap(entry)
+
+    def _swap(self, entry: Entry) -> bool:
+        whole = True
+        for number, swap in enumerate(entry.swaps):
+            path = self._prefix + swap.name
+            if manifest_stamp(f"{path}.json") in (None, swap.old, swap.new):
+                publish(self.journal.stage(number), path)
+            else:
+                whole = False
+                _log.warning("%s was replaced after an interrupted build, which is dropped.", path)
+        self.journal.remove()
+        return whole
+
+
+def _up_to_date(path: str, call: Call) -> bool:
+    """False if the place is free. Raises if anything else than this call's corpus is in it."""
+    ends = (".idx", ".bin", ".json", ".tokenizer", "-00000.origins")
+    found = [path + end for end in ends if os.path.lexists(path + end)]
+    if not found or (found == [path + ends[-1]] and foreign_shard_suffixes(path)):
+        return False
+    advice = "Pass --overwrite to replace it, or use another prefix."
+    try:
+        manifest = read_manifest(path)
+        if manifest is None:
+            raise ConfigError(f"{found[0]} exists, and tokenmill did not write it. {advice}")
+        if difference := call.difference(msgspec.convert(manifest.build, Call)):
+            raise ConfigError(f"The corpus {path} exists, and {difference}. {advice}")
+        Corpus(path)
+    except ConfigError:
+        raise
+    except (TokenmillError, msgspec.ValidationError) as error:
+        raise DataError(f"{error} To rebuild it, pass --overwrite.") from None
+    if manifest.appends:
+        _log.info("%s also holds the documents that were appended to it since.", path)
+    return True
