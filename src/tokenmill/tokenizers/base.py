@@ -152,7 +152,7 @@ class Tokenizer(ABC):
         """The ids that the tokenizer's makers put before and after a sequence."""
         return [], []
 
-    def _configured_template(self) -> tuple[list[int], list[int]]:
+    def configured_template(self) -> tuple[list[int], list[int]]:
         """What the config's `add_bos_token` and `add_eos_token` ask for."""
         ids = self.special_ids
         before, after = (

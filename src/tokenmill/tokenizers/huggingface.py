@@ -127,9 +127,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._added_ids.get(token, self._vocab.get(token))
 
     def template(self) -> tuple[list[int], list[int]]:
-        if not self.spec.get("post_processor"):
-            return self._configured_template()
-        if self.spec["post_processor"].get("type") == "ByteLevel":
+        if (self.spec.get("post_processor") or {}).get("type") in (None, "ByteLevel"):
             return [], []
         from tokenizers import Encoding
 

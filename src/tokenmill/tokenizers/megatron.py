@@ -128,7 +128,7 @@ def _tiktoken(flags: MegatronFlags) -> Tokenizer:
     ):
         raise ConfigError(
             f"--tokenizer-special-tokens must name at most {reserved} tokens, each once, among "
-            f"them {' '.join(_TIKTOKEN_ROLES.values())}. Change it or --tiktoken-num-special-tokens."
+            f"them {' '.join(_TIKTOKEN_ROLES.values())}. Change the list."
         )
     config = {f"{role}_token": token for role, token in _TIKTOKEN_ROLES.items()}
     return from_ranks(kept, flags.tiktoken_pattern, specials, config, path)

@@ -21,7 +21,7 @@ class LegacySpecials(Extended):
 
 
 class KeptSpaces(Extended):
-    """Keeps the spaces that a model would collapse, by encoding each before a mark, then dropped."""
+    """Keeps the spaces that a model collapses: each is encoded before a mark, which is dropped."""
 
     kind = "sentencepiece-spaces"
 

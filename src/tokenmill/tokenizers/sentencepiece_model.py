@@ -68,7 +68,7 @@ class SentencePieceTokenizer(Tokenizer):
         return number if self._processor.id_to_piece(number) == token else None
 
     def template(self) -> tuple[list[int], list[int]]:
-        return self._configured_template()
+        return self.configured_template()
 
     def files(self) -> dict[str, bytes]:
         config = json.dumps(self.config, indent=1).encode()

@@ -149,7 +149,15 @@ def configured(plain: HuggingFaceTokenizer, config: dict[str, Any]) -> HuggingFa
         }
     elif config.get("add_prefix_space"):
         spec["pre_tokenizer"] = spec["pre_tokenizer"] | {"add_prefix_space": True}
-    tokenizer = HuggingFaceTokenizer(msgspec.json.encode(spec), config | plain.config, plain.source)
+    if not spec.get("post_processor") and (
+        config.get("add_bos_token") or config.get("add_eos_token")
+    ):
+        spec["post_processor"] = _template(
+            HuggingFaceTokenizer(msgspec.json.encode(spec), config, plain.source)
+        )
+    tokenizer = HuggingFaceTokenizer(
+        msgspec.json.encode(spec), {**config, **plain.config}, plain.source
+    )
     for token in added:
         if tokenizer.token_to_id(token["content"]) != token["id"]:
             raise DataError(
@@ -157,6 +165,29 @@ def configured(plain: HuggingFaceTokenizer, config: dict[str, Any]) -> HuggingFa
                 f"{token['id']}, which does not continue that vocabulary. Name a `tokenizer.json`."
             )
     return tokenizer
+
+
+def _template(tokenizer: HuggingFaceTokenizer) -> dict[str, Any] | None:
+    """As in Transformers, the config's template counts only where no `tokenizer.json` has a say."""
+    before, after = tokenizer.configured_template()
+    if not (before or after):
+        return None
+    spellings = {token["id"]: token["content"] for token in tokenizer.added}
+    tokens = {
+        spellings[n]: {"id": spellings[n], "ids": [n], "tokens": [spellings[n]]}
+        for n in before + after
+    }
+    head, tail = (
+        [{"SpecialToken": {"id": spellings[n], "type_id": 0}} for n in ids]
+        for ids in (before, after)
+    )
+    first, second = ([*head, {"Sequence": {"id": name, "type_id": 0}}, *tail] for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": first,
+        "pair": first + second,
+        "special_tokens": tokens,
+    }
 
 
 def _added_tokens(plain: HuggingFaceTokenizer, config: dict[str, Any]) -> list[dict[str, Any]]:
