@@ -46,7 +46,7 @@ def read_parquet(stream: Stream, wanted: Wanted, start: Position) -> Iterator[De
         )
         names = list(columns_of(stream.name, wanted, table.schema_arrow.names).values())
         size, total, before = file.seek(0, io.SEEK_END), table.metadata.num_rows, 0
-        groups = []
+        groups: list[int] = []
         for number in range(table.num_row_groups):
             count = table.metadata.row_group(number).num_rows
             if groups or before + count > start.lines:
@@ -75,6 +75,9 @@ def read_parquet(stream: Stream, wanted: Wanted, start: Position) -> Iterator[De
 class _Reader(io.RawIOBase):
     def __init__(self, stream: Stream) -> None:
         self._stream, self.ran_out = stream, False
+
+    def readable(self) -> bool:
+        return True
 
     def read(self, size: int = -1) -> bytes:
         parts = []  # In parts, so that a corrupt size allocates nothing.

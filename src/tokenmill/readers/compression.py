@@ -26,7 +26,7 @@ def compression_of(head: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
-def _library(kind: str) -> tuple[Callable[[], Any], type[Exception]]:
+def _library(kind: str) -> tuple[Callable[[], Any], Any]:
     """What makes a decompressor for one member, and what that raises."""
     if kind == "gzip":
         from isal import igzip_lib

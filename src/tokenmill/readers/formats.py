@@ -32,6 +32,7 @@ _FOREIGN = re.compile(
     rb"(?P<zip>PK\x03\x04)|(?P<PDF>%PDF-\d)|(?P<lz4>\x04\x22\x4d\x18)|(?P<tar>.{257}ustar[\0 ])",
     re.DOTALL,
 )
+_CONTROLS = bytes([*range(8), *range(14, 27)])  # 8% of random bytes, and next to none of text.
 _JSON_START = re.compile(rb'\s*(\{\s*["}]|\[\s*(\{\s*["}]|\]\s*$))')
 _JSON_TEXTS = re.compile(rb'\s*\[\s*"')
 _JSON_LINE = re.compile(rb'[\r\n]\{"[^\r\n]*\}[ \t]*(?![^\r\n])')
@@ -40,6 +41,7 @@ _JSON_LINE = re.compile(rb'[\r\n]\{"[^\r\n]*\}[ \t]*(?![^\r\n])')
 def read_blocks(
     stream: Stream, wanted: Wanted, start: Position, options: ReadOptions
 ) -> Iterator[Deferred]:
+    stored = stream
     for _ in range(3):  # A download is often compressed once more on the way.
         head = stream.peek(16)
         if is_tfrecord(head) or not (compression := compression_of(head)):
@@ -48,11 +50,10 @@ def read_blocks(
     name = _COMPRESSED.sub("", stream.name.lower())
     suffix = _SUFFIXES.get(os.path.splitext(name)[1][1:])
     head = stream.peek(HEAD_BYTES)
-    if not head and not stream.damage:
-        if name != stream.name.lower() and not stream.bytes_read:
-            raise Damage("the file is empty, without even a compression header")
-        if suffix not in ("parquet", "arrow"):
-            return
+    if stream is stored and name != stream.name.lower() and len(head) < 10:
+        raise Damage("the file is shorter than a compression header")
+    if not head and not stream.damage and suffix not in ("parquet", "arrow"):
+        return
     kind = options.input_format or _binary_format(head, suffix)
     if kind not in _BINARY:
         stream = as_utf8(stream, options.encoding)
@@ -109,7 +110,7 @@ def _text_format(stream: Stream, wanted: Wanted, suffix: str | None, options: Re
         if suffix != "text" or not (whole_files or _prose_after_json(head)):
             return "json"
     foreign = _FOREIGN.match(head)
-    if foreign or head.count(0) > len(head) // 100:
+    if foreign or len(head.translate(None, _CONTROLS)) < 0.97 * len(head) - 1:
         what = (
             f"a {foreign.lastgroup} file" if foreign else "binary, or text in an unknown encoding"
         )

@@ -70,13 +70,20 @@ def _layout(stream: Stream, wanted: Wanted, key: str | None, named_lines: bool) 
         if head[end:].strip():
             return plain if spread or re.match(rb"[ \t]*[\r\n]", head[end:]) else _Layout("objects")
         names = [each.key for each in first]
-        if key in names:
+        if key and key in names:
             return _Layout("array", key)
         if key is None and (set(names) & set(wanted.names) or (named_lines and not wanted.keys)):
-            return plain
+            if named_lines or not (inner := _repeating(head, first, wanted)):
+                return plain
+            if ended or size >= _LOOK_BYTES:
+                raise ConfigError(
+                    f"{stream.name}: both the outer object and those under {excerpt(inner)} have "
+                    f"the key {wanted.names[0]!r}. Name that array with --records-key, or give "
+                    "--records-key '' if the outer object is the record."
+                )
         arrays = [each.key for each in first if each.holds_objects]
         if ended or size > records.MAX_RECORD_BYTES or (arrays and size >= _LOOK_BYTES):
-            if key is not None and arrays and not set(names) & set(wanted.names):
+            if key and arrays and not set(names) & set(wanted.names):
                 return _Layout("array", key)
             if key is not None or not arrays or (named_lines and not ended and not spread):
                 return plain
@@ -87,6 +94,16 @@ def _layout(stream: Stream, wanted: Wanted, key: str | None, named_lines: bool) 
             return plain
         size = min(8 * size, records.MAX_RECORD_BYTES + 1)
         head = stream.peek(size)
+
+
+def _repeating(head: bytes, first: list[Member], wanted: Wanted) -> str | None:
+    """The key of an unwanted array whose first object has the wanted keys as well."""
+    for key, at, holds_objects in first:
+        if holds_objects and key not in wanted.names:
+            inner = head[at + 1 : at + HEAD_BYTES]
+            if set(wanted.keys or ()) <= {each.key for each in members(inner, outline(inner))}:
+                return key
+    return None
 
 
 def _which_array(name: str, keys: list[str]) -> ConfigError:

@@ -34,7 +34,7 @@ def files_named(name: str) -> list[tuple[str, str | None]]:
 
 def _expanded(name: str) -> list[str]:
     left_out: list[str] = []
-    paths = []
+    paths: list[str] = []
     for match in _matches(name):
         paths += _walk(match, left_out, set()) if os.path.isdir(match) else [match]
     if left_out:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import os
-import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -149,7 +148,8 @@ class Stream:
             yield self._file
             return
         with tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(self, copy)  # type: ignore[misc]
+            while chunk := self.read(1 << 20):
+                copy.write(chunk)
             copy.seek(0)
             yield copy
 
