@@ -27,7 +27,11 @@ def loader() -> None:
         python(Path(__file__).with_name("loader.py"), Path(folder, "prose_text_document"))
 
 
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (preprocess, loader)}
+def resume() -> None:
+    python(Path(__file__).with_name("resume.py"))
+
+
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (preprocess, resume, loader)}
 
 
 def main() -> None:

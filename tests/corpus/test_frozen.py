@@ -16,3 +16,10 @@ def test_version_1_opens_and_verifies():
     assert corpus.describe()["counts"] == {"empty_documents": 1, "skipped_records": 1}
     assert corpus.fingerprint == "685cce37437a1e97d43f785dbb20d4b7"
     assert corpus.tokenizer.fingerprint == "c3643077bcfe763a5992438076e1dbf5"
+
+
+def test_version_1_with_shards_and_an_append_opens_and_verifies():
+    corpus = tm.Corpus(FROZEN / "corpus-v1-shards" / "sample_text_document")
+    corpus.verify()
+    assert [ids.tolist() for ids in corpus] == [[1, 2, 9], [], [3, 9], [4, 5, 6, 9], [7, 9]]
+    assert (corpus.describe()["shards"], corpus.origin(4)) == (3, ("b.jsonl", 1))

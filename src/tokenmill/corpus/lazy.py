@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenmill.core.arrays import Bytes, Ints, Tokens, offsets_of
+from tokenmill.core.arrays import Bytes, Ints, offsets_of
 from tokenmill.core.errors import DataError
 from tokenmill.core.files import storage_errors
 from tokenmill.core.unpickling import unpickle
@@ -99,16 +99,17 @@ class LazyFolder:
         offsets = np.sum([field.offsets for field in self._fields], axis=0)
         for start, stop in run_edges(offsets + np.arange(len(offsets)), _RUN_ITEMS):
             text = self._text.read(start, stop, encode)
-            tokens: Tokens = text.ids
-            lengths, mask = text.lengths, np.ones(len(tokens), np.uint8)
+            tokens, lengths = text
+            mask: Bytes = np.ones(len(tokens), np.uint8)
             if self._prompt:
                 prompt = self._prompt.read(start, stop, encode)
-                spans = np.stack([prompt.lengths, lengths], axis=1).ravel()
+                spans: Ints = np.stack([prompt.lengths, lengths], axis=1).ravel()
                 mask = _expanded(spans, np.full(stop - start, 2))
                 tokens, lengths = np.empty(len(mask), np.int64), prompt.lengths + lengths
                 tokens[mask == 0], tokens[mask == 1] = prompt.ids, text.ids
             elif self._mask:
-                spans, counts = self._mask.read(start, stop, None)
+                stored, counts = self._mask.read(start, stop, None)
+                spans = stored.astype(np.int64)
                 wrong = np.diff(offsets_of(spans)[offsets_of(counts)]) != lengths
                 wrong[np.repeat(np.arange(len(counts)), counts)[spans < 0]] = True
                 if wrong.any():

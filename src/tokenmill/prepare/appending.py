@@ -83,7 +83,8 @@ def _new_inputs(call: Call, corpus: Corpus) -> list[int]:
     except msgspec.ValidationError as error:
         raise damaged(f"{corpus.path}.json", str(error)) from None
     held = {each for earlier in calls for each in earlier.inputs}
-    paths = {entry.path for entry in manifest.inputs}
+    # Data in memory has a label such as <dataset> for its path, which says nothing of content.
+    paths = {entry.path for entry in manifest.inputs if not str(entry.path).startswith("<")}
     new = [n for n, each in enumerate(call.inputs) if each.stamp is None or each not in held]
     for each in (call.inputs[number] for number in new):
         if each.stamp is not None and each.path in paths:

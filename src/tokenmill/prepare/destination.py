@@ -76,7 +76,9 @@ class Destination:
             if not overwrite:
                 raise
             self._earlier = None
-        if self._earlier and self._earlier[1].state == "staged":
+        if self._earlier is None:
+            journal.remove()  # A kill may have left files that no entry describes.
+        elif self._earlier[1].state == "staged":
             if self._swap(self._earlier[1]):
                 self.completed = self._earlier
             self._earlier = None

@@ -101,7 +101,7 @@ def find_sources(named: Sequence[StrPath | Corpus], output: str) -> list[Source]
 
 
 def _folder(folder: str, output: str) -> list[str]:
-    """Its corpora, but not an earlier result. Half a pair is listed too, so that opening it fails."""
+    """Its corpora, but no earlier result. Half a pair is listed too, so that opening it fails."""
     names = sorted({*corpora_in(folder), *corpora_in(folder, ".bin")})
     paths = [os.path.join(folder, name) for name in names]
     if _merged_from(output, folder):
