@@ -115,7 +115,9 @@ def test_a_published_rank_file_is_known_and_equals_gpt2(tmp_path):
 
 
 @pytest.mark.parametrize("pattern", ["r50k_base", "cl100k_base", "o200k_base"])
-def test_a_rank_file_gives_tiktokens_ids(pattern, tokens, tmp_path, monkeypatch):
+@pytest.mark.parametrize("left_out", [None, b"\n "])
+def test_a_rank_file_gives_tiktokens_ids(pattern, left_out, tokens, tmp_path, monkeypatch):
+    tokens = [token for token in tokens if token != left_out]
     ranks = {token: rank for rank, token in enumerate(tokens)}
     monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *_, **__: ranks)
     regex = getattr(openai_public, pattern)()["pat_str"]
@@ -126,7 +128,7 @@ def test_a_rank_file_gives_tiktokens_ids(pattern, tokens, tmp_path, monkeypatch)
     with pytest.raises(ConfigError, match="does not say how text is split"):
         tm.load_tokenizer(file)
     tokenizer = tm.load_tokenizer(f"tiktoken:{file},pattern={pattern},special_tokens=</s>")
-    texts = [*TEXTS, "eEaAb"]
+    texts = [*TEXTS, "eEaAb", "a\n ", "a \n\xa0 </s>"]
     assert tokenizer.encode_batch(texts) == [peer.encode(t, allowed_special="all") for t in texts]
     assert_survives(tokenizer, tmp_path / "saved")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,28 +12,21 @@ from typing import Any
 from tokenmill.core.errors import ConfigError, DataError, did_you_mean
 from tokenmill.core.files import StrPath, read_json, storage_errors
 from tokenmill.core.text import excerpt
+from tokenmill.tokenizers.byte_level import CL100K, GPT2, O200K, QWEN2, TEKKEN, split_step
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.vocab_files import BYTE_LEVEL, assembled, read_lines
 
-_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
-_WORD, _MARKS = _LEAD + r"\p{L}+", r" ?[^\s\p{L}\p{N}]+"
-_CLITIC = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-# Alternatives, in Oniguruma's dialect: there `$` ends a line, and `{1,3}+` is not possessive.
-_PATTERNS: dict[str, tuple[str, ...]] = {
-    "r50k_base": (),  # GPT-2's, which ByteLevel has built in.
-    "p50k_base": (),
-    "cl100k_base": (_CLITIC, _WORD, r"\p{N}{1,3}", _MARKS + r"[\r\n]*", r"\s++\z", _SPACES),
-    "o200k_base": (
-        *(f"{word}{_CLITIC}?" for word in _CASED),
-        *(r"\p{N}{1,3}", _MARKS + r"[\r\n/]*", _SPACES),
-    ),
-    "llama3": (_CLITIC, _WORD, r"\p{N}{1,3}", _MARKS + r"[\r\n]*", _SPACES),
-    "qwen": (_CLITIC, _WORD, r"\p{N}", _MARKS + r"[\r\n]*", _SPACES),
-    "v1": (_WORD, r"\p{N}", _MARKS + r"[\r\n]*", _SPACES),
-    "v2": (*_CASED, r"\p{N}", _MARKS + r"[\r\n/]*", _SPACES),
+_PATTERNS = {
+    "r50k_base": GPT2,
+    "p50k_base": GPT2,
+    "cl100k_base": CL100K,
+    "o200k_base": O200K,
+    "llama3": CL100K,
+    "qwen": QWEN2,
+    "v1": QWEN2.partition(")|")[2],  # Less the endings such as 'll.
+    "v2": TEKKEN,
 }
+_SPACE_AFTER_LAST_NEWLINE = re.compile(rb"[\r\n][ \t\v\f\xc2\xe1-\xe3][^\r\n]*\Z")
 _END, _PROMPT_END = "<|endoftext|>", "<|endofprompt|>"
 _FIM = {f"<|fim_{part}|>": n for n, part in enumerate(("prefix", "middle", "suffix"), 100258)}
 _PUBLISHED = {  # By the start of the file's SHA-256.
@@ -122,11 +116,13 @@ def from_ranks(
         "merges": [" ".join(map(spelled, pair)) for pair in pairs if pair],
         "ignore_merges": not all(pairs),  # tiktoken finds a whole word that no merges lead to.
     }
-    splitter: dict[str, Any] = BYTE_LEVEL
-    if regex := "|".join(_PATTERNS[pattern]):
-        split = {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated"}
-        steps = [split | {"invert": False}, BYTE_LEVEL | {"use_regex": False}]
-        splitter = {"type": "Sequence", "pretokenizers": steps}
+    regex = _PATTERNS[pattern]
+    # tiktoken keeps a text's last white space whole here. That matters only if a token can span
+    # the cut that the usual pattern makes, and the usual one has a fast engine.
+    if pattern == "cl100k_base" and any(map(_SPACE_AFTER_LAST_NEWLINE.search, ranks)):
+        regex = regex.replace(r"|\s*[\r\n]+", r"|\s++\z|\s*[\r\n]+")
+    steps = [split_step(regex), BYTE_LEVEL | {"use_regex": False}]
+    splitter = BYTE_LEVEL if regex == GPT2 else {"type": "Sequence", "pretokenizers": steps}
     parts = {"pre_tokenizer": splitter, "decoder": BYTE_LEVEL, "model": model}
     return assembled(source, list(specials), config, **parts)
 
