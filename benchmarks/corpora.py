@@ -6,6 +6,7 @@ Usage: python benchmarks/corpora.py NAME...
   zh       17 MB of Chinese: manual pages, translated manuals, poems and sayings
   code     1.2 GB: the kernel's C source
   code500  the whole lines in the first 500 MB of code
+  prose-gzip, prose-parquet  copies of prose in those formats
 
 They go to $BENCH_CORPORA, or else to bench-corpora/ in the clone, and a file that is there is kept.
 Building needs apt-get, with current package lists, and dpkg-deb. Nothing is installed.
@@ -34,9 +35,14 @@ HANDBOOK = "share/doc/debian-handbook/html"
 PARAGRAPHS_PER_DOCUMENT = 12  # Of the dictionary, which is one file.
 
 
+def path_of(name: str) -> Path:
+    copies = {"prose-gzip": "prose.jsonl.gz", "prose-parquet": "prose.parquet"}
+    return FOLDER / copies.get(name, f"{name}.jsonl")
+
+
 def corpus_file(name: str) -> Path:
     """The file of a corpus, built first if need be."""
-    path = FOLDER / f"{name}.jsonl"
+    path = path_of(name)
     # In a process of its own, since a child's peak memory starts from its parent's.
     if not path.exists() and subprocess.run([sys.executable, __file__, name]).returncode:
         sys.exit(1)
@@ -126,13 +132,28 @@ def code500(scratch: Path) -> Iterator[bytes]:
             yield line
 
 
+def prose_gzip(scratch: Path) -> Iterator[bytes]:
+    yield gzip.compress(corpus_file("prose").read_bytes(), compresslevel=6, mtime=0)
+
+
+def prose_parquet(scratch: Path) -> Iterator[bytes]:
+    import pyarrow
+    import pyarrow.parquet
+
+    with corpus_file("prose").open("rb") as file:
+        table = pyarrow.Table.from_pylist(list(map(json.loads, file)))
+    pyarrow.parquet.write_table(table, scratch / "table", row_group_size=1000)
+    yield (scratch / "table").read_bytes()
+
+
 CORPORA: dict[str, Callable[[Path], Iterator[bytes]]] = {
-    builder.__name__: builder for builder in (prose, zh, code, code500)
+    builder.__name__.replace("_", "-"): builder
+    for builder in (prose, zh, code, code500, prose_gzip, prose_parquet)
 }
 
 
 def build(name: str) -> None:
-    path = FOLDER / f"{name}.jsonl"
+    path = path_of(name)
     if not path.exists():
         print(f"Building {path}", file=sys.stderr)
         FOLDER.mkdir(parents=True, exist_ok=True)

@@ -1,10 +1,11 @@
 """What `tokenmill preprocess` is timed against.
 
-Usage: python benchmarks/peers.py PEER INPUT.jsonl TOKENIZER.json OUTPUT.bin DTYPE
+Usage: python benchmarks/peers.py PEER INPUT TOKENIZER.json OUTPUT.bin DTYPE
 
   gigatoken  one call for the whole file, as in Megatron's fast script, less that script's imports
   reference  the `tokenizers` library in batches on all cores, as in datatrove
 
+INPUT is JSON Lines; gigatoken also reads .jsonl.gz and .parquet.
 Each writes the ids of every "text", end to end. Neither adds a token, an index or a checksum.
 """
 
@@ -16,12 +17,13 @@ import numpy as np
 BATCH_DOCUMENTS = 1024
 
 
-def gigatoken(jsonl: str, tokenizer_json: str, output: str, dtype: str) -> None:
+def gigatoken(path: str, tokenizer_json: str, output: str, dtype: str) -> None:
     import awkward
-    from gigatoken import JsonlFileSource, Tokenizer
+    from gigatoken import JsonlFileSource, ParquetFileSource, Tokenizer
 
     engine = Tokenizer(tokenizer_json)
-    rows = engine.encode_files(JsonlFileSource([jsonl], field="text"))
+    source = ParquetFileSource if path.endswith(".parquet") else JsonlFileSource
+    rows = engine.encode_files(source([path], "text"))
     ids = awkward.flatten(rows).to_numpy()
     ids.astype(dtype).tofile(output)
 

@@ -24,6 +24,8 @@ import tokenmill as tm
 from tokenmill.corpus.index import dtype_for
 
 GPT2 = "openai-community/gpt2"
+BERT, T5 = "google-bert/bert-base-uncased", "google-t5/t5-small"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IDS_FILE = "out_text_document.bin"
 
 
@@ -38,6 +40,10 @@ ROWS = [
     Row("code500", GPT2, "gigatoken"),
     Row("prose", GPT2, "gigatoken"),
     Row("code", GPT2, "none"),  # Shows that memory is level. The peer's grows with the file.
+    *(Row(text, name, "reference") for text in ("prose", "zh") for name in (BERT, SMOLLM2, T5)),
+    Row("zh", GPT2, "gigatoken"),
+    Row("prose-gzip", GPT2, "gigatoken"),
+    Row("prose-parquet", GPT2, "gigatoken"),
 ]
 
 

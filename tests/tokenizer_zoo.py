@@ -1,5 +1,7 @@
 """Small tokenizers with every part that an engine accepts, and a comparison with the reference."""
 
+# ruff: noqa: SIM905
+
 import functools
 import json
 import random
@@ -16,7 +18,8 @@ from tokenmill.tokenizers.engines import fastest_engine
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 
 FRAGMENTS = [
-    *"the a The ing tion of I x e mill thethe 7 12 2024 ² ٣ ½ 'll 'S 'ſ ' `` '' . , - == ## / _ (".split(),
+    *"the a The ing tion of I x e mill thethe 7 12 2024 ² ٣ ½ 'll 'S 'ſ ' `` ''".split(),
+    *". , - == ## / _ (".split(),
     *[" "] * 12,
     *["  ", "\n", "\n\n", "\r\n", "\r", "\t", "\v", "\0", "\x04", "\x1c", "\x85", "\xa0", "\u3000"],
     *"é É ß İ Σ ς ﬁ ™ ´ ｱ ﾞ 中 文 。 ， 한 ᄒ ᅡ ᆫ я क ि ् ำ 😀 🏽 🇩 ▁ \ua7ce \u0295 \ufffd".split(),

@@ -88,9 +88,12 @@ class GigatokenEngine:
             return Encoded.from_lists([]), []
         if self._parts.adds_space:
             texts = [text if text[:1] in " " else f" {text}" for text in texts]
-        data = [text.encode() for text in texts]
         wide = [number for number, text in enumerate(texts) if not text.isascii()]
-        doubtful = {wide[number] for number in self._rare.holders([data[n] for n in wide])}
+        data: list[Any] = texts  # gigatoken reads ASCII where it lies, and converts the rest.
+        if 4 * sum(len(texts[number]) for number in wide) > sum(map(len, texts)):
+            data = [text.encode() for text in texts]  # So that it is not converted twice.
+        utf8 = [texts[number].encode() if data is texts else data[number] for number in wide]
+        doubtful = {wide[number] for number in self._rare.holders(utf8)}
         if self._parts.composes:
             doubtful.update(number for number in wide if not _composed(texts[number]))
         encoded = self._encode(data)
@@ -101,7 +104,7 @@ class GigatokenEngine:
             doubtful.update(owners.tolist())
         return encoded, sorted(doubtful)
 
-    def _encode(self, texts: list[bytes]) -> Encoded:
+    def _encode(self, texts: list[str] | list[bytes]) -> Encoded:
         if self._growth.too_large(sum(map(len, texts))):
             self._core = self._load()
         # Its pool of threads does not survive a fork.

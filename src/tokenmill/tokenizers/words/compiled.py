@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import warnings
 from collections.abc import Callable
+from queue import LifoQueue
 from typing import Any
 
 import numpy as np
@@ -25,8 +28,13 @@ class Compiled:
         reference: Callable[[list[str]], Encoded],
     ) -> None:
         self._rules, self._reference = rules, reference
-        self._model, self._options = tables_of(tokenizer.reference(), rules)
-        self._idle_caches: list[Any] = []  # A call has one to itself, so that nothing is locked.
+        with warnings.catch_warnings():  # The command hides `awkward`, which extends numba.
+            warnings.filterwarnings("ignore", "Numba extension module 'awkward")
+            self._model, self._options = tables_of(tokenizer.reference(), rules)
+        # A call has one to itself, so that nothing is locked. Until used, they take no memory.
+        self._idle_caches: LifoQueue[Any] = LifoQueue()
+        for _ in range(os.cpu_count() or 1):
+            self._idle_caches.put(_empty_cache())
 
     def encode(self, texts: list[str]) -> Encoded:
         parts = [text.encode() for text in texts]
@@ -39,12 +47,11 @@ class Compiled:
             seen, new = np.zeros(0x110000, np.uint8), np.empty(0x110000, np.int32)
             count = kernels.mark_new(data, loads, self._rules.characters, seen, new)
             self._rules.learn(new[:count].tolist())
+        cache = self._idle_caches.get()
         try:
-            cache = self._idle_caches.pop()
-        except IndexError:
-            cache = _empty_cache()
-        encoded, deferred = self._run(cache, data, loads, offsets)
-        self._idle_caches.append(cache)
+            encoded, deferred = self._run(cache, data, loads, offsets)
+        finally:
+            self._idle_caches.put(cache)
         return self._completed(encoded, deferred, joined) if len(deferred) else encoded
 
     def _run(self, cache: Any, data: Bytes, loads: Any, offsets: Ints) -> tuple[Encoded, Ints]:
@@ -73,6 +80,7 @@ class Compiled:
             np.empty(symbols, np.int32),
             np.empty(symbols, np.int32),
             np.empty(3 * symbols if self._options.kind == kernels.BPE else 0, np.int64),
+            np.empty((kernels.QUEUE_ROWS, 6), np.uint64),
         )
 
     def _completed(self, encoded: Encoded, deferred: Ints, joined: bytes) -> Encoded:

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
 
 from tokenmill.tokenizers.words import rules
 
@@ -21,7 +23,8 @@ VOCABULARY, SPELLINGS = 0, 1  # The roots of the trie.
 LIMIT = 1 << 21  # An entry of a hash table packs two keys and a value, each below this.
 DONE, NEEDS_WORK, NEEDS_IDS, NEEDS_DEFERRED = range(4)
 PADDING = 32  # Bytes after the text, for loads that reach beyond it.
-CACHE_ROWS = 1 << 17  # Each has 64 bytes: a piece and its length, its count of ids, and the ids.
+QUEUE_ROWS = 32  # Pieces whose rows of the cache are fetched from memory together.
+CACHE_ROWS = 1 << 19  # Each has 64 bytes: a piece and its length, its count of ids, and the ids.
 _KEY_BYTES, _ROW_IDS = 23, 9
 _LOW, _POINT, _MARKER = LIMIT - 1, (1 << 24) - 1, ord(rules.MARKER)
 _U = np.uint64
@@ -31,9 +34,10 @@ class Model(NamedTuple):
     characters: Array
     forms: Array
     starts_spelling: Array  # By code point.
-    edges: Array  # (node, code point) to node.
+    codes: Array  # By code point: from 1 for those in the trie, the commonest first.
+    cells: Array  # A double-array trie. By node: its parent, and the base of its children's codes.
+    scores: Array  # By node, in the last column; minus infinity where no token ends.
     node_ids: Array
-    scores: Array
     pairs: Array  # (id, id) to the merge's rank.
     merged: Array  # By rank.
     byte_ids: Array
@@ -66,6 +70,7 @@ class Work(NamedTuple):
     links: Array
     tokens: Array
     heap: Array
+    queue: Array
 
 
 def _kernel(function: Any) -> Any:
@@ -93,6 +98,56 @@ def _slot(table: Array, key: int) -> int:
 def _find(table: Array, first: Any, second: Any) -> int:
     entry = table[_U(_slot(table, first << 21 | second))]
     return entry & _LOW if entry >= 0 else -1
+
+
+@_step
+def _child(model: Model, node: Any, point: Any) -> int:
+    child = np.int64(model.cells[_U(node), 1]) + model.codes[_U(point)]
+    return child if model.cells[_U(child), 0] == node else -1
+
+
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        to_read_data = [number(0), number(3), number(1)]
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), *to_read_data])
+
+    return numba.void(address), generate
+
+
+@_kernel
+def place_nodes(
+    cells: Array, places: Array, parents: Array, codes: Array, nodes: Array, spare: int
+) -> int:
+    """Lays out edges that are sorted by parent and code. Gives the cells used, or -1 if too few.
+
+    `spare` is above every code, and so many cells follow each base.
+    """
+    first, free, roomy, used = 0, 2, 2, 2
+    while first < len(parents):
+        stop = first + 1
+        while stop < len(parents) and parents[stop] == parents[first]:
+            stop += 1
+        while cells[free, 0] >= 0:
+            free += 1
+        begin = max(free if stop == first + 1 else roomy, codes[first])
+        base, edge = begin - codes[first], first
+        while edge < stop:
+            if base + 2 * spare >= len(cells):
+                return -1
+            taken = cells[base + codes[edge], 0] >= 0 or base + codes[edge] < 2
+            base, edge = (base + 1, first) if taken else (base, edge + 1)
+        if base + codes[first] - begin > 64:  # Too crowded there to be worth searching again.
+            roomy = max(roomy, (begin + base + codes[first]) // 2)
+        cells[places[parents[first]], 1] = base
+        for edge in range(first, stop):
+            places[nodes[edge]] = base + codes[edge]
+            cells[base + codes[edge], 0] = places[parents[first]]
+        first, used = stop, max(used, base + spare)
+    return used
 
 
 @_kernel
@@ -152,7 +207,7 @@ def mark_new(data: Array, loads: Array, characters: Array, seen: Array, new: Arr
 def _token(model: Model, chars: Array, start: int, stop: int) -> int:
     node = np.int64(VOCABULARY)
     for at in range(start, stop):
-        node = _find(model.edges, node, chars[at])
+        node = _child(model, node, chars[at])
         if node < 0:
             return -1
     return model.node_ids[node]
@@ -178,15 +233,16 @@ def _wordpiece(
     first, root = count, np.int64(VOCABULARY)
     if stop - start <= options.longest_word:
         while start < stop:
-            node, end = root, start
+            node, longest, end = root, root, start
             for at in range(start, stop):
-                node = _find(model.edges, node, chars[_U(at)])
+                node = _child(model, node, chars[_U(at)])
                 if node < 0:
                     break
-                if model.node_ids[_U(node)] >= 0:
-                    ids[count], end = model.node_ids[_U(node)], at + 1
+                if model.scores[_U(node), 1] > -np.inf:
+                    longest, end = node, at + 1
             if end == start:
                 break
+            ids[count] = model.node_ids[longest]
             start, count, root = end, count + 1, options.continuation
     if start == stop:
         return count
@@ -199,31 +255,32 @@ def _unigram(
     model: Model, options: Options, work: Work, start: int, stop: int, ids: Array, count: int
 ) -> int:
     """Viterbi, with the reference's order of additions and its choice among equal scores."""
-    chars, best, sizes, tokens, _ = work
+    chars, best, sizes, tokens = work.chars, work.best, work.links, work.tokens
     for at in range(start, stop + 1):
-        sizes[_U(at)] = 0
+        best[_U(at)] = -np.inf
     best[start] = 0.0
     for begin in range(start, stop):
-        node, known, so_far = np.int64(VOCABULARY), False, best[_U(begin)]
-        for at in range(begin, stop):
-            node = _find(model.edges, node, chars[_U(at)])
-            if node < 0:
+        node, so_far = _child(model, VOCABULARY, chars[_U(begin)]), best[_U(begin)]
+        known, at = node >= 0 and model.scores[_U(node), 1] > -np.inf, begin + 1
+        while node >= 0:  # Choices, not branches: the CPU cannot guess them.
+            score, end = model.scores[_U(node), 1] + so_far, _U(at)
+            keep = np.int64(score > best[end]) - 1
+            best[end] = max(best[end], score)
+            sizes[end] = sizes[end] & keep | (at - begin) & ~keep
+            tokens[end] = tokens[end] & keep | node & ~keep
+            if at == stop:
                 break
-            token, end = model.node_ids[_U(node)], _U(at + 1)
-            if token >= 0:
-                known |= at == begin
-                score = model.scores[_U(token)] + so_far
-                if sizes[end] == 0 or score > best[end]:
-                    best[end], sizes[end], tokens[end] = score, at + 1 - begin, token
+            node, at = _child(model, node, chars[end]), at + 1
         if not known:
             if options.unknown < 0:
                 return -1
             score, end = options.unknown_score + so_far, _U(begin + 1)
-            if sizes[end] == 0 or score > best[end]:
-                best[end], sizes[end], tokens[end] = score, 1, options.unknown
+            if score > best[end]:
+                best[end], sizes[end], tokens[end] = score, 1, -1
     at, size, token = stop, sizes[stop], tokens[stop]
     while at > start:  # Turns the path around: each token is noted where it begins.
         at -= size
+        token = model.node_ids[token] if token >= 0 else options.unknown
         size, sizes[at] = sizes[at], size
         token, tokens[at] = tokens[at], token
     while at < stop:
@@ -261,7 +318,7 @@ def _offer(model: Model, heap: Array, size: int, left: int, right: int, place: i
 @_step
 def _merge(model: Model, work: Work, ids: Array, first: int, count: int) -> int:
     """Merges `ids[first:count]` in place: the lowest rank first, and of those the leftmost."""
-    _, _, after, before, heap = work
+    after, before, heap = work.links, work.tokens, work.heap
     length, size, gone = count - first, np.int64(0), LIMIT
     for at in range(length):
         before[at], after[at] = at - 1, at + 1
@@ -304,9 +361,9 @@ def _bpe(
 ) -> int:
     first, after_unknown = count, False
     for at in range(start, stop):
-        node = _find(model.edges, options.continuation if at > start else 0, work.chars[at])
+        node = _child(model, options.continuation if at > start else 0, work.chars[at])
         for number in range(len(model.suffix) if at == stop - 1 else 0):
-            node = _find(model.edges, node, model.suffix[number]) if node >= 0 else -1
+            node = _child(model, node, model.suffix[number]) if node >= 0 else -1
         token = model.node_ids[node] if node >= 0 else -1
         if token >= 0:
             ids[count] = token
@@ -350,10 +407,10 @@ def _normalize(model: Model, data: Array, at: int, stop: int, chars: Array) -> i
         if entry & rules.DOUBTFUL:
             return -1
         if model.starts_spelling[_U(point)]:
-            node, ahead = _find(model.edges, np.int64(SPELLINGS), point), at
+            node, ahead = _child(model, np.int64(SPELLINGS), point), at
             while node >= 0 and model.node_ids[node] < 0 and ahead < stop:
                 point, ahead = _decode(data, ahead)
-                node = _find(model.edges, node, point)
+                node = _child(model, node, point)
             if node >= 0 and model.node_ids[node] >= 0:
                 return -1
         for place in range(entry >> 16, (entry >> 16) + (entry >> 8 & 255)):
@@ -364,7 +421,7 @@ def _normalize(model: Model, data: Array, at: int, stop: int, chars: Array) -> i
     for begin in range(1, end if spelled and end <= len(chars) else 0):
         node = np.int64(SPELLINGS)
         for ahead in range(begin, end):
-            node = _find(model.edges, node, chars[ahead] & _POINT)
+            node = _child(model, node, chars[ahead] & _POINT)
             if node < 0:
                 break
             if model.node_ids[node] >= 0:
@@ -408,6 +465,10 @@ def _piece(model: Model, options: Options, work: Work, end: int, ids: Array, cou
 
 @_step
 def _is_cut(characters: Array, data: Array, at: int) -> bool:
+    left, right = data[_U(at - 1)], data[_U(at + 1)]
+    if (left | right) < 0x80:
+        flanks = characters[left] & characters[right] & rules.FLANK
+        return flanks | characters[data[_U(at)]] & rules.SEPARATOR == rules.FLANK | rules.SEPARATOR
     before = at - 1
     while data[_U(before)] & 0xC0 == 0x80:
         before -= 1
@@ -438,6 +499,36 @@ def _leading(load: Any, size: Any) -> Any:
     return load & ((_U(1) << bits << bits) - _U(1))
 
 
+@_step
+def _enqueue(
+    model: Model,
+    options: Options,
+    cache: Array,
+    data: Array,
+    loads: Array,
+    at: int,
+    stop: int,
+    queue: Array,
+) -> int:
+    """Lists the next pieces of a text as (start, stop, row of the cache, three words of key)."""
+    for turn in range(QUEUE_ROWS):
+        while options.drops_spaces and at < stop - 1 and loads[_U(at)] & _U(0xFFFF) == 0x2020:
+            at += 1
+        end = _next_cut(model.characters, data, loads, at + 1, stop)
+        size = end - at
+        key0, key1 = _leading(loads[_U(at)], size), _leading(loads[_U(at + 8)], size - 8)
+        key2 = _leading(loads[_U(at + 16)], size - 16) | _U(size) << _U(56)
+        mixed = key0 * _U(0x9E3779B97F4A7C15) + key1 * _U(0xC2B2AE3D27D4EB4F) + key2
+        row = ((mixed ^ mixed >> _U(32)) * _U(0x165667B19E3779F9) >> _U(40)) & _U(CACHE_ROWS - 1)
+        _prefetch(cache.ctypes.data + row * _U(64))
+        queue[turn, 0], queue[turn, 1], queue[turn, 2] = at, end, row
+        queue[turn, 3], queue[turn, 4], queue[turn, 5] = key0, key1, key2
+        at = end + options.skip
+        if at >= stop:
+            return turn + 1
+    return QUEUE_ROWS
+
+
 @_kernel
 def encode(
     model: Model,
@@ -460,25 +551,21 @@ def encode(
     needed): a call that returns a need goes on from there.
     """
     text, at, count, rows = progress[0], progress[1], progress[2], progress[3]
-    need, room, characters = DONE, 0, model.characters
+    need, room, queue, turn, queued = DONE, 0, work.queue, 0, 0
     while text < len(ends):
         stop = offsets[text + 1]
         if at >= stop:
             ends[text] = count
             text += 1
             continue
-        if options.drops_spaces and data[_U(at)] == 32 and data[_U(at + 1)] == 32:
-            at += 1
-            continue
-        end = _next_cut(characters, data, loads, at + 1, stop)
-        size = end - at
+        if turn == queued:
+            turn, queued = 0, _enqueue(model, options, cache_keys, data, loads, at, stop, queue)
+        at, end, row = np.int64(queue[turn, 0]), np.int64(queue[turn, 1]), queue[turn, 2]
+        key0, key1, key2, size = queue[turn, 3], queue[turn, 4], queue[turn, 5], end - at
+        turn += 1
         if count + _ROW_IDS > len(ids):
             need, room = NEEDS_IDS, count + _ROW_IDS
             break
-        key0, key1 = _leading(loads[_U(at)], size), _leading(loads[_U(at + 8)], size - 8)
-        key2 = _leading(loads[_U(at + 16)], size - 16) | _U(size) << _U(56)
-        mixed = key0 * _U(0x9E3779B97F4A7C15) + key1 * _U(0xC2B2AE3D27D4EB4F) + key2
-        row = ((mixed ^ mixed >> _U(32)) * _U(0x165667B19E3779F9) >> _U(40)) & _U(CACHE_ROWS - 1)
         if (
             cache_keys[row, 0] == key0
             and cache_keys[row, 1] == key1

@@ -37,13 +37,17 @@ def tables_of(reference: Any, rules: Rules) -> tuple[Model, Options]:
     byte_ids = [vocab.get(f"<0x{byte:02X}>", -1) for byte in range(256)]
     falls_back = bool(model.get("byte_fallback"))
     require(not falls_back or not (prefix or suffix))
+    require(np.abs(scores).max(initial=0) < 1e200)  # No sum may reach infinity.
     require(vocab and max(vocab.values()) < kernels.LIMIT)
 
     spellings = sorted(rules.spellings)
     keys = [*vocab, prefix, *spellings]
     roots = np.repeat([kernels.VOCABULARY, kernels.SPELLINGS], [len(vocab) + 1, len(spellings)])
-    edges, nodes, count = _trie(keys, roots)
-    node_ids = np.full(count, -1, np.int32)
+    codes, cells, nodes = _trie(keys, roots)
+    node_scores = cells.view(np.float64)  # In the same line of the CPU's cache as the node.
+    node_scores[:, 1] = -np.inf
+    node_scores[nodes[: len(vocab)], 1] = scores.take(list(vocab.values()), mode="clip")
+    node_ids = np.full(len(cells), -1, np.int32)
     node_ids[nodes[: len(vocab)]] = list(vocab.values())
     node_ids[nodes[len(vocab) + 1 :]] = 0
     starts_spelling = np.zeros(0x110000, np.uint8)
@@ -59,9 +63,10 @@ def tables_of(reference: Any, rules: Rules) -> tuple[Model, Options]:
         rules.characters,
         rules.forms,
         starts_spelling,
-        edges,
+        codes,
+        cells,
+        node_scores,
         node_ids,
-        scores,
         pairs,
         merged,
         np.array(byte_ids, np.int32),
@@ -86,16 +91,27 @@ def tables_of(reference: Any, rules: Rules) -> tuple[Model, Options]:
     )
 
 
-def _trie(keys: list[str], roots: Ints) -> tuple[Ints, Ints, int]:
-    """Its edges, the node at which each key ends, and the number of nodes."""
+def _trie(keys: list[str], roots: Ints) -> tuple[Any, Any, Ints]:
+    """The model's `codes` and `cells`, and the node at which each key ends."""
     points = _code_points("".join(keys))
+    counts = np.bincount(points)
+    alphabet = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+    require(len(alphabet))
+    codes = np.zeros(0x110000, np.int32)
+    codes[alphabet] = np.arange(len(alphabet)) + 1
     offsets = offsets_of(np.fromiter(map(len, keys), np.int64, len(keys)))
-    nodes, count = np.empty(len(keys), np.int64), len(points)
-    for _ in range(2):  # Again at the size that it turned out to need, which the CPU caches better.
-        edges = _empty_table(count)
-        count = kernels.fill_trie(edges, points, offsets, roots, nodes)
-        require(count < kernels.LIMIT)
-    return edges, nodes, count
+    ends, edges = np.empty(len(keys), np.int64), _empty_table(len(points))
+    count = kernels.fill_trie(edges, codes[points], offsets, roots, ends)
+    require(count < kernels.LIMIT)
+    edges = np.sort(edges[edges >= 0])
+    fields = [edges >> shift & kernels.LIMIT - 1 for shift in (42, 21, 0)]
+    places, size, used = np.arange(count), count + len(alphabet), -1
+    while used < 0:
+        size *= 2
+        cells = np.zeros((size, 4), np.int32)
+        cells[:, 0] = -1
+        used = kernels.place_nodes(cells, places, *fields, len(alphabet) + 1)
+    return codes, cells[:used].copy(), places[ends]
 
 
 def _empty_table(entries: int) -> Ints:
