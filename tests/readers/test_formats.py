@@ -213,6 +213,7 @@ def test_csv_rows_keep_their_lines_and_bad_ones_are_named(saved):
     found = read(saved('id,text\n1,"a\nb"\n2,5" disk\n3,x,y\n4,"q"r\n5,\n6,"open\n7,z\n', "a.csv"))
     assert [row for row in found if type(row) is tuple] == [(2, "a\nb"), (4, '5" disk'), (7, "")]
     assert [row.line for row in found if type(row) is not tuple] == [5, 6, 8]
+    assert read(saved("text\na\ntext; b\n", "a.csv")) == [(2, "a"), (3, "text; b")]
     assert read(saved('id\ttext\n1\t"Hi," he said\n', "a.tsv")) == [(2, '"Hi," he said')]
 
 

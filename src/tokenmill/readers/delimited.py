@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -109,11 +109,14 @@ def headers(head: bytes, wanted: Wanted, delimiter: str | None) -> list[Header]:
     for mark in delimiter or _DELIMITERS:
         if delimiter or mark == "," or mark.encode() in head:
             rows = _first_rows(head, mark)
-            fitting = [row for row in rows if keys <= set(map(fold, row.names))]
-            # A title may be the key's own word, with the wider header below it.
-            wide = [row for row in fitting if sum(map(bool, row.names)) > 1]
-            found += (wide or fitting)[:1]
-    return sorted(found, key=lambda row: (len(row.names) == 1, row.stop, -len(row.names)))
+            # With all keys wanted, a row of one cell is more likely a title.
+            fitting = (row for row in rows if keys <= set(map(fold, row.names)))
+            if first := next(fitting, None):
+                wide = (row for row in chain([first], fitting) if sum(map(bool, row.names)) > 1)
+                found.append(first if keys else next(wide, first))
+    return sorted(
+        found, key=lambda row: (not keys and len(row.names) < 2, row.stop, -len(row.names))
+    )
 
 
 def _header(stream: Stream, wanted: Wanted, delimiter: str | None, usual: str) -> Header | None:

@@ -47,6 +47,7 @@ class Stream:
         self._ahead = memoryview(b"")
         self._seekable = name != STDIN and file.seekable()
         self._taken = 0  # From the file itself.
+        self._ended = False
         self._below: Stream | None = None
 
     def through(self, chunks: Iterator[bytes]) -> Stream:
@@ -62,7 +63,8 @@ class Stream:
 
     def _more(self, size: int) -> bytes:
         if self._chunks is None:
-            chunk = self._file.read(size)
+            chunk = b"" if self._ended else self._file.read(size)
+            self._ended = len(chunk) < size  # Asking again would allocate `size` bytes for nothing.
             self._taken += len(chunk)
             return chunk
         try:
@@ -72,13 +74,17 @@ class Stream:
             return b""
 
     def _fill(self, size: int) -> None:
-        parts: list[bytes | memoryview] = [self._ahead] if self._ahead else []
         held = len(self._ahead)
-        while held < size and (chunk := self._more(size - held)):
-            parts.append(chunk)
-            held += len(chunk)
-        if held > len(self._ahead):
-            self._ahead = memoryview(b"".join(parts))
+        if held >= size or not (chunk := self._more(size - held)):
+            return
+        if not held and len(chunk) >= size:
+            self._ahead = memoryview(chunk)
+            return
+        content = bytearray(self._ahead)
+        content += chunk
+        while len(content) < size and (chunk := self._more(size - len(content))):
+            content += chunk
+        self._ahead = memoryview(content)
 
     def peek(self, size: int) -> bytes:
         """The next `size` bytes; fewer only at the end or before damage."""
@@ -127,8 +133,7 @@ class Stream:
         """
         size = records.BLOCK_BYTES
         while True:
-            self._fill(size)
-            content = self._ahead[:size].tobytes()
+            content = self.peek(size)
             if len(content) == len(self._ahead):
                 self._ahead = memoryview(content)  # Holds one copy of a huge record, not two.
             if (end := whole(content)) or len(content) > records.MAX_RECORD_BYTES:
@@ -138,7 +143,8 @@ class Stream:
                     raise self.damage
                 return content, 0
             del content
-            size = min(3 * size, records.MAX_RECORD_BYTES + 1)
+            limit = records.MAX_RECORD_BYTES
+            size = 3 * size if 6 * size < limit else limit + 1
 
     @contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:
