@@ -1,4 +1,7 @@
-"""Which reader a file gets: the one that was named, else by its content, else by its suffix."""
+"""Which reader a file gets: the one that was named, else by its content, else by its suffix.
+
+Only JSON's readers are imported up front, since a short build is mostly start-up.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,9 @@ from collections.abc import Iterator
 
 from tokenmill.core.errors import DataError
 from tokenmill.readers.compression import compression_of, decompressed
-from tokenmill.readers.delimited import headers, read_delimited
-from tokenmill.readers.example import read_examples
 from tokenmill.readers.json_values import read_json
 from tokenmill.readers.jsonl import read_jsonl
 from tokenmill.readers.options import ReadOptions
-from tokenmill.readers.plain import read_plain
 from tokenmill.readers.records import Damage, Deferred, Position, Wanted
 from tokenmill.readers.streams import HEAD_BYTES, Stream, as_utf8
 from tokenmill.readers.tfrecord import is_tfrecord
@@ -80,6 +80,8 @@ def _reader(
         read = columnar.read_parquet if kind == "parquet" else columnar.read_arrow
         return read(stream, wanted, start)
     if kind == "tfrecord":
+        from tokenmill.readers.example import read_examples
+
         return read_examples(stream, wanted, start)
     if kind == "jsonl":
         return read_jsonl(stream, wanted, start)
@@ -87,7 +89,11 @@ def _reader(
         named_lines = suffix == "jsonl" and options.input_format is None
         return read_json(stream, wanted, start, options.records_key, named_lines=named_lines)
     if kind == "text":
+        from tokenmill.readers.plain import read_plain
+
         return read_plain(stream, wanted, start, options.document_per or "line")
+    from tokenmill.readers.delimited import read_delimited
+
     delimiter = options.delimiter or ("\t" if options.input_format == "tsv" else None)
     return read_delimited(stream, wanted, start, delimiter, "\t" if kind == "tsv" else ",")
 
@@ -140,6 +146,8 @@ def _prose_after_json(head: bytes) -> bool:
 
 def _is_table(head: bytes, wanted: Wanted, delimiter: str | None) -> bool:
     """Whether one of the first lines has the wanted key as a cell, beside other short names."""
+    from tokenmill.readers.delimited import headers
+
     if delimiter:
         return bool(headers(head, wanted, delimiter))
     words = re.findall(r"[^\W_]+", (wanted.names or ("text",))[0]) or [""]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import IO
@@ -153,6 +152,8 @@ class Stream:
             self._file.seek(0)
             yield self._file
             return
+        import tempfile
+
         with tempfile.TemporaryFile() as copy:
             while chunk := self.read(1 << 20):
                 copy.write(chunk)
