@@ -27,6 +27,8 @@ FRAGMENTS = [
     *"<s> </s> <unk> <mask> [MASK] [UNK] <|endoftext|> <|im_end|> <extra_id_1> <0x41> < >".split(),
     *["<l>", "<r>", "<L>", "word", "Word", "<s>>"],
 ]
+_LINES = [file.read_bytes() for file in sorted(GOLDEN.glob("megatron/input/*.jsonl"))]
+PROSE = (b"".join(_LINES).decode(errors="ignore") * 50)[:50_000]
 PUBLIC = {
     "bert": "google-bert/bert-base-uncased",
     "bert-multilingual": "google-bert/bert-base-multilingual-cased",
@@ -53,8 +55,10 @@ def _trained(model, normalizer, pre_tokenizer, added=(), *, edit=None, **options
     tokenizer.normalizer = normalizer
     tokenizer.pre_tokenizer = pre_tokenizer or p.Metaspace(prepend_scheme="never")
     trainer = getattr(trainers, f"{type(model).__name__.replace('BPE', 'Bpe')}Trainer")
-    prose = (GOLDEN / "megatron" / "input" / "prose.jsonl").read_text("utf-8")[:20_000]
-    texts = [prose, *(text for text in random_texts(0, 1500) if set(text).isdisjoint("文😀\x04"))]
+    texts = [
+        PROSE[:5000],
+        *(text for text in random_texts(0, 1500) if set(text).isdisjoint("文😀\x04")),
+    ]
     options = {"vocab_size": 1500, "special_tokens": ["<unk>", "<s>"], **options}
     tokenizer.train_from_iterator(texts, trainer(show_progress=False, **options))
     tokenizer.pre_tokenizer = pre_tokenizer
@@ -126,7 +130,9 @@ def _charsmap():
 
 _DIGITS = p.Sequence([p.Digits(True), p.ByteLevel(False)])
 _PATTERNS = dict(
-    zip(["gpt2", "cl100k", "qwen2", "o200k", "tekken"], byte_level.PATTERNS, strict=True)
+    zip(
+        ["gpt2", "cl100k", "qwen2", "o200k", "tekken", "tiktoken"], byte_level.PATTERNS, strict=True
+    )
 )
 BYTE_LEVEL = {
     **{

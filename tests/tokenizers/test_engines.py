@@ -11,14 +11,14 @@ import pytest
 import tokenizer_zoo as zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import GOLDEN, TOKENMILL, write_jsonl
+from support import TOKENMILL, write_jsonl
 
 import tokenmill as tm
 from tokenmill.tokenizers.engines import fastest_engine
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.rare_characters import RareCharacters
 
-PROSE = (GOLDEN / "megatron" / "input" / "prose.jsonl").read_text("utf-8")[:50_000]
+PROSE = zoo.PROSE
 PARTS = st.sampled_from(zoo.FRAGMENTS) | st.characters(exclude_categories=["Cs"])
 
 

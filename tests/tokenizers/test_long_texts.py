@@ -7,6 +7,7 @@ from support import tiny_tokenizer
 from tokenmill.tokenizers.engines import _cut_finder
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.long_texts import encode_in_pieces, pieces_of
+from tokenmill.tokenizers.words.rules import Rules
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)
@@ -26,12 +27,18 @@ def test_chinese_without_spaces_is_cut(name):
     assert max(map(len, pieces)) < 60
 
 
+def test_text_that_cannot_be_cut_is_not_examined_character_by_character(monkeypatch):
+    rules = Rules(zoo.tokenizer("t5"))
+    monkeypatch.setattr(rules, "learn", pytest.fail)
+    assert rules.find_cut("床前明月光，疑是地上霜。", 0) is None
+
+
 @pytest.mark.parametrize(
     ("token", "cut"),
     [
         ({"content": "<mask>", "rstrip": True}, (2, 2)),
         ({"content": "New York"}, None),
-        ({"content": "b", "rstrip": True}, None),
+        ({"content": "qqb", "rstrip": True}, None),
         ({"content": ".b", "single_word": True}, None),
     ],
 )

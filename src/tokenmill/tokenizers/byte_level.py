@@ -22,7 +22,9 @@ O200K, TEKKEN = (
     rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
     for ending, digits in ((f"{_ENDINGS}?", r"\p{N}{1,3}"), ("", r"\p{N}"))
 )
-PATTERNS = (GPT2, CL100K, QWEN2, O200K, TEKKEN)
+# tiktoken's own spelling, which keeps the spaces at a text's end together.
+CL100K_WHOLE_END = CL100K.replace(_SPACES, rf"\s++\z|{_SPACES}")
+PATTERNS = (GPT2, CL100K, QWEN2, O200K, TEKKEN, CL100K_WHOLE_END)
 
 # Each pattern ends a word between these, and none looks behind.
 _LETTER = "[A-Za-zа-яぁ-ん\u4e00-\u9fa5가-힣]"

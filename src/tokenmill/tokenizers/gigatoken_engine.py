@@ -13,7 +13,15 @@ import numpy as np
 
 from tokenmill.core.arrays import offsets_of
 from tokenmill.tokenizers.base import Encoded
-from tokenmill.tokenizers.byte_level import GPT2, O200K, TEKKEN, ByteLevel, split_step
+from tokenmill.tokenizers.byte_level import (
+    CL100K,
+    CL100K_WHOLE_END,
+    GPT2,
+    O200K,
+    TEKKEN,
+    ByteLevel,
+    split_step,
+)
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.long_texts import encode_in_pieces, pieces_of, reference_in_pieces
 from tokenmill.tokenizers.rare_characters import RareCharacters, code_points
@@ -96,6 +104,8 @@ class GigatokenEngine:
         doubtful = {wide[number] for number in self._rare.holders(utf8)}
         if self._parts.composes:
             doubtful.update(number for number in wide if not _composed(texts[number]))
+        if self._parts.pattern == CL100K_WHOLE_END:
+            doubtful.update(number for number, text in enumerate(texts) if _ends_in_indent(text))
         encoded = self._encode(data)
         if len(wanted := self._doubtful_ids) and encoded.ids.max(initial=0) >= wanted[0]:
             places = np.flatnonzero(encoded.ids >= int(wanted[0]))
@@ -131,7 +141,9 @@ def _simplified(tokenizer: HuggingFaceTokenizer, parts: ByteLevel) -> tuple[byte
     stand_ins = {spelling: n for n, spelling in enumerate(missing, tokenizer.vocab_size)}
     vocab = {**model["vocab"], **stand_ins} if stand_ins else model["vocab"]
     # The reference looks for those that are not `normalized` first.
-    every = parts.adds_space or len({token.get("normalized") for token in added}) > 1
+    every = len({token.get("normalized") for token in added}) > 1
+    whole_end = parts.pattern == CL100K_WHOLE_END
+    every |= parts.adds_space or whole_end  # Those apply between added tokens too.
     doubtful = [token["id"] for token in added if every or any(map(token.get, _FLAGS))]
     plain = [{**token, **dict.fromkeys(_FLAGS, False), "normalized": False} for token in added]
     if parts.single_digits:
@@ -142,7 +154,7 @@ def _simplified(tokenizer: HuggingFaceTokenizer, parts: ByteLevel) -> tuple[byte
     step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     split: Any = {**step, "use_regex": True}
     if parts.pattern != GPT2:
-        steps = [split_step(parts.pattern), {**step, "use_regex": False}]
+        steps = [split_step(CL100K if whole_end else parts.pattern), {**step, "use_regex": False}]
         split = {"type": "Sequence", "pretokenizers": steps}
     simple = {
         "added_tokens": plain,
@@ -150,6 +162,14 @@ def _simplified(tokenizer: HuggingFaceTokenizer, parts: ByteLevel) -> tuple[byte
         "model": {**model, "type": "BPE", "vocab": vocab, "dropout": None, "unk_token": None},
     }
     return msgspec.json.encode(simple), np.array(sorted([*doubtful, *stand_ins.values()]), np.int64)
+
+
+def _ends_in_indent(text: str) -> bool:
+    last = text[-1:]
+    if not last.isspace() or last in "\r\n":
+        return False
+    end = text[len(text.rstrip()) :]
+    return "\n" in end or "\r" in end
 
 
 def _composed(text: str) -> bool:

@@ -11,7 +11,7 @@ from tokenmill.tokenizers.long_texts import encode_in_pieces, reference_in_piece
 from tokenmill.tokenizers.words.rules import Rules, Unverified
 
 _WORTH_LOADING_CHARS = 1 << 19
-_PIECE_CHARS = 2 << 20
+_PIECE_CHARS = 1 << 19
 
 
 class WordsEngine:

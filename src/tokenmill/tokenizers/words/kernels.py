@@ -243,7 +243,7 @@ def _wordpiece(
             if end == start:
                 break
             ids[count] = model.node_ids[longest]
-            start, count, root = end, count + 1, options.continuation
+            start, count, root = end, count + 1, options.continuation  # type: ignore
     if start == stop:
         return count
     ids[first] = options.unknown
@@ -330,7 +330,7 @@ def _merge(model: Model, work: Work, ids: Array, first: int, count: int) -> int:
         at, item = 0, heap[size]
         while 2 * at + 1 < size:
             child = 2 * at + 1
-            child += child + 1 < size and heap[child + 1] < heap[child]
+            child += child + 1 < size and heap[child + 1] < heap[child]  # type: ignore
             if item <= heap[child]:
                 break
             heap[at], at = heap[child], child
@@ -512,7 +512,10 @@ def _enqueue(
 ) -> int:
     """Lists the next pieces of a text as (start, stop, row of the cache, three words of key)."""
     for turn in range(QUEUE_ROWS):
-        while options.drops_spaces and at < stop - 1 and loads[_U(at)] & _U(0xFFFF) == 0x2020:
+        while options.drops_spaces and at < stop - 1 and data[_U(at)] <= 32:
+            after = model.characters[_decode(data, at + 1)[0]]
+            if not (model.characters[data[_U(at)]] & rules.SEPARATOR and after & rules.FLANK):
+                break
             at += 1
         end = _next_cut(model.characters, data, loads, at + 1, stop)
         size = end - at

@@ -36,7 +36,8 @@ _COMPOSING = {"NFC", "NFKC", "Precompiled"}
 _SPLITTERS = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit", "Digits", "Punctuation"}
 # Beside the marks, these join the character before them in a composition or a grapheme.
 _JOINERS = re.compile("[\u0e33\u0eb3\u1160-\u11ff\U0001f3fb-\U0001f3ff\U00016d67]")
-_CANDIDATES = re.compile("(?<=\\S)[ \n，。、,.\u4e00-\u9fa5](?=\\S)")
+# Where to look for a cut: the first character of each stands for the rest.
+_CANDIDATES = (" ", "\n", ",", ".", "，", "。", "、", "\u4e00-\u9fa5")
 
 
 class Unverified(Exception):
@@ -74,7 +75,9 @@ class Rules:
         self._used = 0
         self._kinds: dict[str, int] = {}
         self._lock = threading.Lock()
-        self.learn(range(128))
+        self.learn([*range(128), *(ord(each[0]) for each in _CANDIDATES)])
+        useful = "".join(each for each in _CANDIDATES if self._cuts_at(each[0]))
+        self._candidates = re.compile(f"[{useful}](?<=\\S.)(?=\\S)", re.DOTALL)
 
     @classmethod
     def of(cls, tokenizer: HuggingFaceTokenizer) -> Rules | None:
@@ -130,6 +133,7 @@ class Rules:
                 for earlier in steps[:number]:  # None of them may complete the pattern.
                     require(earlier["type"] == "Replace" and len(earlier["pattern"]["String"]) > 1)
                 self.spellings.add(pattern)
+                self._edges |= {pattern[0], pattern[-1]}
             else:  # What it puts in must not meet a step that looks at neighbours.
                 require(all(later["type"] == "Replace" for later in steps[number:]))
         whole = _built(normalizers.Sequence([]), {"type": "Sequence", "normalizers": steps})
@@ -210,22 +214,20 @@ class Rules:
 
     def find_cut(self, text: str, start: int) -> tuple[int, int] | None:
         """See `long_texts.FindCut`. A character that is a word by itself serves as well."""
-        for match in _CANDIDATES.finditer(text, start):
+        for match in self._candidates.finditer(text, start):
             at = match.start()
             points = list(map(ord, text[at - 1 : at + 2]))
             self.learn(points)
             before, here, after = self.characters[points].tolist()
-            if before & after & FLANK:
-                if here & SEPARATOR:
-                    return at, at + self.skip
-                if self.drops_spaces and self._begins_word(text[at], here):
-                    return at, at
+            if before & after & FLANK and self._cuts_at(text[at]):
+                return at, at + (self.skip if here & SEPARATOR else 0)
         return None
 
-    def _begins_word(self, char: str, entry: int) -> bool:
-        form = self._normal(char).strip(" ")
-        return (
-            bool(entry >> 8 & 255 and self.forms[entry >> 16] >> 24 & (SPACE | ALONE))
+    def _cuts_at(self, char: str) -> bool:
+        entry, form = int(self.characters[ord(char)]), self._normal(char).strip(" ")
+        return bool(entry & SEPARATOR) or (
+            self.drops_spaces
+            and bool(entry >> 8 & 255 and self.forms[entry >> 16] >> 24 & (SPACE | ALONE))
             and all(set(each).isdisjoint(char + form) for each in self.spellings)
             and not (self._single_words and char.isalnum())
         )
