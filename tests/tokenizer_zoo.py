@@ -25,6 +25,7 @@ FRAGMENTS = [
     *"é É ß İ Σ ς ﬁ ™ ´ ｱ ﾞ 中 文 。 ， 한 ᄒ ᅡ ᆫ я क ि ् ำ 😀 🏽 🇩 ▁ \ua7ce \u0295 \ufffd".split(),
     *["\u0301", "\u0323", "\u0345", "\u302e", "\u200b", "\u200d", "\u0600", "\ufeff", "\U0001d165"],
     *"<s> </s> <unk> <mask> [MASK] [UNK] <|endoftext|> <|im_end|> <extra_id_1> <0x41> < >".split(),
+    *["कि", "क़", "\u093c", "\u0e31", "\u3099", "か", "\ufe0f"],
     *["<l>", "<r>", "<L>", "word", "Word", "<s>>"],
 ]
 _LINES = [file.read_bytes() for file in sorted(GOLDEN.glob("megatron/input/*.jsonl"))]
@@ -212,4 +213,4 @@ def differing(name, texts, encode=None):
 def in_contexts(points):
     """Each character among letters, digits, spaces and marks, twice over, and at a text's ends."""
     chars = [chr(point) for point in points if not 0xD800 <= point < 0xE000]
-    return [f"{c}a{c}'ll A{c}A 1{c}1 {c} .{c}{c}\n{c}\u0323 é{c}" for c in chars]
+    return [f"{c}a{c}'ll A{c}A 1{c}1 {c} .{c}{c}\n{c}\u0323 中{c} é{c}" for c in chars]

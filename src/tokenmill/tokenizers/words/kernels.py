@@ -400,12 +400,13 @@ def _word(
 @_step
 def _normalize(model: Model, data: Array, at: int, stop: int, chars: Array) -> int:
     """Writes the piece's normal form from `chars[1]` on, as far as it fits, and gives its end."""
-    end, spelled = 1, False
+    end, spelled, narrow = 1, False, True
     while at < stop:
         point, at = _decode(data, at)
         entry = model.characters[_U(point)]
-        if entry & rules.DOUBTFUL:
+        if entry & rules.DOUBTFUL or (entry & rules.AFTER_NARROW and narrow):
             return -1
+        narrow = point < 0x800
         if model.starts_spelling[_U(point)]:
             node, ahead = _child(model, np.int64(SPELLINGS), point), at
             while node >= 0 and model.node_ids[node] < 0 and ahead < stop:

@@ -23,6 +23,7 @@ KNOWN = 1
 DOUBTFUL = 2  # Its normal form depends on its neighbours: its piece goes to the reference.
 FLANK = 4  # It may stand beside a cut.
 SEPARATOR = 8  # It is a cut, between two flanks.
+AFTER_NARROW = 16  # It is doubtful, except after a character of three bytes or more.
 # A normal form's entry: a code point, and its kind << 24. A word ends where the kind changes.
 SPACE, ALONE, GROUP = 1, 2, 4
 NEVER, IF_MISSING, ALWAYS = range(3)  # When a word gets the marker in front.
@@ -125,6 +126,7 @@ class Rules:
             require(self.drops_spaces or self.has_metaspace)
             steps.pop()
         self._types = {step["type"] for step in steps}
+        self._only_precompiled = [step["type"] for step in steps] == ["Precompiled"]
         for number, step in enumerate(steps):
             if step["type"] != "Replace":
                 require(step["type"] in _BY_CHARACTER | _COMPOSING)
@@ -167,14 +169,11 @@ class Rules:
             entries, forms = [], list[int]()
             for char in map(chr, new):
                 form, place = self._normal(char), self._used + len(forms)
-                if (
-                    len(form) > 255
-                    or place + len(form) > len(self.forms)
-                    or self._doubt(char, form)
-                ):
-                    entries.append(KNOWN | DOUBTFUL)
-                    continue
-                entries.append(self._flags(char, form) | len(form) << 8 | place << 16)
+                fits = len(form) < 256 and place + len(form) <= len(self.forms)
+                flags = self._flags(char, form) if fits else DOUBTFUL
+                if flags & DOUBTFUL:
+                    form = ""
+                entries.append(KNOWN | flags | len(form) << 8 | place << 16)
                 forms += [ord(each) | self._kind(each) << 24 for each in form]
             self.forms[self._used : self._used + len(forms)] = forms
             self._used += len(forms)
@@ -195,11 +194,15 @@ class Rules:
         return False
 
     def _flags(self, char: str, form: str) -> int:
+        if self._doubt(char, form):
+            # Precompiled takes a grapheme of six bytes or more a character at a time.
+            wide_mark = char >= "\u0800" and form == char and unicodedata.category(char)[0] == "M"
+            return AFTER_NARROW if wide_mark and self._only_precompiled else DOUBTFUL
         if self.drops_spaces:
-            return KNOWN | FLANK | SEPARATOR * (char in " \t\n\r" and self._blank(char))
+            return FLANK | SEPARATOR * (char in " \t\n\r" and self._blank(char))
         ends = {char, form[0], form[-1]}
         solid = ends.isdisjoint(_WHITE + MARKER) and ends.isdisjoint(self._edges)
-        return KNOWN | FLANK * solid | SEPARATOR * (char == " ")
+        return FLANK * solid | SEPARATOR * (char == " ")
 
     def _kind(self, char: str) -> int:
         if not self.drops_spaces:
