@@ -70,9 +70,8 @@ class Shard:
                 release(run.tokens)
                 if run.mask is not None:
                     release(run.mask)
-            release(self.files["idx"])
-            if self.lines is not None:
-                release(self.lines)
+            for content in self.files.values():
+                release(content)
 
     def _run(self, first: int, bounds: Ints) -> Documents:
         index = self.index
