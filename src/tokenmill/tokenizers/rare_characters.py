@@ -20,16 +20,21 @@ class RareCharacters:
         """Those of four bytes count by their first three, so some neighbours are found too."""
         keys = [int.from_bytes(chr(point).encode()[:3].ljust(3, b"\0"), "big") for point in points]
         self._keys = np.array(sorted(set(keys)), np.int32)
-        self._least_lead = int(self._keys[0]) >> 16
+        self._leads = sorted({key >> 16 for key in keys})
         self._pairs = np.zeros(1 << 16, np.bool_)  # By the first two bytes, the second one high.
         self._pairs[self._keys >> 16 | self._keys & 0xFF00] = True
 
     def holders(self, texts: list[bytes]) -> list[int]:
         """The numbers of those UTF-8 texts that hold one."""
+        # Most texts lack even their first bytes, and a search for one byte is quickest of all.
+        numbers = [n for n, text in enumerate(texts) if any(map(text.__contains__, self._leads))]
+        return [numbers[n] for n in self._search([texts[n] for n in numbers])] if numbers else []
+
+    def _search(self, texts: list[bytes]) -> list[int]:
         joined = b"".join([*texts, b"\0\0"])
         data = np.frombuffer(joined, np.uint8)
         pairs = np.ndarray(len(data) - 1, "<u2", joined, strides=(1,))
-        leads = np.flatnonzero(data >= self._least_lead)
+        leads = np.flatnonzero(data >= self._leads[0])
         leads = leads[self._pairs.take(pairs[leads])]
         if not len(leads):
             return []
