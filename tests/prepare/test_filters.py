@@ -33,7 +33,7 @@ def test_a_filter_that_raises_names_the_line(tmp_path):
 
 
 def test_a_filter_that_keeps_nothing_is_an_error(tmp_path):
-    with pytest.raises(tm.TokenmillError, match=r"no documents.*filter"):
+    with pytest.raises(tm.TokenmillError, match="0 were bad and 1 filtered out"):
         make_corpus(tmp_path, [GERMAN], filter="english")
 
 

@@ -74,7 +74,7 @@ def test_three_kills_inside_one_file_end_in_an_unbroken_builds_bytes(source):
     with pytest.raises(tm.TokenmillError, match="no corpus"):
         tm.Corpus(source.parent / "out_text_document")
     assert contents(build(source)) == contents(build(source, "whole", workers=1))
-    assert not list(source.parent.glob("*.partial")) + list(source.parent.glob("*.lock"))
+    assert not list(source.parent.glob("*.partial")) + list(source.parent.glob("*lock"))
 
 
 @pytest.mark.parametrize(

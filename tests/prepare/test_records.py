@@ -181,3 +181,38 @@ def test_framing_equals_the_plain_rule(documents, bos, before, after, eod):
     assert found.tokens.tolist() == [token for ids in flat for token in ids]
     assert found.lengths.tolist() == list(map(len, flat))
     assert found.sequence_counts.tolist() == list(map(len, expected))
+
+
+def test_another_end_token_in_the_tokenizers_config_is_another_call(tmp_path):
+    source = write_jsonl(tmp_path / "in.jsonl", ["1 2"])
+    tm.preprocess(source, tmp_path / "out", numbers_tokenizer(5, eod=3), append_eod=True)
+    with pytest.raises(tm.TokenmillError, match="special tokens or the template"):
+        tm.preprocess(source, tmp_path / "out", numbers_tokenizer(5, eod=4), append_eod=True)
+
+
+def test_files_that_only_share_the_prefix_are_left_alone(tmp_path):
+    (tmp_path / "corpus.lock").write_text("mine")
+    make_corpus(tmp_path, ["a"])
+    assert (tmp_path / "corpus.lock").read_text() == "mine"
+
+
+def test_a_corpus_is_never_its_own_input(tmp_path):
+    write_jsonl(tmp_path / "in.jsonl", ["a"])
+    tm.preprocess(tmp_path, tmp_path / "out", tiny_tokenizer())
+    with pytest.raises(tm.TokenmillError, match="outside the input folder"):
+        tm.preprocess(tmp_path, tmp_path / "out", tiny_tokenizer(), overwrite=True)
+
+
+def test_a_path_that_is_not_utf8_is_refused(tmp_path):
+    source = write_jsonl(tmp_path / os.fsdecode(b"caf\xe9.jsonl"), ["a"])
+    with pytest.raises(tm.TokenmillError, match="not UTF-8"):
+        tm.preprocess(source, tmp_path / "out", tiny_tokenizer())
+
+
+def test_a_text_that_the_tokenizer_refuses_is_a_bad_record(tmp_path):
+    source = write_jsonl(tmp_path / "in.jsonl", ["1 2", "three", "4"])
+    command = ["preprocess", "--input", source, "--output-prefix", tmp_path / "out"]
+    command += ["--tokenizer-type", "NullTokenizer", "--vocab-size", "9"]
+    assert "in.jsonl, line 2: " in run_cli(*command).stderr
+    assert "skipped: 1" in run_cli(*command, "--on-bad-record", "skip").stdout
+    assert [ids.tolist() for ids in tm.Corpus(tmp_path / "out_text_document")] == [[1, 2], [4]]

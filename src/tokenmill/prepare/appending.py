@@ -11,8 +11,9 @@ from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.index import damaged, dtype_for
 from tokenmill.corpus.manifest import Manifest, manifest_stamp
-from tokenmill.prepare.calls import Call, flag
+from tokenmill.prepare.calls import Call
 from tokenmill.prepare.framing import special_ids
+from tokenmill.prepare.recipe import flag
 from tokenmill.prepare.staging import Job
 
 _log = logging.getLogger(__name__)

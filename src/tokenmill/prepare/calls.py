@@ -7,15 +7,13 @@ from typing import Any
 
 import msgspec
 
-from tokenmill.prepare.recipe import Recipe
+from tokenmill.core.keys import digest
+from tokenmill.prepare.framing import Framing, special_ids
+from tokenmill.prepare.recipe import Recipe, flag
 from tokenmill.readers.records import Input
 from tokenmill.tokenizers.base import Tokenizer
 
 _FRAMING = ("append_eod", "apply_template", "prepend_bos")
-
-
-def flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
 
 
 class StampedInput(msgspec.Struct, frozen=True):
@@ -29,15 +27,19 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     inputs: list[StampedInput] = []
     options: dict[str, Any] = {}
     tokenizer: str | None = None
+    settings: str | None = None  # Of the tokenizer: what its fingerprint leaves out.
     command: str = "preprocess"
     bases: list[str | None] = []  # The stamps of the manifests that an append starts from.
 
     @classmethod
     def of(cls, inputs: Sequence[Input], recipe: Recipe, tokenizer: Tokenizer) -> Call:
+        framing = Framing.of(recipe, tokenizer)
+        chat = tokenizer.chat_template if recipe.chat and not recipe.chat_template else None
         return cls(
             [StampedInput(each.path, each.stamp()) for each in inputs],
             recipe.options(),
             tokenizer.fingerprint,
+            digest(special_ids(recipe, tokenizer), framing.before, framing.after, chat),
         )
 
     @property
@@ -63,6 +65,8 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
             now, before = (call.options.get(name, "not set") for call in (self, earlier))
             if now != before:
                 return f"{flag(name)} was {before} and is now {now}"
+        if self.settings != earlier.settings:
+            return "the special tokens or the template of the tokenizer have changed"
         for now, before in zip(self.inputs, earlier.inputs, strict=False):
             if now.path != before.path:
                 return f"the input {now.path} is now in the place of {before.path}"

@@ -34,7 +34,7 @@ def claim(prefix: str, paths: list[str], *, overwrite: bool) -> Iterator[Destina
         os.makedirs(os.path.dirname(prefix) or ".", exist_ok=True)
         for path in dict.fromkeys([prefix, *paths]):
             busy = f"Another build is writing {path}. Wait for it, or use another prefix."
-            held.enter_context(exclusive(f"{path}.lock", busy))
+            held.enter_context(exclusive(f"{path}.tokenmill-lock", busy))
         journal = held.enter_context(closing(Journal(prefix)))
         yield Destination(prefix, paths, journal, overwrite)
 
@@ -150,7 +150,7 @@ class Destination:
 
 def _up_to_date(path: str, call: Call) -> bool:
     """False if the place is free. Raises if anything else than this call's corpus is in it."""
-    ends = (".idx", ".bin", ".json", ".tokenizer", "-00000.origins")
+    ends = (".idx", ".bin", ".json", ".tokenizer", ".origins", ".mask", "-00000.origins")
     found = [path + end for end in ends if os.path.lexists(path + end)]
     if not found or (found == [path + ends[-1]] and foreign_shard_suffixes(path)):
         return False

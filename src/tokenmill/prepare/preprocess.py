@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -18,7 +19,8 @@ from tokenmill.prepare.staging import Job, Progress
 from tokenmill.prepare.threads import thread_count
 from tokenmill.readers.inputs import find_inputs
 from tokenmill.readers.options import ReadOptions
-from tokenmill.tokenizers.base import Tokenizer
+from tokenmill.readers.records import Input
+from tokenmill.tokenizers.base import Tokenizer, text_problem
 from tokenmill.tokenizers.engines import REFERENCE, ReferenceEngine
 from tokenmill.tokenizers.loading import load_tokenizer
 
@@ -98,6 +100,7 @@ def preprocess(
     # Refuses what the tokenizer or the installation lacks, before anything is read or written.
     layout = BlockTokenizer(recipe, loaded, ReferenceEngine(loaded)).layout
     sources = find_inputs(inputs, recipe.reading)
+    _check_paths(sources, os.fspath(output_prefix), recipe)
     job = Job(
         inputs=sources,
         keys=layout.keys,
@@ -109,3 +112,18 @@ def preprocess(
         progress=progress,
     )
     return build(job, os.fspath(output_prefix), engine=engine, overwrite=overwrite, append=append)
+
+
+def _check_paths(sources: list[Input], prefix: str, recipe: Recipe) -> None:
+    names = "|".join(re.escape(os.path.abspath(path)) for path in recipe.corpus_paths(prefix))
+    own = re.compile(f"({names})(-[0-9]+)?[.](bin|idx|json|origins|mask|tokenizer/.*)")
+    for source in sources:
+        if own.fullmatch(source.path):
+            raise ConfigError(
+                f"The input {source.name} is a file of the corpus that this call writes. "
+                "Put the output outside the input folder, or name the inputs with a glob."
+            )
+        if text_problem(source.path):
+            raise ConfigError(
+                f"The path {source.path} is not UTF-8, so origins cannot record it. Rename it."
+            )

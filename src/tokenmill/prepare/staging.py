@@ -18,7 +18,7 @@ from tokenmill.core.errors import DataError, TokenmillError
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.index import dtype_for
 from tokenmill.corpus.writer import CorpusWriter
-from tokenmill.prepare.blocks import BlockTokenizer, Tokenized
+from tokenmill.prepare.blocks import BlockTokenizer, Tokenized, encoding_tokenizer
 from tokenmill.prepare.calls import Call
 from tokenmill.prepare.checking import EngineMismatch
 from tokenmill.prepare.framing import special_ids
@@ -98,7 +98,8 @@ class Staging:
                 self._writers.append(writer)
             self._journal.save_soon(*self._snapshot())
             auto = self._entry.engine != REFERENCE
-            engine = fastest_engine(job.tokenizer) if auto else ReferenceEngine(job.tokenizer)
+            encoder = encoding_tokenizer(job.recipe, job.tokenizer)
+            engine = fastest_engine(encoder) if auto else ReferenceEngine(encoder)
             self._write_all(BlockTokenizer(job.recipe, job.tokenizer, engine))
             self._finish()
             return engine.name
@@ -193,8 +194,8 @@ class Staging:
         job = self._job
         if self._new_documents == 0:
             names = job.inputs[0].name + (" or the other inputs" if len(job.inputs) > 1 else "")
-            skipped = self._counts[0]["skipped_records"]
-            cause = f": all {skipped:,} records were bad" if skipped else ""
+            bad, unwanted = (self._counts[0][n] for n in ("skipped_records", "filtered_out"))
+            cause = f": {bad:,} were bad and {unwanted:,} filtered out" if bad or unwanted else ""
             raise DataError(f"There are no documents in {names}{cause}. Check the input.")
         self._whole = False
         for writer, counts in zip(self._writers, self._counts, strict=True):

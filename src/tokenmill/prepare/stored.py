@@ -60,7 +60,7 @@ class _LazySource:
 
     def runs(self, tokenizer: Tokenizer | None) -> Runs:
         folder = LazyFolder(self.path)
-        encode = _encoder(tokenizer) if tokenizer and folder.is_text else None
+        encode = _encoder(tokenizer.plain) if tokenizer and folder.is_text else None
         return ((run, os.path.abspath(self.path)) for run in folder.runs(encode))
 
 
