@@ -54,6 +54,7 @@ class Loader:
         self._share.require_even(self._batch_size)
         self._convert = converter(backend)
         self._source = Source(_only_corpus(data), objective, self._seed)
+        self._builder = objective.builder(self._source.corpus)
         self._end = None if epochs is None else int(epochs) * self.samples_per_epoch
         self._steps = Steps((Stretch(first_step=1, first_sample=0, batch_size=self._batch_size),))
         self._step = 0
@@ -140,7 +141,7 @@ class Loader:
         return self._own_part(samples, batch_size)
 
     def _build(self, samples: range, num_rows: int) -> NestedMap:
-        batch = self._objective.build(self._source.read(samples), num_rows)
+        batch = self._builder(self._source.read(samples), num_rows)
         for key, array in batch.items():
             batch[key] = self._convert(array)
         return batch

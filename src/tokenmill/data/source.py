@@ -43,12 +43,12 @@ class Source:
         )
 
     def read(self, samples: range) -> Text:
-        starts, stops, _ = self.order.pieces(samples)
-        corpus = self.corpus
-        return Text(corpus.read(starts, stops), corpus.read_mask(starts, stops), corpus.special_ids)
+        starts, stops, *rest = self.order.pieces(samples)
+        tokens, mask = self.corpus.read(starts, stops), self.corpus.read_mask(starts, stops)
+        return Text(tokens, mask, stops - starts, *rest)
 
     def trace(self, samples: range) -> list[list[Piece]]:
-        starts, stops, row_offsets = self.order.pieces(samples)
+        starts, stops, row_offsets, *_ = self.order.pieces(samples)
         firsts, lasts = self.corpus.documents_at(starts), self.corpus.documents_at(stops - 1)
         ranges = np.stack([starts, stops, firsts, lasts], axis=1).tolist()
         return [

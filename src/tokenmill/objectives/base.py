@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from tokenmill.core.arrays import Bytes, Tokens
+from tokenmill.core.arrays import Bytes, Ints, Tokens
 from tokenmill.core.nested import NestedMap
 from tokenmill.corpus.corpus import Corpus
+from tokenmill.order.permutation import Keys
 from tokenmill.order.pieces import RowOrder
 
 
 class Text(NamedTuple):
-    """The pieces of some rows as read from a corpus, end to end."""
+    """The pieces of some rows, end to end. The rows may come from several corpora."""
 
     tokens: Tokens
     loss_mask: Bytes | None  # One entry per token; None if every token has loss.
-    special_ids: Mapping[str, int]
+    lengths: Ints  # Tokens in each piece.
+    row_offsets: Ints  # These three are as in `Pieces`.
+    keys: Keys
+    flags: Ints
+
+
+# New NumPy arrays of the given number of rows: those of the text, then padding without loss.
+Builder = Callable[[Text, int], NestedMap]
 
 
 @runtime_checkable
 class Objective(Protocol):
-    """A frozen config that says how a corpus is cut into rows, and what a row looks like."""
+    """A frozen dataclass that says how a corpus is cut into rows, and what a row looks like.
+
+    `settings()["objective"]` is its public name, and the other settings are its arguments.
+    """
 
     def settings(self) -> dict[str, Any]:
         """Whatever changes the rows, as JSON. A loader's state keeps and compares it."""
@@ -29,5 +40,5 @@ class Objective(Protocol):
     def order(self, corpus: Corpus, seed: int) -> RowOrder:
         """The rows of `corpus`. Refuses a corpus that gives none."""
 
-    def build(self, text: Text, num_rows: int) -> NestedMap:
-        """New NumPy arrays of `num_rows` rows: those of `text`, then padding without loss."""
+    def builder(self, corpus: Corpus) -> Builder:
+        """For corpora of this one's tokenizer. Refuses one that lacks a token it needs."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from tokenmill.core.errors import DataError, require_whole
 from tokenmill.core.nested import NestedMap
 from tokenmill.corpus.corpus import Corpus
-from tokenmill.objectives.base import Text
+from tokenmill.objectives.base import Builder, Text
 from tokenmill.order.pieces import RowOrder
 from tokenmill.order.stream import StreamOrder
 
@@ -43,7 +44,11 @@ class Causal:
             )
         return StreamOrder(num_tokens=num_tokens, seq_length=self.seq_length, seed=seed)
 
-    def build(self, text: Text, num_rows: int) -> NestedMap:
+    def builder(self, corpus: Corpus) -> Builder:
+        ids = corpus.special_ids
+        return partial(self._build, ids.get("pad", ids.get("eod", 0)))
+
+    def _build(self, pad_id: int, text: Text, num_rows: int) -> NestedMap:
         # Four array copies: a kernel has nothing to add to them.
         rows = text.tokens.reshape(-1, self.seq_length + 1)
         real = len(rows)
@@ -58,7 +63,6 @@ class Causal:
         else:
             loss_mask[:real] = text.loss_mask.reshape(rows.shape)[:, 1:]
         if real < num_rows:
-            pad_id = text.special_ids.get("pad", text.special_ids.get("eod", 0))
             input_ids[real:] = targets[real:] = pad_id
             loss_mask[real:] = 0
         return NestedMap(

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from tokenmill.core.arrays import Ints
+from tokenmill.order.permutation import Keys
 
 
 class Pieces(NamedTuple):
@@ -11,6 +12,8 @@ class Pieces(NamedTuple):
     starts: Ints
     stops: Ints
     row_offsets: Ints
+    keys: Keys  # For each row: all its randomness, drawn from seed, source, epoch and sample.
+    flags: Ints  # For each piece: what its order wants the objective to know about it.
 
 
 class RowOrder(Protocol):

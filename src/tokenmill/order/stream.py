@@ -4,6 +4,7 @@ import numpy as np
 
 from tokenmill.core.arrays import Ints
 from tokenmill.core.keys import derive_key
+from tokenmill.order.permutation import subkeys
 from tokenmill.order.pieces import Pieces
 from tokenmill.order.shuffle import ORDER_VERSION, WindowShuffle
 
@@ -41,4 +42,6 @@ class StreamOrder:
             self._ahead = first, rows
         starts = rows[samples.start - first : samples.stop - first] * self._seq_length
         row_offsets = np.arange(len(starts) + 1, dtype=np.int64)
-        return Pieces(starts, starts + (self._seq_length + 1), row_offsets)
+        keys = subkeys(self._shuffle.key, np.arange(samples.start, samples.start + len(starts)))
+        stops = starts + (self._seq_length + 1)
+        return Pieces(starts, stops, row_offsets, keys, np.zeros_like(starts))
