@@ -15,3 +15,9 @@ def offsets_of(lengths: NDArray[Any]) -> Ints:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
+
+
+def ranges_of(firsts: Ints, counts: Ints) -> Ints:
+    """`counts[i]` consecutive numbers from each `firsts[i]`, end to end."""
+    offsets = offsets_of(counts)
+    return np.arange(offsets[-1]) + (firsts - offsets[:-1]).repeat(counts)

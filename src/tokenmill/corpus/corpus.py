@@ -6,19 +6,21 @@ import bisect
 import copy
 import operator
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tokenmill.core.arrays import Bytes, Ints, Tokens
-from tokenmill.core.errors import DataError
+from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.core.keys import digest
 from tokenmill.corpus.index import Index, damaged
 from tokenmill.corpus.origins import Origin
-from tokenmill.corpus.splits import SPLIT_NAMES, split_ranges
+from tokenmill.corpus.selection import Selection
+from tokenmill.corpus.split_files import load_permutation, save_permutation, save_text
+from tokenmill.corpus.splits import SPLIT_NAMES, glm_split_ranges, split_ranges
 from tokenmill.corpus.store import Store
 
 if TYPE_CHECKING:
@@ -29,22 +31,31 @@ class Corpus:
     """A corpus on disk, named by its path without `.bin`; a bare Megatron pair opens too.
 
     `corpus[d]` is document d as an array of ids. Underneath, a corpus is one stream of tokens
-    with its documents end to end, and a split is a view of a stretch of it.
+    with its documents end to end, and a split is a view of some of them. The files are mapped,
+    or with `in_memory` read at once.
     """
 
-    def __init__(self, path: StrPath) -> None:
+    def __init__(self, path: StrPath, *, in_memory: bool = False) -> None:
         self.path = os.fspath(path)
         stem, extension = os.path.splitext(self.path)
         if extension in (".bin", ".idx", ".json") and not os.path.exists(f"{self.path}.idx"):
             self.path = stem
         self.name = os.path.basename(self.path)
-        self.store = Store(self.path)
+        self.store = Store(self.path, in_memory)
         self._location = os.path.abspath(self.path)
         self._select(range(self.store.num_documents))
-        self.split_of: tuple[Corpus, str, int] | None = None  # The parent, split string and part.
+        self.parent: Corpus | None = None  # The corpus that this is a view of.
+        # The parent, split string and part, if this is a split by Megatron's rule.
+        self.split_of: tuple[Corpus, str, int] | None = None
 
-    def _select(self, documents: range) -> None:
+    def _select(self, documents: range | Ints) -> None:
         self.documents = documents  # This view's documents, as the store numbers them.
+        self._selection = None
+        if not isinstance(documents, range):
+            self._selection = Selection(self.store, documents)
+            self.num_tokens = int(self._selection.offsets[-1])
+            return
+        self._first_document = documents.start
         start, stop = self.store.token_offsets(np.array([documents.start, documents.stop]))
         if not 0 <= start <= stop <= self.store.num_tokens:
             raise damaged(f"{self.path}.idx", "its sequences are out of order")
@@ -69,7 +80,7 @@ class Corpus:
 
     def origin(self, document: int) -> Origin | None:
         """The file and line that the document came from; None for a bare Megatron pair."""
-        number = self.documents[self._checked(document)]
+        number = int(self.documents[self._checked(document)])
         inputs = self.store.manifest.inputs if self.store.manifest else []
         place = bisect.bisect_right(inputs, number, key=lambda entry: entry.first_document) - 1
         shard, local = self.store.locate(number)
@@ -89,23 +100,50 @@ class Corpus:
         return None if index.modes is None else list(index.modes[own].tolist())
 
     def _sequences(self, document: int) -> tuple[Index, slice]:
-        shard, local = self.store.locate(self.documents[self._checked(document)])
+        shard, local = self.store.locate(int(self.documents[self._checked(document)]))
         return shard.index, slice(*shard.index.boundaries[local : local + 2])
 
     def split(
-        self, spec: str, *, allow_empty: Collection[str] = ()
+        self,
+        spec: str,
+        *,
+        allow_empty: Collection[str] = (),
+        shuffle: bool = False,
+        seed: int | None = None,
+        save_splits: StrPath | None = None,
+        load_splits: StrPath | None = None,
+        save_test_data: StrPath | None = None,
     ) -> tuple[Corpus | None, Corpus | None, Corpus | None]:
         """The train, validation and test splits of a string such as `949,50,1`.
 
-        Documents keep their order. A weight of 0 gives None. A split that has a weight but no
-        token is an error, unless `allow_empty` names it: then it is None too.
+        A weight of 0 gives None. A split that has a weight but no token is an error, unless
+        `allow_empty` names it: then it is None too. Documents keep their order, unless `shuffle`
+        asks for GLM's split (`seed` defaults to its 1234). `save_splits` and `load_splits` imply
+        it, and name a `.npy` file of its permutation. `save_test_data` gets the test split's text.
         """
+        shuffle = shuffle or save_splits is not None or load_splits is not None
+        if seed is not None:
+            require_whole(0, seed=seed)
+            if not shuffle or seed >= 2**32:
+                raise ConfigError(
+                    f"seed is {seed}, and a split takes one only with shuffle=True and below "
+                    "2**32. Change the call, or leave seed out."
+                )
+        ranges = (glm_split_ranges if shuffle else split_ranges)(spec, len(self))
+        permutation = None
+        if load_splits is not None:
+            permutation = load_permutation(load_splits, self)
+        elif shuffle and ranges.count(None) < 2:
+            permutation = np.random.RandomState(1234 if seed is None else seed).permutation(
+                len(self)
+            )
         parts: list[Corpus | None] = []
-        for number, documents in enumerate(split_ranges(spec, len(self))):
-            name = SPLIT_NAMES[number]
-            part = None if documents is None else self._view(documents, f"{name} split")
-            if part is not None:
-                part.split_of = (self, spec, number)
+        for number, own in enumerate(ranges):
+            name, part = SPLIT_NAMES[number], None
+            if own is not None:
+                documents = own if permutation is None else permutation[own.start : own.stop]
+                part = self._view(documents, f"{name} split")
+                part.split_of = None if shuffle else (self, spec, number)
                 if part.num_tokens == 0 and name not in allow_empty:
                     raise DataError(
                         f"The {name} split of {self.name} is empty: {spec} gives it "
@@ -113,20 +151,61 @@ class Corpus:
                         f"{self.num_tokens:,} tokens. Give it a larger weight, or 0 to go without."
                     )
             parts.append(part if part is not None and part.num_tokens else None)
+        if save_test_data is not None:
+            save_text(save_test_data, parts[2])
+        if save_splits is not None and load_splits is None:
+            save_permutation(
+                save_splits, np.arange(len(self)) if permutation is None else permutation
+            )
         return parts[0], parts[1], parts[2]
 
-    def _view(self, documents: range, label: str) -> Corpus:
+    def select(self, documents: Sequence[int] | Ints) -> Corpus:
+        """A view of these documents, in this order. No token is copied."""
+        if isinstance(documents, range) and documents.step == 1:
+            if 0 <= documents.start < documents.stop <= len(self):
+                return self._view(documents, f"documents {documents[0]} to {documents[-1]}")
+            documents = [*documents[:1], *documents[-1:]]  # Enough for the error below.
+        numbers = np.asarray(documents)
+        if (
+            numbers.ndim != 1
+            or numbers.dtype.kind not in "iu"
+            or not numbers.size
+            or not 0 <= numbers.min() <= numbers.max() < len(self)
+        ):
+            raise ConfigError(
+                f"select takes one or more document numbers, and {self.name} has those from 0 "
+                f"to {len(self) - 1:,}. Give a range or a list of them."
+            )
+        return self._view(numbers.astype(np.int64), f"{len(numbers):,} documents")
+
+    def _view(self, documents: range | Ints, label: str) -> Corpus:
         view = copy.copy(self)
-        view.name = f"{self.name} ({label})"
-        view._select(self.documents[documents.start : documents.stop])
+        view.name, view.parent, view.split_of = f"{self.name} ({label})", self, None
+        if isinstance(documents, range):
+            view._select(self.documents[documents.start : documents.stop])
+        elif isinstance(self.documents, range):
+            view._select(documents + self.documents.start)
+        else:
+            view._select(self.documents[documents])
         return view
+
+    def forget_files(self, name: str) -> None:
+        """For the builder of a corpus in memory: take what else is needed before the files go."""
+        assert self.store.in_memory
+        self.__dict__["tokenizer"] = self.tokenizer
+        self.store.has_files = False
+        self.name, self.path = name, f"<{name}>"
 
     @property
     def fingerprint(self) -> str:
         """Identifies the content: equal for a copy under another name, or in other shards."""
+        if self._selection:
+            return digest(self.store.fingerprint, self._selection.key)
         if len(self) == self.store.num_documents:
             return self.store.fingerprint
-        return digest(self.store.fingerprint, self.documents.start, self.documents.stop)
+        return digest(
+            self.store.fingerprint, self._first_document, self._first_document + len(self)
+        )
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -177,6 +256,8 @@ class Corpus:
         """
         from tokenmill.corpus.verification import verify
 
+        if not self.store.has_files:
+            return self.parent.verify() if self.parent is not None else verify(self)
         same_folder = os.path.abspath(self.path) == self._location
         return verify(Corpus(self.path if same_folder else self._location))
 
@@ -187,16 +268,28 @@ class Corpus:
         documents = np.asarray(documents, np.int64)
         if documents.size and not (documents.min() >= 0 and documents.max() <= len(self)):
             raise IndexError(f"{self.name} has only {len(self):,} documents")
-        return self.store.token_offsets(documents + self.documents.start) - self._first_token
+        if self._selection:
+            return self._selection.offsets[documents]
+        return self.store.token_offsets(documents + self._first_document) - self._first_token
+
+    def sequence_lengths(self) -> Ints:
+        """The tokens in each stored sequence, in the order of the stream."""
+        lengths = self.store.sequence_lengths(self.documents)
+        if (lengths < 0).any() or lengths.sum() != self.num_tokens:
+            raise damaged(f"{self.path}.idx", "its sequences do not lie end to end")
+        return lengths
 
     def documents_at(self, positions: Ints) -> Ints:
         """The document that holds each token of the stream."""
-        positions = np.asarray(positions, np.int64) + self._first_token
-        found = np.full(positions.shape, self.documents.start)
+        positions = np.asarray(positions, np.int64)
+        if self._selection:
+            return self._selection.documents_at(positions)
+        first, positions = self._first_document, positions + self._first_token
+        found = np.full(positions.shape, first)
         for bit in reversed(range(len(self).bit_length())):
-            further = np.minimum(found + (1 << bit), self.documents.stop - 1)
+            further = np.minimum(found + (1 << bit), first + len(self) - 1)
             found = np.where(self.store.token_offsets(further) <= positions, further, found)
-        return found - self.documents.start
+        return found - first
 
     def read(self, starts: Ints, stops: Ints) -> Tokens:
         """The tokens of the ranges, end to end, in a new array of the stored dtype."""
@@ -210,6 +303,8 @@ class Corpus:
     def _ranges(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
         if ((starts < 0) | (stops < starts) | (stops > self.num_tokens)).any():
             raise damaged(f"{self.path}.idx", "it points outside the tokens")
+        if self._selection:
+            return self._selection.stored_ranges(starts, stops)
         return starts + self._first_token, stops + self._first_token
 
     def _checked(self, document: int) -> int:
@@ -222,6 +317,7 @@ class Corpus:
         return offsets[:1], offsets[1:]
 
     # A pickle holds the path and not the tokens: another process maps the files for itself.
+    # Only a corpus without files travels whole.
 
     def __copy__(self) -> Corpus:
         twin = object.__new__(Corpus)
@@ -229,12 +325,20 @@ class Corpus:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
+        if not self.store.has_files:
+            return self.__dict__
         state = {key: value for key, value in self.__dict__.items() if key != "tokenizer"}
-        return {**state, "store": self.store.fingerprint}
+        return {**state, "store": (self.store.fingerprint, self.store.in_memory)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, store=Store(state["_location"]))
-        if self.store.fingerprint != state["store"]:
+        self.__dict__.update(state)
+        if isinstance(state["store"], Store):
+            return
+        fingerprint, in_memory = state["store"]
+        self.store = (
+            self.parent.store if self.parent is not None else Store(self._location, in_memory)
+        )
+        if self.store.fingerprint != fingerprint:
             raise DataError(f"{self.path} was replaced while in use. Start this program again.")
 
 

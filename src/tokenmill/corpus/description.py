@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -91,21 +92,23 @@ def _document(
 
 def _inputs(corpus: Corpus) -> Iterator[dict[str, Any]]:
     entries = corpus.store.manifest.inputs if corpus.store.manifest else []
-    own = corpus.documents
-    edges = pairwise([*(entry.first_document for entry in entries), own.stop])
-    for entry, (start, stop) in zip(entries, edges, strict=True):
-        if (count := min(stop, own.stop) - max(start, own.start)) > 0:
-            yield {"path": entry.path, "documents": count}
+    own = corpus.documents if isinstance(corpus.documents, range) else np.sort(corpus.documents)
+    edges = [*(bisect_left(own, entry.first_document) for entry in entries), len(own)]
+    for entry, (start, stop) in zip(entries, pairwise(edges), strict=True):
+        if stop > start:
+            yield {"path": entry.path, "documents": stop - start}
 
 
 def _sizes(corpus: Corpus) -> Iterator[tuple[Ints, Ints]]:
     """The tokens and the sequences in each of the corpus's documents, run by run."""
-    own, first = corpus.documents, 0
+    own = corpus.documents if isinstance(corpus.documents, range) else np.sort(corpus.documents)
+    first = 0
     for run in corpus.store.runs():
-        if first >= own.stop:
+        start, stop = bisect_left(own, first), bisect_left(own, first + len(run))
+        if start == len(own):
             return
-        if first + len(run) > own.start:
-            part = slice(max(own.start - first, 0), own.stop - first)
+        if stop > start:
+            part = np.asarray(own[start:stop]) - first
             yield np.diff(run.token_offsets)[part], run.sequence_counts[part]
         first += len(run)
 

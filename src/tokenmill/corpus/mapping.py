@@ -44,6 +44,12 @@ def map_file(path: str) -> Bytes:
     return np.frombuffer(memoryview(memory).toreadonly(), np.uint8)
 
 
+def read_file(path: str) -> Bytes:
+    """The bytes of `path` in this process's own memory."""
+    with storage_errors(path), open(path, "rb") as file:
+        return np.frombuffer(file.read(), np.uint8)
+
+
 def release(view: NDArray[Any]) -> None:
     """Take the pages under a view of `map_file`'s bytes out of this process's resident memory.
 

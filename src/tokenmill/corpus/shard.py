@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from tokenmill.core.errors import DataError
 from tokenmill.corpus.documents import Documents, run_edges
 from tokenmill.corpus.index import damaged, parse_index
 from tokenmill.corpus.manifest import ShardEntry
-from tokenmill.corpus.mapping import map_file, release
+from tokenmill.corpus.mapping import map_file, read_file, release
 
 _RUN_DOCUMENTS = 1 << 16
 _RUN_TOKENS = 1 << 23
@@ -21,16 +22,20 @@ _RUN_TOKENS = 1 << 23
 class Shard:
     """Opening checks every size, so a file that was cut short never opens."""
 
-    def __init__(self, prefix: str, entry: ShardEntry | None) -> None:
-        self.prefix = prefix
-        self.entry = entry
+    def __init__(self, prefix: str, entry: ShardEntry | None, in_memory: bool = False) -> None:
         if entry and not os.path.exists(f"{prefix}.idx"):
             raise DataError(
                 f"{prefix}.idx is missing. If the command that builds this corpus was "
                 "interrupted, run it again; otherwise copy the file again."
             )
         extensions = dict.fromkeys(["idx", "bin", *(entry.files if entry else ())])
-        self.files = {extension: map_file(f"{prefix}.{extension}") for extension in extensions}
+        load = read_file if in_memory else map_file
+        self._open(prefix, entry, {end: load(f"{prefix}.{end}") for end in extensions}, in_memory)
+
+    def _open(
+        self, prefix: str, entry: ShardEntry | None, files: dict[str, Bytes], in_memory: bool
+    ) -> None:
+        self.prefix, self.entry, self.files, self._in_memory = prefix, entry, files, in_memory
         for extension, sums in entry.files.items() if entry else ():
             self._sized(extension, sums.size, "the manifest")
         self.index = parse_index(self.files["idx"], f"{prefix}.idx")
@@ -45,6 +50,12 @@ class Shard:
         self.lines: Ints | None = None
         if "origins" in self.files:
             self.lines = self._sized("origins", 8 * self.num_documents).view("<i8")
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.prefix, self.entry, self.files, True
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._open(*state)
 
     def _sized(self, extension: str, size: int, witness: str = "the index") -> Bytes:
         content = self.files[extension]
@@ -67,11 +78,16 @@ class Shard:
             for start, stop in run_edges(index.sequence_offsets(bounds), _RUN_TOKENS):
                 run = self._run(first + start, bounds[start : stop + 1])
                 yield run
-                release(run.tokens)
-                if run.mask is not None:
-                    release(run.mask)
-            for content in self.files.values():
-                release(content)
+                self._release(run.tokens, run.mask)
+            self._release(*self.files.values())
+
+    def _release(self, *views: Tokens | None) -> None:
+        for view in views:
+            if view is not None and not self._in_memory:
+                release(view)
+
+    def document(self, number: int) -> Documents:
+        return self._run(number, np.array(self.index.boundaries[number : number + 2]))
 
     def _run(self, first: int, bounds: Ints) -> Documents:
         index = self.index

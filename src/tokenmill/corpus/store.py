@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokenmill.core.arrays import Ints, offsets_of
+from tokenmill.core.arrays import Ints, offsets_of, ranges_of
 from tokenmill.core.errors import DataError, did_you_mean
 from tokenmill.core.keys import digest
 from tokenmill.corpus.documents import Documents, join_hashes
@@ -27,13 +27,14 @@ _PROBES = 512
 
 
 class Store:
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, in_memory: bool = False) -> None:
+        self.path, self.in_memory = path, in_memory
+        self.has_files = True  # False once the copy in memory is the only one.
         self.manifest = manifest = read_manifest(path)
         if manifest:
-            self.shards = [Shard(path + entry.suffix, entry) for entry in manifest.shards]
+            self.shards = [Shard(path + each.suffix, each, in_memory) for each in manifest.shards]
         elif os.path.exists(f"{path}.idx"):
-            self.shards = [Shard(path, None)]
+            self.shards = [Shard(path, None, in_memory)]
         else:
             raise _not_found(path)
         self.first_documents = offsets_of(np.array([s.num_documents for s in self.shards]))
@@ -66,6 +67,20 @@ class Store:
             local = documents[own] - self.first_documents[owner]
             offsets[own] += self.shards[owner].token_offsets(local)
         return offsets
+
+    def sequence_lengths(self, documents: range | Ints) -> Ints:
+        """The tokens in each sequence of `documents`, in their order."""
+        if isinstance(documents, range):
+            parts = []
+            for shard, first in zip(self.shards, self.first_documents.tolist(), strict=False):
+                own = np.clip(
+                    [documents.start - first, documents.stop - first], 0, shard.num_documents
+                )
+                parts.append(shard.index.lengths[slice(*shard.index.boundaries[own])])
+            return np.concatenate(parts, dtype=np.int64)
+        counts = np.concatenate([np.diff(shard.index.boundaries) for shard in self.shards])
+        sequences = ranges_of(offsets_of(counts)[documents], counts[documents])
+        return self.sequence_lengths(range(self.num_documents))[sequences]
 
     def read(self, column: Callable[[Shard], Any], starts: Ints, stops: Ints) -> NDArray[Any]:
         """A copy of the ranges of a per-token column, end to end."""

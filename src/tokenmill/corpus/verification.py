@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import os
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -32,6 +33,8 @@ def verify(corpus: Corpus) -> list[str]:
     if files:
         size = sum(sums.size for _, sums, _ in files)
         checked.append(f"Checksums: all {size:,} bytes of {len(files)} files match.")
+    elif not corpus.store.has_files:
+        checked.append("Checksums: there are no files. The documents match their content hash.")
     else:
         checked.append(
             "Checksums: not checked. A bare Megatron pair has none, so a changed token goes unseen."
@@ -49,6 +52,12 @@ def checked_runs(corpus: Corpus) -> Iterator[tuple[Documents, str | None]]:
     inputs = [InputEntry(None, 0), *(manifest.inputs if manifest else ())]
     edges = [*(entry.first_document for entry in inputs), corpus.store.num_documents]
     first = 0
+    if not isinstance(own, range):
+        deque(_checked_runs(_whole(corpus)), maxlen=0)  # Checks every chunk.
+        for number in map(int, own):
+            shard, local = corpus.store.locate(number)
+            yield shard.document(local), inputs[bisect.bisect_right(edges, number) - 1].path
+        return
     for run in _checked_runs(_whole(corpus)):
         at, stop = max(first, own.start), min(first + len(run), own.stop)
         while at < stop:
@@ -62,12 +71,12 @@ def checked_runs(corpus: Corpus) -> Iterator[tuple[Documents, str | None]]:
 
 
 def _whole(corpus: Corpus) -> Corpus:
-    return corpus if corpus.split_of is None else _whole(corpus.split_of[0])
+    return corpus if corpus.parent is None else _whole(corpus.parent)
 
 
 def _checked_runs(corpus: Corpus) -> Iterator[Documents]:
     for number, shard in enumerate(corpus.store.shards):
-        files = shard.entry.files if shard.entry else {}
+        files = shard.entry.files if shard.entry and corpus.store.has_files else {}
         widths = {"bin": corpus.dtype.itemsize, "mask": 1}
         for end in files.keys() - widths:
             _refuse(corpus, _file_problems(corpus, f"{shard.prefix}.{end}", files[end], number))
@@ -98,7 +107,7 @@ def _refuse(corpus: Corpus, problems: Iterator[str]) -> None:
 def _summed_files(corpus: Corpus) -> Iterator[tuple[str, FileSums, int | None]]:
     """Each file that has checksums, with the number of its shard if it belongs to one."""
     manifest = corpus.store.manifest
-    if manifest is None:
+    if manifest is None or not corpus.store.has_files:
         return
     for shard, entry in enumerate(manifest.shards):
         for extension, sums in entry.files.items():

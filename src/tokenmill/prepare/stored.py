@@ -32,7 +32,7 @@ def _file_stamps(paths: list[str]) -> str:
 class _CorpusSource:
     def __init__(self, corpus: Corpus) -> None:
         self.corpus, self.path, self.dtype = corpus, corpus.path, corpus.dtype
-        self.manifest, self.whole = corpus.store.manifest, corpus.split_of is None
+        self.manifest, self.whole = corpus.store.manifest, corpus.parent is None
         self.has_mask, self.has_modes = corpus.store.has_mask, corpus.store.has_modes
 
     def stamp(self) -> str:
@@ -41,6 +41,8 @@ class _CorpusSource:
             content = self.manifest.to_json().decode()
         else:
             content = _file_stamps([f"{self.path}.idx", f"{self.path}.bin"])
+        if not isinstance(documents, range):
+            return digest(content, self.corpus.fingerprint)
         return digest(content, documents.start, documents.stop)
 
     def runs(self, _: Tokenizer | None) -> Runs:
