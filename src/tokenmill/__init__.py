@@ -20,6 +20,7 @@ _HOMES = {
     "TokenmillError": "core.errors",
     "filter_english": "prepare.filters",
     "convert": "prepare.merging",
+    "corpus_from_texts": "prepare.in_memory",
     "generate": "train.decoding",
     "ids_labels_paddings": "tokenizers.lingvo",
     "load_model": "train.decoding",
