@@ -32,20 +32,16 @@ class MegatronSamples:
     ) -> None:
         self._offsets = offsets_of(lengths)
         self._seq_length, self._seed = seq_length, seed
-        self.num_tokens = tokens = int(self._offsets[-1])
+        tokens = int(self._offsets[-1])
         self._epochs = 1 if num_samples is None else -(-(num_samples * seq_length + 1) // tokens)
         self.length = (self._epochs * tokens - 1) // seq_length
-        self.samples_per_epoch = (tokens - 1) // seq_length
+        self.samples_per_pass = tokens / seq_length
         self._separate_from = None
         if num_samples is not None and self._epochs > 1:
             before = ((self._epochs - 1) * tokens - 1) // seq_length
-            if num_samples - before < int(_SEPARATE_BELOW * self.samples_per_epoch):
+            if num_samples - before < int(_SEPARATE_BELOW * ((tokens - 1) // seq_length)):
                 self._separate_from = before
         self._key = derive_key("megatron", seed, tokens)
-
-    @property
-    def table_bytes(self) -> int:
-        return 12 * self._epochs * len(self._offsets) + 4 * self.length
 
     @cached_property
     def tables(self) -> tuple[Table, Ints, Table]:
