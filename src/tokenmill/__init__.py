@@ -11,6 +11,7 @@ TYPE_CHECKING = False  # Type checkers know the name; importing it from `typing`
 __version__ = "0.1.0"
 
 _HOMES = {
+    "BlankInfilling": "objectives.infilling.objective",
     "Causal": "objectives.causal",
     "Corpus": "corpus.corpus",
     "Loader": "data.loader",
