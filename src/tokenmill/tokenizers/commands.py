@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -70,12 +70,11 @@ def with_commands(tokenizer: Tokenizer, ids: Mapping[str, int] | None = None) ->
     return CommandTokenizer(tokenizer, tokens=_tokens(tokenizer, roles), roles=roles)
 
 
-def sentence_ends(tokenizer: Tokenizer) -> NDArray[np.bool_]:
-    """For each id, whether its decoded text holds a mark that ends a sentence, or a newline."""
-    texts = (tokenizer.decode([number]) for number in range(tokenizer.vocab_size))
-    ends = np.array([not _SENTENCE_ENDS.isdisjoint(text) for text in texts], bool)
-    ends[list(tokenizer.control_ids)] = False
-    return ends
+def sentence_ends(tokenizer: Tokenizer, ids: Iterable[int] | None = None) -> NDArray[np.bool_]:
+    """For each id, or each of `ids`, whether its text holds a sentence's end mark or a newline."""
+    numbers = range(tokenizer.vocab_size) if ids is None else ids
+    texts = ("" if n in tokenizer.control_ids else tokenizer.decode([n]) for n in numbers)
+    return np.array([not _SENTENCE_ENDS.isdisjoint(text) for text in texts], bool)
 
 
 def glm_tokenizer(

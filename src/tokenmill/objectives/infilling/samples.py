@@ -1,0 +1,168 @@
+"""GLM's Block samples: which text of a corpus each row holds."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.core.arrays import Ints, offsets_of
+from tokenmill.core.keys import derive_key
+from tokenmill.corpus.corpus import Corpus
+from tokenmill.objectives.infilling.cuts import (
+    ENDS_DOCUMENT,
+    ENDS_WITHOUT_LOSS,
+    Drawn,
+    Floats,
+    cut_rows,
+)
+from tokenmill.objectives.infilling.objective import MIN_SHORT_LENGTH, BlankInfilling
+from tokenmill.objectives.infilling.vocabulary import Vocabulary
+from tokenmill.order.permutation import Keys, subkeys
+from tokenmill.order.pieces import Pieces
+from tokenmill.order.shuffle import ORDER_VERSION, WindowShuffle
+
+_MAX_BLOCK_TOKENS = 2**18
+_WINDOW_BLOCKS = 512
+_MAX_AHEAD_TOKENS = 2**19  # Planning this many at once makes NumPy's cost per call small.
+_FRAME = 2  # A template's token and --prepend-bos or --append-eod: the most at a document's end.
+_COINS = 5  # A row's first subkeys. The later ones draw its further documents.
+
+
+class Documents(NamedTuple):
+    """Documents as ranges of the stream, without the tokens that frame them in the corpus."""
+
+    starts: Ints
+    stops: Ints
+    end_flags: Ints  # Those of a piece that reaches the document's end.
+
+
+class BlockOrder:
+    """A row opens with the document at one point of the stream; each piece follows an ENC.
+
+    An epoch's points lie a row apart, are shifted together by a random amount and are visited in a
+    shuffled order. So a document comes first in proportion to its length, as in GLM, but without
+    replacement, and a long document's rows are spread evenly over it.
+    """
+
+    tokens_left_out = 0  # No text is ruled out: each epoch draws its cuts afresh.
+
+    def __init__(
+        self, corpus: Corpus, options: BlankInfilling, vocabulary: Vocabulary, seed: int
+    ) -> None:
+        self._corpus, self._options, self._vocabulary = corpus, options, vocabulary
+        self._stride = options.seq_length - 1
+        self.samples_per_epoch = -(-corpus.num_tokens // self._stride)
+        self._key = derive_key("blocks", ORDER_VERSION, seed, corpus.fingerprint)
+        self._shuffle = WindowShuffle(
+            size=self.samples_per_epoch,
+            block_items=max(_MAX_BLOCK_TOKENS // options.seq_length, 1),
+            window_blocks=_WINDOW_BLOCKS,
+            key=derive_key(self._key, "points"),
+        )
+        self._ahead: tuple[range, Pieces] | None = None
+
+    def pieces(self, samples: range) -> Pieces:
+        ahead = self._ahead  # Read once: another thread may replace it.
+        if not ahead or not ahead[0].start <= samples.start <= samples.stop <= ahead[0].stop:
+            count = len(samples)
+            # Planning reads text, so it runs ahead only of a caller who takes much of what follows.
+            if ahead and 0 <= samples.stop - ahead[0].stop <= 8 * count:
+                count = max(count, min(4 * len(ahead[0]), _MAX_AHEAD_TOKENS // self._stride))
+            planned = range(samples.start, samples.start + max(count, 1))
+            ahead = self._ahead = planned, self._plan(planned)
+        planned, (starts, stops, row_offsets, keys, flags) = ahead
+        first = samples.start - planned.start
+        row_offsets = row_offsets[first : first + len(samples) + 1]
+        own = slice(row_offsets[0], row_offsets[-1])
+        keys = keys[first : first + len(samples)]
+        return Pieces(starts[own], stops[own], row_offsets - own.start, keys, flags[own])
+
+    def _plan(self, samples: range) -> Pieces:
+        options, length = self._options, self._options.seq_length
+        numbers = np.arange(samples.start, samples.stop, dtype=np.int64)
+        keys = subkeys(self._key, numbers)
+        coins = (subkeys(keys[:, None], np.arange(_COINS)).T >> np.uint64(11)) * 2.0**-53
+        stay, left, shorten, short_length, short_place = coins
+
+        first, places = self._documents_at(self._points(numbers))
+        sizes = first.stops - first.starts + 1  # With eos.
+        spare = np.maximum(sizes - length, 0)
+        begins = first.starts + (places * (spare + 1)).astype(np.int64)
+        moves = np.where(left < 0.5, -1, 1) * (sizes >= length)
+        moves *= stay >= options.non_sentence_start
+        rooms = np.full(len(keys), length)
+        parts = [np.stack([np.arange(len(keys)), *first, begins, moves, rooms])]
+        if not options.sample_one_document:
+            parts += self._further_documents(keys, length - 1 - sizes)
+        table = np.concatenate(parts, axis=1)
+        rows, *columns = table.take(np.argsort(table[0], kind="stable"), axis=1)
+        drawn = Drawn(*columns)
+
+        # All the text that a piece could hold, wherever its start moves.
+        reach = length // 2 * drawn.moves
+        lows = np.maximum(drawn.begins + np.minimum(reach, 0) - 1, drawn.starts)
+        highs = np.minimum(drawn.begins + np.maximum(reach, 0) + drawn.rooms, drawn.stops)
+        kinds = self._vocabulary.kinds(self._corpus.read(lows, highs))
+        limits = MIN_SHORT_LENGTH + (short_length * (length - 1 - MIN_SHORT_LENGTH)).astype(int)
+        starts, stops, flags = cut_rows(
+            drawn,
+            offsets_of(np.bincount(rows)),
+            kinds,
+            offsets_of(highs - lows)[:-1] - lows,
+            np.where(shorten < options.short_seq_prob, limits, length),
+            np.ascontiguousarray(short_place),
+            length,
+        )
+        kept = starts < stops
+        row_offsets = offsets_of(np.bincount(rows[kept]))
+        return Pieces(starts[kept], stops[kept], row_offsets, keys, flags[kept])
+
+    def _points(self, numbers: Ints) -> Ints:
+        epoch_keys = subkeys(derive_key(self._key, "shift"), numbers // self.samples_per_epoch)
+        points = self._shuffle.items_at(numbers) * self._stride + self._anywhere(epoch_keys)
+        return points % self._corpus.num_tokens
+
+    def _anywhere(self, keys: Keys) -> Ints:
+        return (keys % np.uint64(self._corpus.num_tokens)).astype(np.int64)
+
+    def _further_documents(self, keys: Keys, room: Ints) -> list[Ints]:
+        """Tables of the documents that fill each row's `room`, drawn by length."""
+        parts = []
+        counters = np.arange(_COINS, _COINS + 2)
+        while len(rows := np.flatnonzero(room > 1)):  # An ENC needs text after it.
+            points = self._anywhere(subkeys(keys[rows, None], counters)).ravel()
+            documents, _ = self._documents_at(points)
+            sizes = (documents.stops - documents.starts + 2).reshape(len(rows), -1)
+            rooms = (room[rows, None] - sizes.cumsum(axis=1) + sizes).ravel()
+            room[rows] -= sizes.sum(axis=1)
+            owners = rows.repeat(len(counters))
+            table = np.stack([owners, *documents, documents.starts, np.zeros_like(rooms), rooms])
+            parts.append(table[:, rooms > 1])
+            counters = counters[-1] + 1 + np.arange(min(2 * len(counters), 16))
+        return parts
+
+    def _documents_at(self, points: Ints) -> tuple[Documents, Floats]:
+        """The document at each point, and how far into it the point lies, from 0 to 1."""
+        corpus, vocabulary = self._corpus, self._vocabulary
+        numbers = corpus.documents_at(points)
+        starts, ends = corpus.token_offsets(numbers), corpus.token_offsets(numbers + 1)
+        places = (points - starts) / (ends - starts)
+
+        widths = np.minimum(ends - starts, _FRAME)
+        bounds = offsets_of(widths)
+        heads, tails = corpus.read(starts, starts + widths), corpus.read(ends - widths, ends)
+        opens = (heads[:, None] == vocabulary.openers).any(axis=1)
+        closes = (tails[:, None] == vocabulary.closers).any(axis=1)
+        stops = ends.copy()
+        opening = closing = np.ones(len(points), bool)
+        for depth in range(_FRAME):  # A document keeps one token, so that no piece is empty.
+            closing = closing & (stops - starts > 1) & closes[bounds[1:] - 1 - depth % widths]
+            stops -= closing
+            opening = opening & (stops - starts > 1) & opens[bounds[:-1] + depth % widths]
+            starts = starts + opening
+
+        flags = np.full(len(points), ENDS_DOCUMENT)
+        if (last_has_loss := corpus.read_mask(ends - 1, ends)) is not None:
+            flags[(stops < ends) & (last_has_loss == 0)] |= ENDS_WITHOUT_LOSS
+        return Documents(starts, stops, flags), places
