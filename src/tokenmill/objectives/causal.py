@@ -2,38 +2,77 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tokenmill.core.errors import DataError, require_whole
+from tokenmill.core.errors import ConfigError, DataError, did_you_mean
 from tokenmill.core.nested import NestedMap
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.objectives.base import Builder, Text
+from tokenmill.objectives.options import find_id, normalize, padding_id, require_id, settings_of
+from tokenmill.order.boundaries import CutOrder
 from tokenmill.order.pieces import RowOrder
 from tokenmill.order.stream import StreamOrder
+
+_PACKINGS = ("stream", "whole", "none")
+_REPORT_DOCUMENTS = 1 << 20
 
 
 @dataclass(frozen=True)
 class Causal:
-    """Predict each next token, in rows of `seq_length` cut from the documents laid end to end.
+    """Predict each next token, in rows of `seq_length`.
 
     A batch has `input_ids`, `targets` and `position_ids` (int64) and `loss_mask` (float32), each
-    [rows, seq_length]. `targets[r, i]` is what the logits at `[r, i]` should predict.
+    [rows, seq_length]. `targets[r, i]` is what the logits at `[r, i]` should predict. Rows that are
+    packed whole or isolated add `segment_ids` and `cu_seqlens`, and no loss crosses a boundary.
     """
 
     seq_length: int
+    packing: str = "stream"  # Documents end to end; "whole": by best fit; "none": one per row.
+    isolate_documents: bool = False
+    _: KW_ONLY
+    max_tokens: int | None = None  # With packing="none": length buckets under this budget.
+    fixed_shape: bool = False  # With packing="none": pad to seq_length, not to the longest row.
+    # Megatron's options. The first three look for the eod id among the inputs.
+    eod_mask_loss: bool = False
+    reset_position_ids: bool = False
+    reset_attention_mask: bool = False
+    create_attention_mask: bool = False
+    inter_document_masking: bool = False
+    mask_pad_tokens: bool = False  # A pad id in the text has no loss, and becomes 0.
+    eod_id: int | None = None
+    pad_id: int | None = None
 
     def __post_init__(self) -> None:
-        require_whole(1, seq_length=self.seq_length)
-        object.__setattr__(self, "seq_length", int(self.seq_length))  # NumPy's are not JSON.
+        normalize(self, seq_length=1, max_tokens=1)
+        if self.packing not in _PACKINGS:
+            advice = did_you_mean(str(self.packing), _PACKINGS)
+            raise ConfigError(f"Unknown packing {self.packing!r}. {advice}")
+        if self.max_tokens is not None and self.packing != "none":
+            raise ConfigError(
+                f'max_tokens groups rows by length, and packing="{self.packing}" gives rows of one '
+                'length. Set packing="none", or leave max_tokens out.'
+            )
+        if self.max_tokens is not None and self.max_tokens < self.seq_length:
+            raise ConfigError(
+                f"max_tokens is {self.max_tokens}, too few for one row of seq_length "
+                f"{self.seq_length}. Raise max_tokens, or lower seq_length."
+            )
 
     def settings(self) -> dict[str, Any]:
-        return {"objective": "Causal", "seq_length": self.seq_length}
+        return settings_of(self)
 
     def order(self, corpus: Corpus, seed: int) -> RowOrder:
+        if self.packing != "stream":
+            from tokenmill.order.documents import DocumentOrder
+            from tokenmill.order.packing import one_per_row, packed
+
+            planner = partial(packed if self.packing == "whole" else one_per_row, self.seq_length)
+            plan = {"objective": "Causal", "seq_length": self.seq_length, "packing": self.packing}
+            return DocumentOrder(corpus, seed, planner, plan)
         num_tokens = int(corpus.num_tokens)
         if num_tokens <= self.seq_length:
             shorter = f", or set seq_length to {num_tokens - 1} or less" if num_tokens > 1 else ""
@@ -42,13 +81,89 @@ class Causal:
                 f"row of seq_length {self.seq_length} needs {self.seq_length + 1}. "
                 f"Give it more documents{shorter}."
             )
-        return StreamOrder(num_tokens=num_tokens, seq_length=self.seq_length, seed=seed)
+        order = StreamOrder(num_tokens=num_tokens, seq_length=self.seq_length, seed=seed)
+        if self.isolate_documents or self.inter_document_masking:
+            return CutOrder(order, corpus, sequences=self.inter_document_masking)
+        return order
+
+    def report(self, corpus: Corpus, seed: int = 0) -> dict[str, int | float]:
+        """What packing costs in one epoch, with padding counted up to `seq_length`.
+
+        The keys are `rows`, `padding_tokens`, `padding_fraction`, `cut_documents` (those whose
+        tokens are inputs of several rows) and `tokens_left_out`. No token is read.
+        """
+        order, length, cut = self.order(corpus, seed), self.seq_length, 0
+        for first in range(0, len(corpus), _REPORT_DOCUMENTS):
+            last = min(first + _REPORT_DOCUMENTS, len(corpus))
+            offsets = corpus.token_offsets(np.arange(first, last + 1))
+            before = offsets[:-1] % length if self.packing == "stream" else 0
+            cut += int((before + np.diff(offsets) > length).sum())
+        places = order.samples_per_epoch * length
+        padding = max(places - int(corpus.num_tokens), 0)
+        return {
+            "rows": order.samples_per_epoch,
+            "padding_tokens": padding,
+            "padding_fraction": padding / places,
+            "cut_documents": cut,
+            "tokens_left_out": order.tokens_left_out,
+        }
 
     def builder(self, corpus: Corpus) -> Builder:
-        ids = corpus.special_ids
-        return partial(self._build, ids.get("pad", ids.get("eod", 0)))
+        by_value = self.eod_mask_loss or self.reset_position_ids or self.reset_attention_mask
+        eod_id = require_id(self, corpus, "eod") if by_value else None
+        masked_id = find_id(self, corpus, "pad") if self.mask_pad_tokens else None
+        others = {value for role, value in corpus.special_ids.items() if role != "pad"}
+        if masked_id in others | {self.eod_id}:
+            masked_id = None
+        return partial(self._build, padding_id(self, corpus), eod_id, masked_id)
 
-    def _build(self, pad_id: int, text: Text, num_rows: int) -> NestedMap:
+    def _build(
+        self, pad_id: int, eod_id: int | None, masked_id: int | None, text: Text, num_rows: int
+    ) -> NestedMap:
+        isolated = self.isolate_documents or self.packing == "whole"
+        has_segments = isolated or self.inter_document_masking
+        full = len(text.tokens) == (len(text.row_offsets) - 1) * (self.seq_length + 1)
+        if full and not has_segments:
+            batch = self._full_rows(pad_id, text, num_rows)
+        else:
+            from tokenmill.objectives.segments import segmented
+
+            width = self.seq_length
+            if self.packing == "none" and not self.fixed_shape:
+                width = min(width, int(text.lengths.max(initial=1)))
+            batch = segmented(text, num_rows, width, pad_id, across=not isolated)
+            if not has_segments:
+                del batch["segment_ids"], batch["cu_seqlens"]
+                batch["position_ids"][:] = np.arange(width)
+        if self.inter_document_masking:
+            batch["max_seqlen"] = np.diff(batch["cu_seqlens"]).max(axis=1)
+        if eod_id is not None:
+            self._reset_at(batch["input_ids"] == eod_id, batch)
+        if masked_id is not None:
+            batch["loss_mask"][batch["targets"] == masked_id] = 0
+            for ids in batch["input_ids"], batch["targets"]:
+                ids[ids == masked_id] = 0
+        if self.create_attention_mask:
+            segments = batch.get("segment_ids", np.ones_like(batch["input_ids"]))
+            hidden = segments[:, None, :, None] != segments[:, None, None, :]
+            batch["attention_mask"] = hidden | ~np.tri(segments.shape[1], dtype=bool)
+        return batch
+
+    def _reset_at(self, is_eod: Any, batch: NestedMap) -> None:
+        if self.eod_mask_loss:
+            batch["loss_mask"][is_eod] = 0
+        begins = np.zeros_like(is_eod)
+        begins[:, 1:] = is_eod[:, :-1]
+        if self.reset_position_ids:
+            places = np.arange(begins.shape[1])
+            since_eod = places - np.maximum.accumulate(begins * places, axis=1)
+            np.minimum(batch["position_ids"], since_eod, out=batch["position_ids"])
+        if self.reset_attention_mask:
+            segments = batch.get("segment_ids", np.ones_like(batch["input_ids"]))
+            begins[:, 1:] |= segments[:, 1:] != segments[:, :-1]
+            batch["segment_ids"] = (np.cumsum(begins, axis=1) + 1) * (segments > 0)
+
+    def _full_rows(self, pad_id: int, text: Text, num_rows: int) -> NestedMap:
         # Four array copies: a kernel has nothing to add to them.
         rows = text.tokens.reshape(-1, self.seq_length + 1)
         real = len(rows)

@@ -1,0 +1,83 @@
+"""Where documents and their stored sequences begin, read from the index and never from tokens."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tokenmill.core.arrays import Ints, offsets_of
+from tokenmill.corpus.corpus import Corpus
+from tokenmill.order.pieces import Pieces, RowOrder
+
+_LOOKAHEAD_SAMPLES = 512  # Searching the index for this many costs little more than for one batch.
+
+
+def counted(firsts: Ints, counts: Ints) -> Ints:
+    """The ranges of `counts[i]` numbers from `firsts[i]`, end to end."""
+    offsets = offsets_of(counts)
+    return np.repeat(firsts - offsets[:-1], counts) + np.arange(offsets[-1])
+
+
+def sequence_lengths(corpus: Corpus, documents: Ints) -> tuple[Ints, Ints]:
+    """The lengths of the documents' sequences, end to end, and how many each document has."""
+    store = corpus.store
+    stored = corpus.documents
+    numbers = documents + stored.start if isinstance(stored, range) else stored[documents]
+    owners = np.searchsorted(store.first_documents[1:-1], numbers, side="right")
+    local = numbers - store.first_documents[owners]
+    firsts, counts = np.empty((2, len(documents)), np.int64)
+    shards = [(store.shards[owner].index, owners == owner) for owner in np.unique(owners)]
+    for index, own in shards:
+        firsts[own] = index.boundaries[local[own]]
+        counts[own] = index.boundaries[local[own] + 1] - firsts[own]
+    offsets = offsets_of(counts)
+    lengths = np.empty(offsets[-1], np.int64)
+    for index, own in shards:
+        places = counted(offsets[:-1][own], counts[own])
+        lengths[places] = index.lengths[counted(firsts[own], counts[own])]
+    return lengths, counts
+
+
+def cut_at_documents(
+    corpus: Corpus, pieces: Pieces, *, sequences: bool = False
+) -> tuple[Pieces, Ints]:
+    """The same rows with one piece per document or stored sequence, and each piece's document."""
+    firsts = corpus.documents_at(pieces.starts)
+    counts = corpus.documents_at(pieces.stops - 1) - firsts + 1
+    documents = counted(firsts, counts)
+    parents = np.repeat(np.arange(len(counts)), counts)
+    starts, stops = corpus.token_offsets(documents), corpus.token_offsets(documents + 1)
+    if sequences:
+        lengths, counts = sequence_lengths(corpus, documents)
+        stops = np.repeat(stops - np.cumsum(stops - starts), counts) + np.cumsum(lengths)
+        starts = stops - lengths
+        documents, parents = np.repeat(documents, counts), np.repeat(parents, counts)
+    starts = np.maximum(starts, pieces.starts[parents])
+    stops = np.minimum(stops, pieces.stops[parents])
+    kept = starts < stops
+    parents = parents[kept]
+    row_offsets = np.searchsorted(parents, pieces.row_offsets)
+    cut = Pieces(starts[kept], stops[kept], row_offsets, pieces.keys, pieces.flags[parents])
+    return cut, documents[kept]
+
+
+class CutOrder:
+    """Another order's rows, with one piece for each document or stored sequence."""
+
+    def __init__(self, order: RowOrder, corpus: Corpus, *, sequences: bool) -> None:
+        self._order, self._corpus, self._sequences = order, corpus, sequences
+        self.samples_per_epoch = order.samples_per_epoch
+        self.tokens_left_out = order.tokens_left_out
+        self._ahead: tuple[int, Pieces] | None = None
+
+    def pieces(self, samples: range) -> Pieces:
+        ahead = self._ahead  # Read once: another thread may replace it.
+        if ahead is None or not 0 <= samples.start - ahead[0] <= len(ahead[1].keys) - len(samples):
+            wanted = range(samples.start, samples.start + max(len(samples), _LOOKAHEAD_SAMPLES))
+            whole = self._order.pieces(wanted)
+            cut, _ = cut_at_documents(self._corpus, whole, sequences=self._sequences)
+            self._ahead = ahead = samples.start, cut
+        first, cut = samples.start - ahead[0], ahead[1]
+        offsets = cut.row_offsets[first : first + len(samples) + 1]
+        own = slice(offsets[0], offsets[-1])
+        keys = cut.keys[first : first + len(samples)]
+        return Pieces(cut.starts[own], cut.stops[own], offsets - offsets[0], keys, cut.flags[own])
