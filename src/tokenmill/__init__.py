@@ -13,12 +13,16 @@ __version__ = "0.1.0"
 _HOMES = {
     "BlankInfilling": "objectives.infilling.objective",
     "Causal": "objectives.causal",
+    "CausalStreams": "objectives.streams",
     "Corpus": "corpus.corpus",
     "Loader": "data.loader",
+    "MaskedLM": "objectives.masked",
     "NestedMap": "core.nested",
     "Origin": "corpus.origins",
+    "SpanCorruption": "objectives.spans",
     "Tokenizer": "tokenizers.base",
     "TokenmillError": "core.errors",
+    "bert_records": "objectives.bert_records",
     "filter_english": "prepare.filters",
     "convert": "prepare.merging",
     "corpus_from_texts": "prepare.in_memory",
@@ -30,6 +34,7 @@ _HOMES = {
     "preprocess": "prepare.preprocess",
     "run_demo": "experiments.demo",
     "run_experiment": "experiments.registry",
+    "to_huggingface": "objectives.huggingface",
     "train_tokenizer": "tokenizers.training_inputs",
 }
 __all__ = sorted(_HOMES)
