@@ -35,11 +35,11 @@ def normalize(objective: Any, **minimums: int) -> None:
         object.__setattr__(objective, name, value)
 
 
-def settings_of(objective: Any) -> dict[str, Any]:
+def settings_of(objective: Any, ignored: str | None = None) -> dict[str, Any]:
     """The name and the arguments that are not default, so that a new option changes no state."""
     settings = {"objective": type(objective).__name__}
     for field in fields(objective):
-        if (value := getattr(objective, field.name)) != field.default:
+        if (value := getattr(objective, field.name)) != field.default and field.name != ignored:
             settings[field.name] = list(value) if isinstance(value, tuple) else value
     return settings
 

@@ -1,0 +1,136 @@
+"""BERT's ready-masked TFRecord files as batches."""
+
+from __future__ import annotations
+
+import os
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from tokenmill.core.arrays import Ints, offsets_of
+from tokenmill.core.errors import ConfigError, DataError, require_whole
+from tokenmill.core.files import StrPath, storage_errors
+from tokenmill.core.keys import derive_key
+from tokenmill.core.nested import NestedMap
+from tokenmill.objectives.masked import blank_rows
+from tokenmill.order.permutation import permute, subkeys
+from tokenmill.order.shuffle import ORDER_VERSION
+from tokenmill.readers.example import features, values
+from tokenmill.readers.records import Damage, Position
+from tokenmill.readers.streams import Stream
+from tokenmill.readers.tfrecord import framed
+
+_PER_TOKEN = {
+    "input_ids": "input_ids",
+    "input_mask": "attention_mask",
+    "segment_ids": "token_type_ids",
+}
+_PER_MASK = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
+_ADVICE = "Give uncompressed files of BERT's pretraining examples, all of one length."
+
+
+def bert_records(
+    paths: StrPath | Sequence[StrPath],
+    *,
+    batch_size: int,
+    seed: int = 0,
+    shuffle: bool = True,
+    epochs: int | None = None,
+    first_step: int = 1,
+    rank: int = 0,
+    world_size: int = 1,
+) -> Iterator[NestedMap]:
+    """NumPy batches with the keys of `MaskedLM(sentence_pairs=True)`, from `first_step` on.
+
+    As in a Loader, `batch_size` is global, and rows without loss fill up the last batch of
+    `epochs`. The files are read once to check and index them.
+    """
+    require_whole(1, batch_size=batch_size, first_step=first_step, world_size=world_size)
+    require_whole(1, epochs=1 if epochs is None else epochs)
+    require_whole(0, seed=seed, rank=rank)
+    if batch_size % world_size or rank >= world_size:
+        raise ConfigError(
+            f"batch_size is {batch_size}, rank {rank} and world_size {world_size}. "
+            "Give a multiple of world_size, and a rank below it."
+        )
+    files = _Files([paths] if isinstance(paths, str | os.PathLike) else paths)
+    key, num_rows = derive_key("bert records", ORDER_VERSION, seed), batch_size // world_size
+
+    def batches() -> Iterator[NestedMap]:
+        for first in count((first_step - 1) * batch_size, batch_size):
+            samples = first + rank * num_rows + np.arange(num_rows)
+            if epochs is not None:
+                if first >= epochs * files.size:
+                    return
+                samples = samples[samples < epochs * files.size]
+            passes, numbers = np.divmod(samples, files.size)
+            if shuffle:
+                numbers = permute(numbers, files.size, subkeys(key, passes))
+            yield files.batch(numbers, num_rows)
+
+    return batches()
+
+
+class _Files:
+    def __init__(self, paths: Sequence[StrPath]) -> None:
+        self._paths = [os.fspath(path) for path in paths]
+        self._offsets = [
+            array("q", (after.offset for _, after in _records(path, Position())))
+            for path in self._paths
+        ]
+        self._firsts = offsets_of(np.array([len(each) for each in self._offsets], np.int64))
+        self.size = int(self._firsts[-1])
+        if not self.size:
+            raise DataError(f"There is no record in {self._paths}. {_ADVICE}")
+        self._width = len(self._example(0, None)["input_ids"])
+
+    def batch(self, numbers: Ints, num_rows: int) -> NestedMap:
+        batch, _ = blank_rows(num_rows, self._width, 0)
+        batch["is_random"] = np.zeros(num_rows, np.int64)
+        for row, number in enumerate(numbers.tolist()):
+            example = self._example(number, self._width)
+            for feature, key in _PER_TOKEN.items():
+                batch[key][row] = example[feature]
+            batch["targets"][row] = example["input_ids"]
+            [batch["is_random"][row]] = example["next_sentence_labels"]
+            for place, token, weight in zip(*(example[name] for name in _PER_MASK), strict=True):
+                if weight:
+                    batch["targets"][row, place], batch["loss_mask"][row, place] = token, 1
+        return batch
+
+    def _example(self, number: int, width: int | None) -> dict[str, list[Any]]:
+        file = int(np.searchsorted(self._firsts, number, side="right")) - 1
+        path, local = self._paths[file], number - int(self._firsts[file])
+        start = Position(self._offsets[file][local - 1] if local else 0, local)
+        record, _ = next(_records(path, start))
+        try:
+            return _checked({name: values(each) for name, each in features(record).items()}, width)
+        except DataError as error:
+            raise DataError(f"{path}, record {local + 1}: {error}. {_ADVICE}") from None
+
+
+def _records(path: str, start: Position) -> Iterator[tuple[bytes, Position]]:
+    with storage_errors(path), open(path, "rb") as file:
+        file.seek(start.offset)
+        try:
+            yield from framed(Stream(path, file), start)
+        except Damage as damage:
+            raise DataError(f"{path}: {damage}. {_ADVICE}") from None
+
+
+def _checked(example: dict[str, list[Any]], width: int | None) -> dict[str, list[Any]]:
+    width = len(example.get("input_ids", ())) if width is None else width
+    masks = len(example.get(_PER_MASK[0], ()))
+    sizes = dict.fromkeys(_PER_TOKEN, width) | dict.fromkeys(_PER_MASK, masks)
+    for name, size in {**sizes, "next_sentence_labels": 1}.items():
+        if name not in example:
+            raise DataError(f"it has no {name}")
+        kind = float if name == "masked_lm_weights" else int
+        if len(example[name]) != size or not all(isinstance(n, kind) for n in example[name][:1]):
+            raise DataError(f"its {name} is not a list of {size} of type {kind.__name__}")
+    if not all(0 <= place < width for place in example["masked_lm_positions"]):
+        raise DataError(f"a masked position is outside its {width} tokens")
+    return example
