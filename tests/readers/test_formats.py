@@ -10,6 +10,7 @@ import random
 import struct
 import subprocess
 import sys
+import tracemalloc
 from contextlib import suppress
 
 import pyarrow as pa
@@ -248,6 +249,19 @@ def test_a_record_past_the_limit_is_refused(saved, monkeypatch, kind):
     monkeypatch.setattr(records, "MAX_RECORD_BYTES", 90_000)
     with pytest.raises(tm.TokenmillError, match="longer than the limit"):
         read(path)
+
+
+@pytest.mark.parametrize("start", [b'id,text\n1,"', b'[{"text":"a"},\n{"text":"'])
+def test_refusing_a_record_holds_it_once(saved, monkeypatch, start):
+    path = saved(start + b"word " * (14 << 20))
+    monkeypatch.setattr(records, "MAX_RECORD_BYTES", 64 << 20)
+    tracemalloc.start()
+    try:
+        with pytest.raises(tm.TokenmillError, match=r"line 2: .* longer than the limit"):
+            read(path)
+        assert tracemalloc.get_traced_memory()[1] < 128 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_broken_or_endlessly_nested_arrays_stop_the_reading(saved):

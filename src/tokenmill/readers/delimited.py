@@ -17,7 +17,7 @@ import numpy as np
 from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.readers import records
-from tokenmill.readers.lines import NEWLINE, RETURN, line_ends
+from tokenmill.readers.lines import NEWLINE, RETURN, line_ends, places_of
 from tokenmill.readers.records import Deferred, Position, Records, Wanted, fold, too_long, utf8
 from tokenmill.readers.streams import HEAD_BYTES, Stream
 
@@ -34,7 +34,7 @@ class _Rows:
         self._codes = codes = np.frombuffer(content, np.uint8)
         separates = np.zeros(256, bool)
         separates[[ord(delimiter), NEWLINE, RETURN]] = True
-        quotes = np.flatnonzero(codes == _QUOTE)
+        quotes = places_of(_QUOTE, codes)
         self._runs = runs = quotes[np.diff(quotes, prepend=-2) > 1]
         after = quotes[np.diff(quotes, append=len(codes) + 1) > 1] + 1
         # An even run of quotes changes nothing. An odd one flips the state where a cell could
@@ -46,7 +46,8 @@ class _Rows:
         followed = ~separates[codes[np.minimum(after, len(codes) - 1)]] & (after < len(codes))
         self._strays = runs[(self._inside[:-1] | leading) & ~inside & followed]
         self.breaks = line_ends(codes)
-        self.ends = self._outside(self.breaks - 1) + 1
+        parts = np.array_split(self.breaks, 1 + (len(self.breaks) >> 20))  # For bounded memory.
+        self.ends = np.concatenate([self._outside(part - 1) + 1 for part in parts])
 
     def _outside(self, places: Ints) -> Ints:
         return places[~self._inside[np.searchsorted(self._runs, places)]]
@@ -55,7 +56,7 @@ class _Rows:
         """The rows in the first `size` bytes, each after the number of lines before it."""
         ends = np.append(self.ends[self.ends < size], size)
         starts = np.append(0, ends[:-1])
-        marks = self._outside(np.flatnonzero(self._codes[:size] == self.delimiter[0]))
+        marks = self._outside(places_of(self.delimiter[0], self._codes[:size]))
         cuts, places = np.searchsorted(marks, ends).tolist(), marks.tolist()
         faulty = set(np.searchsorted(ends, self._strays, "right").tolist())
         if size == len(self.content) and self._inside[-1]:
@@ -161,6 +162,7 @@ def read_delimited(
 
     def whole(content: bytes) -> int:
         nonlocal rows
+        del rows  # Frees the shorter look at a huge row.
         rows = _Rows(content, header.delimiter)
         return int(rows.ends[-1]) if len(rows.ends) else 0
 

@@ -32,7 +32,7 @@ def _varint(content: memoryview, at: int) -> tuple[int, int]:
     raise _broken("a number does not end")
 
 
-def _fields(content: memoryview) -> Iterator[tuple[int, int, memoryview]]:
+def proto_fields(content: memoryview) -> Iterator[tuple[int, int, memoryview]]:
     """Each field's number, wire type and bytes."""
     at = 0
     while at < len(content):
@@ -55,10 +55,12 @@ def _fields(content: memoryview) -> Iterator[tuple[int, int, memoryview]]:
 def features(record: bytes) -> dict[str, memoryview]:
     """Each feature by name, still encoded, so that the unwanted ones cost little."""
     found = {}
-    for number, wire, entries in _fields(memoryview(record)):
-        for inner, inner_wire, entry in _fields(entries) if (number, wire) == (1, _SIZED) else ():
+    for number, wire, entries in proto_fields(memoryview(record)):
+        for inner, inner_wire, entry in (
+            proto_fields(entries) if (number, wire) == (1, _SIZED) else ()
+        ):
             if (inner, inner_wire) == (1, _SIZED):
-                parts = [(n, part) for n, w, part in _fields(entry) if w == _SIZED]
+                parts = [(n, part) for n, w, part in proto_fields(entry) if w == _SIZED]
                 names = [part for n, part in parts if n == 1] or [memoryview(b"")]
                 try:
                     name = str(names[-1], "utf-8")
@@ -71,12 +73,12 @@ def features(record: bytes) -> dict[str, memoryview]:
 def values(feature: memoryview) -> list[Any]:
     """Bytes, floats or integers. As in protobuf, a later list of another kind replaces them."""
     kind, found = 0, list[Any]()
-    for number, wire, listed in _fields(feature):
+    for number, wire, listed in proto_fields(feature):
         if wire != _SIZED or number not in (_BYTES, _FLOATS, _INTEGERS):
             continue
         if number != kind:
             kind, found = number, []
-        for inner, inner_wire, part in _fields(listed):
+        for inner, inner_wire, part in proto_fields(listed):
             if inner != 1:
                 continue
             if kind == _BYTES and inner_wire == _SIZED:

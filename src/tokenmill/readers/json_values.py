@@ -181,7 +181,9 @@ class _Values:
 
     def _refuse_rest(self, content: bytes) -> None:
         if len(content) > records.MAX_RECORD_BYTES:
-            raise too_long(self._stream.name, self._at.lines + 1, "record")
+            space = np.frombuffer(content, np.uint8)[: _after_space(content) + 1]
+            before = 0 if self._count_records else len(line_ends(space))
+            raise too_long(self._stream.name, self._at.lines + before + 1, "record")
         if self._array or content.strip():
             raise Damage("the JSON is cut short, or a quote or a bracket is not closed")
 

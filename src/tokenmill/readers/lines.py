@@ -13,6 +13,7 @@ from tokenmill.readers.records import Position, too_long
 from tokenmill.readers.streams import Stream
 
 NEWLINE, RETURN = 10, 13
+_SCAN_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,18 @@ class Lines:
         return map(self.content.data.__getitem__, map(slice, [0, *ends], ends))
 
 
+def places_of(byte: int, content: Bytes) -> Ints:
+    """Looks at a part at a time, to bound the memory for a huge record."""
+    if len(content) <= _SCAN_BYTES:
+        return np.flatnonzero(content == byte)
+    starts = range(0, len(content), _SCAN_BYTES)
+    return np.concatenate([at + places_of(byte, content[at : at + _SCAN_BYTES]) for at in starts])
+
+
 def line_ends(content: Bytes) -> Ints:
     """One past each LF, CRLF or lone CR. A CR at the very end may be half of a CRLF: not it."""
-    ends = np.flatnonzero(content == NEWLINE) + 1
-    returns = np.flatnonzero(content[:-1] == RETURN) + 1
+    ends = places_of(NEWLINE, content) + 1
+    returns = places_of(RETURN, content[:-1]) + 1
     lone = returns[content[returns] != NEWLINE]
     return np.sort(np.concatenate([ends, lone])) if len(lone) else ends
 

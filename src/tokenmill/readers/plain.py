@@ -45,11 +45,13 @@ def _whole_lines(content: bytes) -> int:
 
 def _whole_paragraphs(content: bytes) -> int:
     end = _whole_lines(content)
-    for line in reversed(content[:end].splitlines(keepends=True)):
-        if line.isspace():
-            break
-        end -= len(line)
-    return end
+    while end:  # A part at a time: the lines of a huge paragraph take many times its size.
+        start = content.rfind(b"\n", 0, max(end - 1 - records.BLOCK_BYTES // 4, 0)) + 1
+        for line in reversed(content[start:end].splitlines(keepends=True)):
+            if line.isspace():
+                return end
+            end -= len(line)
+    return 0
 
 
 _WHOLE = {"line": _whole_lines, "paragraph": _whole_paragraphs, "file": lambda content: 0}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import io
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from tokenmill.readers.records import Damage
 
 STDIN = "<stdin>"
 HEAD_BYTES = 64 << 10  # What guesses are made from, wherever reading starts.
+_READ_BYTES = 8 << 20
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),
@@ -44,6 +46,7 @@ class Stream:
         self.name, self._file, self._chunks = name, file, chunks
         self.damage: Damage | None = None
         self._ahead = memoryview(b"")
+        self._spare = b""  # The rest of a chunk, which follows `_ahead`.
         self._seekable = name != STDIN and file.seekable()
         self._taken = 0  # From the file itself.
         self._ended = False
@@ -61,7 +64,11 @@ class Stream:
         return self._below.bytes_read if self._below else self._taken - len(self._ahead)
 
     def _more(self, size: int) -> bytes:
+        if spare := self._spare:
+            self._spare = b""
+            return spare
         if self._chunks is None:
+            size = min(size, _READ_BYTES)
             chunk = b"" if self._ended else self._file.read(size)
             self._ended = len(chunk) < size  # Asking again would allocate `size` bytes for nothing.
             self._taken += len(chunk)
@@ -79,15 +86,22 @@ class Stream:
         if not held and len(chunk) >= size:
             self._ahead = memoryview(chunk)
             return
-        content = bytearray(self._ahead)
-        content += chunk
-        while len(content) < size and (chunk := self._more(size - len(content))):
-            content += chunk
-        self._ahead = memoryview(content)
+        content = io.BytesIO()  # Grows in place and gives its bytes without a copy.
+        content.write(self._ahead)
+        self._ahead = memoryview(b"")
+        while chunk:
+            room = size - content.tell()
+            content.write(chunk[:room])
+            self._spare = chunk[room:]
+            chunk = self._more(room - len(chunk)) if len(chunk) < room else b""
+        self._ahead = memoryview(content.getvalue())
 
     def peek(self, size: int) -> bytes:
         """The next `size` bytes; fewer only at the end or before damage."""
         self._fill(size)
+        held = self._ahead.obj
+        if isinstance(held, bytes) and len(held) == len(self._ahead) <= size:
+            return held
         return self._ahead[:size].tobytes()
 
     def read(self, size: int) -> bytes:
@@ -133,8 +147,6 @@ class Stream:
         size = records.BLOCK_BYTES
         while True:
             content = self.peek(size)
-            if len(content) == len(self._ahead):
-                self._ahead = memoryview(content)  # Holds one copy of a huge record, not two.
             if (end := whole(content)) or len(content) > records.MAX_RECORD_BYTES:
                 return content, end
             if len(content) < size:
