@@ -6,7 +6,7 @@ from support import GOLDEN, make_corpus, shared_file, tiny_tokenizer
 
 import tokenmill as tm
 from tokenmill.tokenizers.commands import command_ids, sentence_ends, with_commands
-from tokenmill.tokenizers.engines import fastest_engine
+from tokenmill.tokenizers.engines import ReferenceEngine, fastest_engine
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 ROLES = ("eos", "cls", "mask", "sep", "unk", "sop", "eop", "gmask", "smask", "dblock")
@@ -37,8 +37,11 @@ def test_command_ids_are_glms(name, tmp_path):
 
 def test_a_fast_engine_can_serve_the_corpus_text_of_glms_gpt2():
     plain = tm.load_tokenizer(f"glm:{GPT2}").plain
-    encode = plain.through(fastest_engine(plain.inner).encode)
-    assert [row.tolist() for row in encode(TEXTS).rows()] == plain.encode_batch(TEXTS)
+    texts = [*TEXTS, "word" + " " * (1 << 18) + "x" + " " * 9]  # Its last piece is blank.
+    for engine, name in (fastest_engine, "gigatoken"), (ReferenceEngine, "reference"):
+        made = engine(plain)
+        assert [row.tolist() for row in made.encode(texts).rows()] == plain.encode_batch(texts)
+        assert made.name == name
 
 
 def test_options_leave_commands_out_and_add_sentinels():

@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from tokenmill.core.arrays import Ints, offsets_of
+from tokenmill.core.arrays import Ints, Tokens
 from tokenmill.corpus.documents import Documents
 from tokenmill.prepare import masks
 from tokenmill.prepare.checking import check_sample
@@ -18,7 +19,11 @@ from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import Selected, Selector, Texts
 from tokenmill.readers.records import BadRecord, Block
 from tokenmill.tokenizers.base import BadText, Encoded, Tokenizer
-from tokenmill.tokenizers.engines import REFERENCE, Engine
+from tokenmill.tokenizers.engines import REFERENCE, Engine, cut_finder
+from tokenmill.tokenizers.long_texts import reference_in_pieces
+from tokenmill.tokenizers.long_words import refuse_long_words
+
+_SCAN_IDS = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,12 @@ class BlockTokenizer:
         self._select = Selector(recipe, self.layout)
         self._tokenizer = encoding_tokenizer(recipe, tokenizer)
         self._literal = _literal(recipe, tokenizer)
-        self._control_ids = np.array(sorted(self._tokenizer.control_ids), np.int64)
+        cuts = cut_finder(self._tokenizer)
+        self._encode_literally = reference_in_pieces(self._tokenizer, cuts, literal=True)
+        unknown = {self._tokenizer.special_ids.get("unk", -1)} - self._tokenizer.control_ids
+        self._unknown = min(unknown, default=-1)  # Ordinary text gives it too. -1: there is none.
+        special = {*self._tokenizer.control_ids, self._unknown} - {-1}
+        self._special_ids = np.array(sorted(special), np.int64)
         self._turns = itertools.count()
 
     def __call__(self, block: Block) -> Tokenized:
@@ -57,7 +67,8 @@ class BlockTokenizer:
             lines = np.repeat(source.lines, source.per_document).tolist()
             for line, text in zip(lines, source.texts, strict=True):
                 try:
-                    self._tokenizer.encode_reference([text])
+                    refuse_long_words(self._tokenizer, [text])
+                    self._engine.encode([text])
                 except BadText as error:
                     causes.setdefault(line, error.cause)
         return causes
@@ -76,6 +87,7 @@ class BlockTokenizer:
         return result
 
     def _documents(self, source: Texts, counts: Counter[str]) -> Documents:
+        refuse_long_words(self._tokenizer, source.texts)
         lines = np.array(source.lines, np.int64)
         if self.layout.parts_are_one_text:  # Its template spells out special tokens on purpose.
             encoded, mask = masks.as_whole_texts(source, self._checked_encode)
@@ -99,26 +111,46 @@ class BlockTokenizer:
 
     def _encode(self, texts: list[str], counts: Counter[str]) -> Encoded:
         encoded = self._checked_encode(texts)
-        spelled = self._spelled_special_tokens(encoded)
-        counts["spelled_special_tokens"] += len(spelled)
-        if self._literal and len(spelled):
-            owners = np.searchsorted(offsets_of(encoded.lengths), spelled, side="right") - 1
-            numbers = np.unique(owners).tolist()
-            again = self._tokenizer.encode_reference([texts[n] for n in numbers], literal=True)
+        spelled = self._spelled_special_tokens(texts, encoded)
+        counts["spelled_special_tokens"] += int(spelled.sum())
+        if self._literal and (numbers := np.flatnonzero(spelled).tolist()):
+            again = self._encode_literally([texts[n] for n in numbers])
             encoded = encoded.replacing(numbers, again)
         return encoded
 
-    def _spelled_special_tokens(self, encoded: Encoded) -> Ints:
-        """Their places. They mostly lie at the vocabulary's ends, which is quick to rule out."""
-        ids, middle = encoded.ids, self._tokenizer.vocab_size // 2
-        low, high = np.split(self._control_ids, [np.searchsorted(self._control_ids, middle)])
+    def _spelled_special_tokens(self, texts: list[str], encoded: Encoded) -> Ints:
+        """How many each text has. Ids are read a part at a time, to bound the memory."""
+        ends, counts = np.cumsum(encoded.lengths), np.zeros(len(texts), np.int64)
+        with_unknowns = np.zeros(len(texts), bool)
+        for start in range(0, len(encoded.ids), _SCAN_IDS):
+            places = start + self._special_places(encoded.ids[start : start + _SCAN_IDS])
+            owners = np.searchsorted(ends, places, side="right")
+            unknown = encoded.ids[places].astype(np.int64) == self._unknown
+            counts += np.bincount(owners[~unknown], minlength=len(texts))
+            with_unknowns[owners[unknown]] = True
+        if with_unknowns.any() and (spelling := self._unknown_spelling):
+            numbers = np.flatnonzero(with_unknowns).tolist()
+            counts[numbers] += [texts[number].count(spelling) for number in numbers]
+        return counts
+
+    @cached_property
+    def _unknown_spelling(self) -> str | None:
+        """Such as `[UNK]`, if the tokenizer takes it for a special token."""
+        spelling, encode = self._tokenizer.decode([self._unknown]), self._tokenizer.encode_reference
+        same = np.array_equal(encode([spelling]).ids, encode([spelling], literal=True).ids)
+        return None if same else spelling
+
+    def _special_places(self, ids: Tokens) -> Ints:
+        """Such ids mostly lie at the vocabulary's ends, which is quick to rule out."""
+        middle = self._tokenizer.vocab_size // 2
+        low, high = np.split(self._special_ids, [np.searchsorted(self._special_ids, middle)])
         near = [np.empty(0, np.int64)]
         if len(low) and ids.min(initial=middle) <= low[-1]:
             near.append(np.flatnonzero(ids <= int(low[-1])))
         if len(high) and ids.max(initial=0) >= high[0]:
             near.append(np.flatnonzero(ids >= int(high[0])))
         places = np.concatenate(near)
-        return places[np.isin(ids[places], self._control_ids)] if len(places) else places
+        return places[np.isin(ids[places], self._special_ids)] if len(places) else places
 
 
 def _literal(recipe: Recipe, tokenizer: Tokenizer) -> bool:

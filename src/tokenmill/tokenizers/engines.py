@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from functools import cache, partial
 from typing import Protocol
 
 from tokenmill.tokenizers.base import Encoded, Tokenizer
 from tokenmill.tokenizers.byte_level import ByteLevel
+from tokenmill.tokenizers.commands import CorpusText
 from tokenmill.tokenizers.gigatoken_engine import GigatokenEngine
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
-from tokenmill.tokenizers.long_texts import FindCut, no_cut, reference_in_pieces
+from tokenmill.tokenizers.long_texts import Encode, FindCut, no_cut, reference_in_pieces
+from tokenmill.tokenizers.sentencepiece_cuts import sentencepiece_cuts
+from tokenmill.tokenizers.sentencepiece_model import SentencePieceTokenizer
 from tokenmill.tokenizers.words.engine import WordsEngine
 from tokenmill.tokenizers.words.rules import Rules
 
@@ -16,7 +20,8 @@ REFERENCE = "reference"
 
 
 class Engine(Protocol):
-    name: str
+    @property
+    def name(self) -> str: ...
 
     def encode(self, texts: list[str]) -> Encoded:
         """The ids of `encode_reference`. Several threads may call this at once."""
@@ -26,10 +31,26 @@ class ReferenceEngine:
     name = REFERENCE
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.encode = reference_in_pieces(tokenizer, _cut_finder(tokenizer))
+        self.encode: Encode
+        if isinstance(tokenizer, CorpusText):
+            self.encode = tokenizer.through(ReferenceEngine(tokenizer.inner).encode)
+        else:
+            self.encode = reference_in_pieces(tokenizer, cut_finder(tokenizer))
+
+
+class _CorpusTextEngine:
+    def __init__(self, tokenizer: CorpusText) -> None:
+        self._inner = fastest_engine(tokenizer.inner)
+        self.encode = tokenizer.through(self._inner.encode)
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
 
 
 def fastest_engine(tokenizer: Tokenizer) -> Engine:
+    if isinstance(tokenizer, CorpusText) and not tokenizer.inner.control_ids:
+        return _CorpusTextEngine(tokenizer)
     if isinstance(tokenizer, HuggingFaceTokenizer):
         if fast := GigatokenEngine.of(tokenizer):
             return fast
@@ -38,7 +59,15 @@ def fastest_engine(tokenizer: Tokenizer) -> Engine:
     return ReferenceEngine(tokenizer)
 
 
-def _cut_finder(tokenizer: Tokenizer) -> FindCut:
+def cut_finder(tokenizer: Tokenizer) -> FindCut:
+    """Looks at the tokenizer when the first cut is wanted: most inputs need none."""
+    finder = cache(partial(_cuts_of, tokenizer))
+    return lambda text, start: finder()(text, start)
+
+
+def _cuts_of(tokenizer: Tokenizer) -> FindCut:
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        return sentencepiece_cuts(tokenizer)
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return no_cut
     parts = ByteLevel.of(tokenizer) or Rules.of(tokenizer)

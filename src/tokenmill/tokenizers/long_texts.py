@@ -30,10 +30,12 @@ def steps_of(part: dict[str, Any] | None) -> list[dict[str, Any]]:
     return [part] if inner is None else [step for each in inner for step in steps_of(each)]
 
 
-def reference_in_pieces(tokenizer: Tokenizer, find_cut: FindCut) -> Encode:
+def reference_in_pieces(
+    tokenizer: Tokenizer, find_cut: FindCut, *, literal: bool = False
+) -> Encode:
     return partial(
         encode_in_pieces,
-        tokenizer.encode_reference,
+        partial(tokenizer.encode_reference, literal=literal),
         find_cut=find_cut,
         max_chars=_REFERENCE_CHARS,
         vocab_size=tokenizer.vocab_size,

@@ -12,7 +12,15 @@ from typing import Any
 from tokenmill.core.errors import ConfigError, DataError, did_you_mean
 from tokenmill.core.files import StrPath, read_json, storage_errors
 from tokenmill.core.text import excerpt
-from tokenmill.tokenizers.byte_level import CL100K, GPT2, O200K, QWEN2, TEKKEN, split_step
+from tokenmill.tokenizers.byte_level import (
+    CL100K,
+    CL100K_WHOLE_END,
+    GPT2,
+    O200K,
+    QWEN2,
+    TEKKEN,
+    split_step,
+)
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.vocab_files import BYTE_LEVEL, assembled, read_lines
 
@@ -120,7 +128,7 @@ def from_ranks(
     # tiktoken keeps a text's last white space whole here. That matters only if a token can span
     # the cut that the usual pattern makes, and the usual one has a fast engine.
     if pattern == "cl100k_base" and any(map(_SPACE_AFTER_LAST_NEWLINE.search, ranks)):
-        regex = regex.replace(r"|\s*[\r\n]+", r"|\s++\z|\s*[\r\n]+")
+        regex = CL100K_WHOLE_END
     steps = [split_step(regex), BYTE_LEVEL | {"use_regex": False}]
     splitter = BYTE_LEVEL if regex == GPT2 else {"type": "Sequence", "pretokenizers": steps}
     parts = {"pre_tokenizer": splitter, "decoder": BYTE_LEVEL, "model": model}

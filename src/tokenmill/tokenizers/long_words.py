@@ -1,0 +1,52 @@
+"""Refuses a word so long that tokenizing it would take minutes or gigabytes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from tokenmill.tokenizers.base import BadText, Tokenizer
+from tokenmill.tokenizers.byte_level import ByteLevel
+from tokenmill.tokenizers.commands import CorpusText
+from tokenmill.tokenizers.engines import cut_finder
+from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
+from tokenmill.tokenizers.long_texts import pieces_of
+
+MAX_WORD_CHARS = 20_000_000  # 50 MB of Chinese without a space is below this.
+_RUNS = (r"\S*", r"\s*")
+# Their patterns also part letters, digits and punctuation, so base64 is no long word.
+_BYTE_LEVEL_RUNS = (r"[^\s\d!-/:-@\[-`{-~]*", r"\d*", r"[^\sA-Za-z0-9]*", r"\s*")
+
+
+def refuse_long_words(tokenizer: Tokenizer, texts: list[str]) -> None:
+    """Depends on the tokenizer alone, so that every engine takes the same texts."""
+    limit = MAX_WORD_CHARS
+    if max(map(len, texts), default=0) <= limit:
+        return
+    if isinstance(tokenizer, CorpusText):
+        tokenizer = tokenizer.inner
+    byte_level = isinstance(tokenizer, HuggingFaceTokenizer) and ByteLevel.of(tokenizer)
+    for number, text in enumerate(texts):
+        for pattern in _BYTE_LEVEL_RUNS if byte_level else _RUNS:
+            for run in _long_runs(text, re.compile(pattern), limit):
+                longest = max(map(len, pieces_of(run, cut_finder(tokenizer), limit // 100)))
+                if longest > limit:
+                    raise BadText(
+                        number,
+                        f"it has a word of {longest:,} characters, over the limit of {limit:,}",
+                    )
+
+
+def _long_runs(text: str, pattern: re.Pattern[str], limit: int) -> Iterator[str]:
+    """Those above `limit`. Each must cover a multiple of it, so only these are looked at."""
+
+    def end(of: str, start: int) -> int:
+        match = pattern.match(of, start)
+        return match.end() if match else start
+
+    stop = 0
+    for at in range(limit, len(text), limit):
+        if at >= stop and (stop := end(text, at)) > at:
+            start = at - end(text[at - limit : at][::-1], 0)
+            if stop - start > limit:
+                yield text[start:stop]
