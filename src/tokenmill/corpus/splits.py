@@ -38,6 +38,6 @@ def glm_split_ranges(spec: str, count: int) -> list[range | None]:
     The fractions are exact, so no item is lost or shared.
     """
     weights = [Fraction(word) for word in _weights(spec)]
-    weights = [*weights, max(1 - sum(weights), Fraction()), Fraction()][:3]
-    edges = pairwise(part * count // sum(weights) for part in [0, *accumulate(weights)])
+    weights = [*weights, max(1 - sum(weights, Fraction()), Fraction()), Fraction()][:3]
+    edges = pairwise(part * count // sum(weights) for part in [Fraction(), *accumulate(weights)])
     return [range(*edge) if weight else None for edge, weight in zip(edges, weights, strict=True)]

@@ -32,7 +32,8 @@ class Prefetcher(Generic[Batch]):
     def __init__(self, depth: int) -> None:
         require_whole(0, prefetch=depth)
         self._depth = int(depth)
-        self._forget()
+        self._pool: ThreadPoolExecutor | None = None
+        self._ahead: dict[int, Future[Batch]] = {}
 
     def get(self, step: int, build: Callable[[int], Batch]) -> Batch:
         """`build(step)`, or its error. After an error, the same call builds the step anew."""
@@ -60,8 +61,7 @@ class Prefetcher(Generic[Batch]):
         self._forget()
 
     def _forget(self) -> None:
-        self._pool: ThreadPoolExecutor | None = None
-        self._ahead: dict[int, Future[Batch]] = {}
+        self._pool, self._ahead = None, {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Prefetcher, (self._depth,)
