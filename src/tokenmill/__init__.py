@@ -32,6 +32,8 @@ _HOMES = {
     "load_tokenizer": "tokenizers.loading",
     "merge": "prepare.merging",
     "preprocess": "prepare.preprocess",
+    "preview": "data.preview",
+    "trace": "train.tracing",
     "run_demo": "experiments.demo",
     "run_experiment": "experiments.registry",
     "to_huggingface": "objectives.huggingface",

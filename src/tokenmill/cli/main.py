@@ -21,7 +21,9 @@ COMMANDS = {
     "merge": "join corpora into one",
     "convert": "make a corpus of an older Megatron pair or a GLM folder",
     "train-tokenizer": "learn a new tokenizer from text",
+    "preview": "show an objective's rows as text",
     "train": "train an experiment, or resume it",
+    "trace": "show the files and lines behind a training step",
     "generate": "continue a prompt with a trained model",
     "demo": "build a small corpus, train on it and print a sample",
 }
