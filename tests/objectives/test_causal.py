@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -29,8 +31,10 @@ def test_rows_equal_the_plain_version(seq_length, real, padding, dtype, masked):
     random = np.random.default_rng(seq_length)
     rows = random.integers(np.iinfo(dtype).max, size=(real, seq_length + 1), dtype=dtype)
     masks = random.integers(0 if masked else 1, 2, rows.shape, np.uint8)
-    text = Text(rows.ravel(), masks.ravel() if masked else None, {"eod": 2, "pad": 3})
-    batch = tm.Causal(seq_length).build(text, real + padding)
+    pieces = np.full(real, seq_length + 1), np.arange(real + 1), None, None
+    text = Text(rows.ravel(), masks.ravel() if masked else None, *pieces)
+    corpus = SimpleNamespace(special_ids={"eod": 2, "pad": 3})
+    batch = tm.Causal(seq_length).builder(corpus)(text, real + padding)
     assert {key: value.tolist() for key, value in batch.items()} == causal_reference(
         rows.tolist() + [[3] * (seq_length + 1)] * padding,
         masks.tolist() + [[0] * (seq_length + 1)] * padding,
