@@ -22,7 +22,7 @@ SEQ_LENGTH = 1024
 ROUND_SECONDS = 0.4
 
 
-def megatron_batches(prefix: Path, cache: str) -> Iterator[object]:
+def megatron_batches(prefix: Path, cache: str, seq_length: int = SEQ_LENGTH) -> Iterator[object]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About GPU libraries that data loading does not use.
         from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
@@ -31,7 +31,7 @@ def megatron_batches(prefix: Path, cache: str) -> Iterator[object]:
 
     config = GPTDatasetConfig(
         random_seed=0,
-        sequence_length=SEQ_LENGTH,
+        sequence_length=seq_length,
         blend=([str(prefix)], None),
         split="1,0,0",
         path_to_cache=cache,
@@ -55,7 +55,7 @@ def memory_copies(num_bytes: int) -> Iterator[object]:
         yield source.copy()
 
 
-def rate(batches: Iterator[object]) -> Callable[[], float]:
+def rate(batches: Iterator[object], seq_length: int = SEQ_LENGTH) -> Callable[[], float]:
     """A function that measures tokens per second of CPU time, all threads counted."""
     next(batches)  # Indexes are built and caches filled outside the clock.
 
@@ -65,7 +65,7 @@ def rate(batches: Iterator[object]) -> Callable[[], float]:
             for _ in range(10):
                 _batch = next(batches)  # Held until the next arrives, as in a training loop.
             count += 10
-        return count * BATCH_SIZE * SEQ_LENGTH / seconds
+        return count * BATCH_SIZE * seq_length / seconds
 
     return measure
 

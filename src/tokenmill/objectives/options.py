@@ -37,7 +37,7 @@ def normalize(objective: Any, **minimums: int) -> None:
 
 def settings_of(objective: Any, ignored: str | None = None) -> dict[str, Any]:
     """The name and the arguments that are not default, so that a new option changes no state."""
-    settings = {"objective": type(objective).__name__}
+    settings: dict[str, Any] = {"objective": type(objective).__name__}
     for field in fields(objective):
         if (value := getattr(objective, field.name)) != field.default and field.name != ignored:
             settings[field.name] = list(value) if isinstance(value, tuple) else value

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -110,9 +109,7 @@ class SpanCorruption:
 
 def _named_sentinels(corpus: Corpus) -> list[int]:
     found: list[int] = []
-    for number in count():
-        token = corpus.tokenizer and corpus.tokenizer.token_to_id(f"<extra_id_{number}>")
-        if token is None:
-            break
+    tokenizer = corpus.tokenizer
+    while tokenizer and (token := tokenizer.token_to_id(f"<extra_id_{len(found)}>")) is not None:
         found.append(token)
     return found

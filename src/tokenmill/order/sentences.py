@@ -43,8 +43,8 @@ def _require_pairs(corpus: Corpus) -> None:
         if _has_pair(corpus, documents).any():
             return
     raise DataError(
-        f"{corpus.name} has 0 usable documents of {len(corpus):,}: a sentence pair needs a document "
-        "of two sentences or more. Build the corpus with --split-sentences, or set "
+        f"{corpus.name} has 0 usable documents of {len(corpus):,}: a sentence pair needs a "
+        "document of two sentences or more. Build the corpus with --split-sentences, or set "
         "sentence_pairs=False."
     )
 
@@ -106,6 +106,6 @@ def cut_samples(
                     middle = at + 1 + below(state, stop - at - 1)
                 flag = SWAPPED * below(state, 2)
             for value in (at, middle, stop, flag):
-                samples.append(value)  # noqa: PERF402 (numba compiles `extend` slowly)
+                samples.append(value)
             at, sentence = stop, after
     return np.array(samples)
