@@ -147,7 +147,13 @@ def test_a_trace_leads_to_the_source_line(tmp_path):
         ({"objective": 1024}, "objective is 1024"),
         ({"objective": tm.Causal}, "objective is <class"),
         ({"data": None}, "split of weight 0"),
-        ({"data": ["a"]}, "data is a list"),
+        ({"data": 3}, "Give a Corpus"),
+        ({"data": "3 web code"}, "one weight before each path"),
+        ({"data": {"a": -1}}, "weight is -1"),
+        ({"data": {"a": float("nan")}}, "weight is nan"),
+        ({"schedule": {10: [1, 2]}}, "Give 1 weights"),
+        ({"schedule": {10: {"countng": 1}}}, "Did you mean counting"),
+        ({"order": "megatorn"}, "Did you mean megatron"),
         ({"data": {}}, "names 0 corpora"),
         ({"data": {"a": 0}}, "weight is 0"),
         ({"data": "no_such_corpus"}, "no_such_corpus"),
@@ -164,7 +170,7 @@ def test_steps_outside_the_run_are_refused(counting):
     for method in loader.batch_at, loader.trace:
         with pytest.raises(tm.TokenmillError, match="step is 0"):
             method(0)
-        with pytest.raises(tm.TokenmillError, match=r"Step 4 .* end with sample 10"):
+        with pytest.raises(tm.TokenmillError, match="Step 4 is after"):
             method(4)
 
 

@@ -1,37 +1,40 @@
-"""Training batches from a corpus."""
+"""Training batches from a corpus or a mixture."""
 
 from __future__ import annotations
 
-import math
-import os
-from collections.abc import Mapping
-from numbers import Real
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenmill.collate.backends import converter
-from tokenmill.core.errors import ConfigError, require_whole
+from tokenmill.core.errors import ConfigError, did_you_mean, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.core.nested import NestedMap
 from tokenmill.corpus.corpus import Corpus
+from tokenmill.data.arguments import schedule_of, sources_of
+from tokenmill.data.mixture import MixturePlan
+from tokenmill.data.plan import Draw, Plan, Request
+from tokenmill.data.prefetch import Prefetcher, pinned, require_pinning
 from tokenmill.data.ranks import find_share
-from tokenmill.data.source import Piece, Source
-from tokenmill.data.state import Cursor, State
+from tokenmill.data.source import Piece, read, trace
 from tokenmill.objectives.base import Objective
-from tokenmill.order.steps import Steps, Stretch
+
+_ORDERS = ("tokenmill", "megatron")
 
 
 class Loader:
     """An iterator of shuffled batches, each a pure function of the data, the seed and the step.
 
-    `batch_size` is global: rank r gets the r-th contiguous slice of the rows. `rank` is the
-    data-parallel rank; it and `world_size` default to the launcher's. A loader never ends unless
-    it is given `epochs`; then its last batch is filled up with rows whose `loss_mask` is 0.
-    Every batch is new memory, the caller's to keep or change.
+    `data` is a corpus or its path, `{corpus: weight}`, `{name: (corpus, weight)}`, or a string or
+    list as for Megatron's `--data-path`. `schedule` maps a count of samples to the weights from
+    then on. `batch_size` is global: rank r gets the r-th contiguous slice of the rows. `rank` is
+    the data-parallel rank; it and `world_size` default to the launcher's. A loader never ends
+    unless it is given `epochs` or `num_samples`; then its last batch is filled up with rows whose
+    `loss_mask` is 0. Every batch is new memory, the caller's to keep or change.
     """
 
     def __init__(
         self,
-        data: Corpus | StrPath | Mapping[Any, float],
+        data: Corpus | StrPath | Mapping[Any, Any] | Sequence[Any],
         objective: Objective,
         *,
         batch_size: int,
@@ -40,25 +43,47 @@ class Loader:
         world_size: int | None = None,
         backend: str = "numpy",
         epochs: int | None = None,
+        num_samples: int | None = None,
+        schedule: Mapping[int, Any] | None = None,
+        order: str = "tokenmill",
+        sampler: str | None = None,
+        scatter: int | None = None,
+        prefetch: int = 0,
+        pin_memory: bool = False,
     ) -> None:
         if isinstance(objective, type) or not isinstance(objective, Objective):
             raise ConfigError(
                 f"objective is {objective!r}. Give one such as tokenmill.Causal(seq_length=1024)."
             )
-        require_whole(1, batch_size=batch_size, epochs=1 if epochs is None else epochs)
+        ends = {"epochs": epochs, "num_samples": num_samples}
+        require_whole(1, batch_size=batch_size, **{k: v for k, v in ends.items() if v is not None})
         require_whole(0, seed=seed)
-        self._objective = objective
-        self._batch_size = int(batch_size)
-        self._seed = int(seed)
-        self._share = find_share(rank, world_size)
-        self._share.require_even(self._batch_size)
+        share = find_share(rank, world_size)
+        share.require_even(int(batch_size))
         self._convert = converter(backend)
-        self._source = Source(_only_corpus(data), objective, self._seed)
-        self._builder = objective.builder(self._source.corpus)
-        self._end = None if epochs is None else int(epochs) * self.samples_per_epoch
-        self._steps = Steps((Stretch(first_step=1, first_sample=0, batch_size=self._batch_size),))
+        self._pin_memory = pin_memory
+        if pin_memory:
+            require_pinning(backend)
+        self._prefetcher: Prefetcher[NestedMap | None] = Prefetcher(prefetch)
+        sources = sources_of(data)
+        self._request = Request(
+            sources=sources,
+            objective=objective,
+            batch_size=int(batch_size),
+            seed=int(seed),
+            share=share,
+            epochs=None if epochs is None else int(epochs),
+            num_samples=None if num_samples is None else int(num_samples),
+            schedule=schedule_of(schedule, sources),
+            sampler=sampler,
+            scatter=scatter,
+        )
+        self._plan = _plan(order, self._request)
+        # A bare pair knows no special ids, so another corpus speaks for it.
+        corpora = [source.corpus for source in sources]
+        self._reference = next((c for c in corpora if c.tokenizer_fingerprint), corpora[0])
+        self._builder = objective.builder(self._reference)
         self._step = 0
-        self._consumed = 0
 
     @property
     def step(self) -> int:
@@ -67,99 +92,89 @@ class Loader:
 
     @property
     def samples_per_epoch(self) -> int:
-        """The rows, over all ranks, of one pass over the corpus."""
-        return self._source.order.samples_per_epoch
+        """The rows, over all ranks, of one pass over every source that is drawn."""
+        return self._plan.samples_per_epoch
 
     def __iter__(self) -> Loader:
         return self
 
     def __next__(self) -> NestedMap:
-        samples, batch_size = self._global_batch(self._step + 1)
-        if not samples:
+        batch = self._prefetcher.get(self._step + 1, self._batch_or_none)
+        if batch is None:
             raise StopIteration
-        batch = self._build(*self._own_part(samples, batch_size))
-        # Only now, so that a read that failed can be tried again.
-        self._step, self._consumed = self._step + 1, samples.stop
+        self._step += 1  # Only now, so that a read that failed can be tried again.
         return batch
 
     def batch_at(self, step: int) -> NestedMap:
         """This rank's batch of `step`, counted from 1. The loader stays where it is."""
-        return self._build(*self._locate(step))
+        return self._build(self._draw(step))
 
     def trace(self, step: int) -> list[list[Piece]]:
         """For each row of `batch_at(step)`, the pieces of documents in it; none for padding."""
-        samples, num_rows = self._locate(step)
-        return self._source.trace(samples) + [[] for _ in range(num_rows - len(samples))]
+        return trace(self._draw(step))
+
+    def report(self, *, epoch_totals: bool = False) -> list[dict[str, Any]]:
+        """For each source: `name`, `weight`, `samples`, `passes` and `tokens_dropped` so far.
+
+        `epoch_totals` adds what an epoch of it holds, which may take a pass over its index.
+        """
+        report = self._plan.report(self._step)
+        if epoch_totals:
+            request = self._request
+            for entry, source in zip(report, request.sources, strict=True):
+                order: Any = request.objective.order(source.corpus, request.seed)
+                if getattr(order, "continues_rows", False):
+                    order = order.for_batch(request.batch_size)
+                entry["samples_per_epoch"] = int(order.samples_per_epoch)
+                entry["tokens_left_out"] = int(order.tokens_left_out)
+                entry.update(order.report() if hasattr(order, "report") else {})
+        return report
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loader stands, as a few hundred bytes of JSON that are equal on all ranks."""
-        return self._state().to_dict()
+        """Where the loader stands, as a little JSON that is equal on all ranks."""
+        return self._plan.state(self._step)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_change: bool = False) -> None:
         """Go on after the last batch that `state` counts, on any ranks and at any batch size.
 
-        Another corpus, objective or seed is refused.
+        Another mixture, objective or seed needs `allow_change`; each source keeps its progress.
         """
-        saved = State.from_dict(state)
-        saved.require_same_data(self._state())
-        self._steps = saved.steps_from_here(self._batch_size)
-        self._step, self._consumed = saved.step, saved.sources[0].samples
+        self._prefetcher.reset()
+        self._step = self._plan.load(state, allow_change)
 
-    def _state(self) -> State:
-        corpus = self._source.corpus
-        cursor = Cursor(
-            fingerprint=corpus.fingerprint,
-            num_tokens=int(corpus.num_tokens),
-            samples=self._consumed,
-        )
-        return State(
-            settings={"seed": self._seed, **self._objective.settings()},
-            step=self._step,
-            sources=[cursor],
-            stretches=list(self._steps.stretches),
-        )
-
-    def _global_batch(self, step: int) -> tuple[range, int]:
-        samples, batch_size = self._steps.batch(step)
-        if self._end is not None:
-            samples = range(samples.start, min(samples.stop, self._end))
-        return samples, batch_size
-
-    def _own_part(self, samples: range, batch_size: int) -> tuple[range, int]:
-        """This rank's samples of a global batch, and its number of rows with the padding."""
-        rows = self._share.rows(batch_size)
-        return samples[rows.start : rows.stop], len(rows)
-
-    def _locate(self, step: int) -> tuple[range, int]:
+    def _draw(self, step: int) -> Draw:
         require_whole(1, step=step)
-        samples, batch_size = self._global_batch(int(step))
-        if not samples:
+        if (draw := self._plan.draw(int(step))) is None:
             raise ConfigError(
-                f"Step {step} would begin after sample {samples.start:,}, and this loader's epochs "
-                f"end with sample {self._end:,}. Ask for an earlier step, or for more epochs."
+                f"Step {step} is after this loader's last. Ask for an earlier step, or give it "
+                "more epochs or a larger num_samples."
             )
-        return self._own_part(samples, batch_size)
+        return draw
 
-    def _build(self, samples: range, num_rows: int) -> NestedMap:
-        batch = self._builder(self._source.read(samples), num_rows)
+    def _batch_or_none(self, step: int) -> NestedMap | None:
+        draw = self._plan.draw(step)
+        return None if draw is None else self._build(draw)
+
+    def _build(self, draw: Draw) -> NestedMap:
+        builder = self._builder
+        if draw.objective is not self._request.objective:
+            builder = draw.objective.builder(self._reference)
+        batch = builder(read(draw.parts), draw.num_rows)
         for key, array in batch.items():
-            batch[key] = self._convert(array)
+            value = self._convert(array)
+            batch[key] = pinned(value) if self._pin_memory else value
         return batch
 
 
-def _only_corpus(data: object) -> Corpus:
-    if isinstance(data, Mapping):
-        if len(data) != 1:
-            raise ConfigError(
-                f"data names {len(data)} corpora, and a Loader reads one. Give one corpus; "
-                "tokenmill preprocess builds it from any number of input files."
-            )
-        [(data, weight)] = data.items()
-        if not isinstance(weight, Real) or not 0 < float(weight) < math.inf:
-            raise ConfigError(f"The corpus's weight is {weight!r}. Give a number above 0.")
-    if isinstance(data, Corpus):
-        return data
-    if isinstance(data, str | os.PathLike):
-        return Corpus(data)
-    cause = "None, which a split of weight 0 gives" if data is None else f"a {type(data).__name__}"
-    raise ConfigError(f"data is {cause}. Give a Corpus or its path.")
+def _plan(order: str, request: Request) -> Plan:
+    if order not in _ORDERS:
+        raise ConfigError(f"order is {order!r}. {did_you_mean(str(order), _ORDERS)}")
+    if order == "megatron":
+        from tokenmill.data.megatron import MegatronPlan
+
+        return MegatronPlan(request)
+    if request.scatter is not None:
+        from tokenmill.data.scatter import ScatterPlan
+
+        return ScatterPlan(request)
+    return MixturePlan(request)

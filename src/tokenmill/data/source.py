@@ -1,17 +1,19 @@
-"""One corpus as an objective sees it: from sample numbers to text, and back to its origin."""
+"""From a step's pieces to their text, and back to their origin."""
 
 from __future__ import annotations
 
-import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
+from tokenmill.core.arrays import Tokens, offsets_of
 from tokenmill.corpus.corpus import Corpus
-from tokenmill.objectives.base import Objective, Text
-
-_log = logging.getLogger(__name__)
+from tokenmill.data.plan import Draw, Part
+from tokenmill.objectives.base import Text
+from tokenmill.order.windows import joined, pieces_of
 
 
 @dataclass(frozen=True)
@@ -29,41 +31,62 @@ class Piece:
     line: int | None
 
 
-class Source:
-    """Any samples of a corpus can be read in any order: the cursor is the caller's."""
+def read(parts: Sequence[Part]) -> Text:
+    """The parts' rows, each in its place."""
+    if not parts:
+        starts, _, *rest = joined([])
+        return Text(starts.astype(np.int32), None, starts, *rest)
+    tokens = [part.corpus.read(*part.pieces[:2]) for part in parts]
+    masks = [part.corpus.read_mask(*part.pieces[:2]) for part in parts]
+    places = [place for part in parts for place in part.places]
+    if len(parts) == 1 and places == list(range(len(places))):
+        starts, stops, *rest = parts[0].pieces
+        return Text(tokens[0], masks[0], stops - starts, *rest)
 
-    def __init__(self, corpus: Corpus, objective: Objective, seed: int) -> None:
-        self.corpus = corpus
-        self.order = objective.order(corpus, seed)
-        _log.info(
-            "%s: an epoch has %d samples and leaves out %d tokens",
-            corpus.name,
-            self.order.samples_per_epoch,
-            self.order.tokens_left_out,
-        )
+    rows = np.array(places).argsort()
+    starts, stops, keys, flags = (
+        np.concatenate([part.pieces[column] for part in parts]) for column in (0, 1, 3, 4)
+    )
+    lengths = stops - starts
+    if len(lengths) == len(rows):
+        own, row_offsets = rows, np.arange(len(rows) + 1)
+        bounds = [0, *lengths.cumsum().tolist()]
+    else:
+        offsets = offsets_of(np.concatenate([np.diff(part.pieces.row_offsets) for part in parts]))
+        own, row_offsets = pieces_of(offsets, rows)
+        bounds = offsets_of(lengths)[offsets].tolist()
+    spans = [slice(bounds[row], bounds[row + 1]) for row in rows.tolist()]
 
-    def read(self, samples: range) -> Text:
-        starts, stops, *rest = self.order.pieces(samples)
-        tokens, mask = self.corpus.read(starts, stops), self.corpus.read_mask(starts, stops)
-        return Text(tokens, mask, stops - starts, *rest)
+    def placed(columns: Sequence[Tokens]) -> Any:
+        # A view of bytes is sliced and joined several times faster than an array.
+        whole = np.concatenate(columns)
+        return np.frombuffer(bytearray().join(map(whole.data.__getitem__, spans)), whole.dtype)
 
-    def trace(self, samples: range) -> list[list[Piece]]:
-        starts, stops, row_offsets, *_ = self.order.pieces(samples)
-        firsts, lasts = self.corpus.documents_at(starts), self.corpus.documents_at(stops - 1)
+    mask = None
+    if any(each is not None for each in masks):
+        pairs = zip(tokens, masks, strict=True)
+        mask = placed([np.ones(len(ids), np.uint8) if m is None else m for ids, m in pairs])
+    return Text(placed(tokens), mask, lengths[own], row_offsets, keys[rows], flags[own])
+
+
+def trace(draw: Draw) -> list[list[Piece]]:
+    rows: list[list[Piece]] = [[] for _ in range(draw.num_rows)]
+    for corpus, (starts, stops, row_offsets, *_), places in draw.parts:
+        firsts, lasts = corpus.documents_at(starts), corpus.documents_at(stops - 1)
         ranges = np.stack([starts, stops, firsts, lasts], axis=1).tolist()
-        return [
-            [piece for each in ranges[begin:end] for piece in self._by_document(*each)]
-            for begin, end in pairwise(row_offsets.tolist())
-        ]
+        for place, (begin, end) in zip(places, pairwise(row_offsets.tolist()), strict=True):
+            rows[place] = [p for each in ranges[begin:end] for p in _by_document(corpus, *each)]
+    return rows
 
-    def _by_document(self, start: int, stop: int, first: int, last: int) -> list[Piece]:
-        """A range of the token stream, cut where its documents, `first` to `last`, end."""
-        offsets = self.corpus.token_offsets(np.arange(first, last + 2, dtype=np.int64)).tolist()
-        pieces = []
-        for document, (begin, end) in enumerate(pairwise(offsets), first):
-            if begin < end:
-                origin = self.corpus.origin(document)
-                path, line = (origin.path, origin.line) if origin else (None, None)
-                span = max(start, begin) - begin, min(stop, end) - begin
-                pieces.append(Piece(self.corpus, document, *span, path, line))
-        return pieces
+
+def _by_document(corpus: Corpus, start: int, stop: int, first: int, last: int) -> list[Piece]:
+    """A range of the token stream, cut where its documents, `first` to `last`, end."""
+    offsets = corpus.token_offsets(np.arange(first, last + 2, dtype=np.int64)).tolist()
+    pieces = []
+    for document, (begin, end) in enumerate(pairwise(offsets), first):
+        if max(start, begin) < min(stop, end):
+            origin = corpus.origin(document)
+            path, line = (origin.path, origin.line) if origin else (None, None)
+            span = max(start, begin) - begin, min(stop, end) - begin
+            pieces.append(Piece(corpus, document, *span, path, line))
+    return pieces

@@ -1,29 +1,42 @@
-"""A loader's saved state: where it stands, and what must match for that to mean the same."""
+"""A loader's saved state: where it stands, and how it got there."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 import msgspec
 
-from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.errors import DataError
 from tokenmill.order.shuffle import ORDER_VERSION
-from tokenmill.order.steps import Steps, Stretch
+from tokenmill.order.steps import Stretch
+from tokenmill.order.timeline import Phase
 
 STATE_VERSION = 1
 _REMEDY = "Pass what Loader.state_dict() returned, unchanged."
 
 
-@dataclass(frozen=True, kw_only=True)
-class Cursor:
+class Cursor(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A source, known by its content, and how many of its samples all ranks have consumed."""
 
     fingerprint: str
     num_tokens: int
-    samples: int
+    name: str | None = None
+    samples: int = 0
+    # For each objective it was read under: its first sample there, then its order's mark.
+    marks: list[list[int]] = []
+    tokens_dropped: int = 0  # In length buckets that a change of objective cut short.
+
+
+@dataclass(frozen=True, kw_only=True)
+class BucketWindow:
+    """The window of length buckets that the last step came from. Cursors count all its samples."""
+
+    number: int  # Within its stretch.
+    first_step: int
+    last_step: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,13 +45,18 @@ class State:
 
     version: int = STATE_VERSION
     order_version: int = ORDER_VERSION
-    settings: dict[str, Any]
-    step: int  # The last one that was consumed.
-    sources: list[Cursor]
-    stretches: list[Stretch]
+    step: int = 0  # The last one that was consumed.
+    sources: list[Cursor] = field(default_factory=list)  # All that the run ever named.
+    phases: list[Phase] = field(default_factory=list)
+    stretches: list[Stretch] = field(default_factory=list)
+    buckets: BucketWindow | None = None
+
+    @property
+    def samples(self) -> int:
+        return sum(source.samples for source in self.sources)
 
     def to_dict(self) -> dict[str, Any]:
-        return msgspec.to_builtins(self)
+        return msgspec.json.decode(msgspec.json.encode(self))
 
     @staticmethod
     def from_dict(saved: object) -> State:
@@ -50,56 +68,47 @@ class State:
                     f"The loader's state has {name} {saved[name]!r}, and this tokenmill knows "
                     f"{known}. Load it with the release that saved it, or a later one."
                 )
+        if "phases" not in saved:
+            raise DataError(
+                "The loader's state has no phases: it is damaged, or comes from a loader with "
+                "another order or with scatter. Load it into a loader made with the same options."
+            )
         try:
             state = msgspec.convert(saved, State)
         except msgspec.ValidationError as error:
             raise DataError(f"The loader's state is damaged: {error}. {_REMEDY}") from None
-        if not state._adds_up():
-            raise DataError(
-                f"The loader's state is damaged: its steps and samples do not add up. {_REMEDY}"
-            )
+        if not (state._phases_add_up() and state._steps_add_up()):
+            raise not_adding_up()
         return state
 
-    def _adds_up(self) -> bool:
-        if self.step < 0 or len(self.sources) != 1 or not self.stretches:
+    def _phases_add_up(self) -> bool:
+        firsts = [phase.first_sample for phase in self.phases]
+        if firsts[:1] != [0] or firsts != sorted(set(firsts)) or firsts[-1] > self.samples:
             return False
-        first = self.stretches[0]
-        if (first.first_step, first.first_sample) != (1, 0):
-            return False
-        # Each mark must follow the stretch before it, whose last batch may have been padded.
+        for phase in self.phases:
+            if len(phase.limits or ()) > len(self.sources) or "seed" not in phase.settings:
+                return False
+            for _, weights in (0, phase.weights), *phase.schedule:
+                if len(weights) > len(self.sources) or not any(weights) or min(weights) < 0:
+                    return False
+        return all(len(mark) in (3, 5) for source in self.sources for mark in source.marks)
+
+    def _steps_add_up(self) -> bool:
         marks = [(stretch.first_step, stretch.first_sample) for stretch in self.stretches]
-        marks.append((self.step + 1, self.sources[0].samples))
+        if self.step < 0 or marks[:1] != [(1, 0)] or min(s.batch_size for s in self.stretches) < 1:
+            return False
+        if any(phase.settings.get("max_tokens") for phase in self.phases):
+            return marks == sorted(marks)
+        # Each mark must follow the stretch before it, whose last batch may have been padded.
+        marks.append((self.step + 1, self.samples))
         for stretch, (before, after) in zip(self.stretches, pairwise(marks), strict=True):
             steps, samples = after[0] - before[0], after[1] - before[1]
-            if stretch.batch_size < 1 or samples < 0 or -(-samples // stretch.batch_size) != steps:
+            if samples < 0 or -(-samples // stretch.batch_size) != steps:
                 return False
         return True
 
-    def require_same_data(self, current: State) -> None:
-        """Refuse to go on if `current` would give other samples than this state has counted."""
-        changes = [
-            f"{name} was {self.settings.get(name)!r} and is now {current.settings.get(name)!r}"
-            for name in self.settings | current.settings
-            if self.settings.get(name) != current.settings.get(name)
-        ]
-        changes += [
-            f"the corpus was {_describe(old)} and is now {_describe(new)}"
-            for old, new in zip(self.sources, current.sources, strict=True)
-            if old.fingerprint != new.fingerprint
-        ]
-        if changes:
-            raise ConfigError(
-                f"The saved state does not fit this loader: {'; '.join(changes)}. "
-                "Go back to the saved values, or start again without the state."
-            )
 
-    def steps_from_here(self, batch_size: int) -> Steps:
-        """The steps so far as they were, and those to come at `batch_size`."""
-        coming = Stretch(
-            first_step=self.step + 1, first_sample=self.sources[0].samples, batch_size=batch_size
-        )
-        return Steps(tuple(self.stretches)).continued(coming)
-
-
-def _describe(source: Cursor) -> str:
-    return f"{source.fingerprint} ({source.num_tokens:,} tokens)"
+def not_adding_up() -> DataError:
+    return DataError(
+        f"The loader's state is damaged: its steps and samples do not add up. {_REMEDY}"
+    )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenmill.core.arrays import Ints
-from tokenmill.order.permutation import permute, subkeys
+from tokenmill.order.permutation import Keys, permute, subkeys
 
 # Kept in every loader's state. Once released, the order of a version never changes.
 ORDER_VERSION = 1
@@ -26,12 +26,33 @@ class WindowShuffle:
     window_blocks: int
     key: int
 
+    @property
+    def num_windows(self) -> int:
+        return max(self.size // (self.block_items * self.window_blocks), 1)
+
+    def window_at(self, place: int) -> int:
+        return min(place // (self.block_items * self.window_blocks), self.num_windows - 1)
+
+    def places(self, window: int) -> range:
+        """The places in an epoch that `window` fills."""
+        items = self.block_items * self.window_blocks
+        last = window == self.num_windows - 1
+        return range(window * items, self.size if last else (window + 1) * items)
+
+    def blocks(self, epoch: int, window: int) -> tuple[Ints, Ints]:
+        """The first item of each of a window's blocks, and the item after its last."""
+        places = self.places(window)
+        blocks = np.arange(places.start, places.stop, self.block_items) // self.block_items
+        self._move_blocks(blocks, subkeys(self.key, np.full(len(blocks), epoch)))
+        starts = blocks * self.block_items
+        return starts, np.minimum(starts + self.block_items, self.size)
+
     def items_at(self, positions: Ints) -> Ints:
         """The item at each of `positions`, which count on through the epochs."""
         epochs, places = np.divmod(positions, self.size)
         epoch_keys = subkeys(self.key, epochs)
         window_items = self.block_items * self.window_blocks
-        last_window = max(self.size // window_items - 1, 0)
+        last_window = self.num_windows - 1
         windows = np.minimum(places // window_items, last_window)
         window_keys = subkeys(epoch_keys, windows)
 
@@ -48,7 +69,10 @@ class WindowShuffle:
             return places
 
         blocks, within = np.divmod(places, self.block_items)
+        self._move_blocks(blocks, epoch_keys)
+        return blocks * self.block_items + within
+
+    def _move_blocks(self, blocks: Ints, epoch_keys: Keys) -> None:
         whole_blocks = self.size // self.block_items
         whole = blocks < whole_blocks
         blocks[whole] = permute(blocks[whole], whole_blocks, epoch_keys[whole])
-        return blocks * self.block_items + within

@@ -2,15 +2,17 @@
 
 import numpy as np
 
-from tokenmill.core.arrays import Ints
+from tokenmill.core.arrays import Ints, offsets_of
 from tokenmill.core.keys import derive_key
-from tokenmill.order.permutation import subkeys
+from tokenmill.order.permutation import Keys, subkeys
 from tokenmill.order.pieces import Pieces
 from tokenmill.order.shuffle import ORDER_VERSION, WindowShuffle
+from tokenmill.order.windows import Ranges, Rows, Unread, merged
 
 _MAX_BLOCK_TOKENS = 2**18  # Half a megabyte of 16-bit ids: worth a seek or a request.
 _WINDOW_BLOCKS = 512
-_LOOKAHEAD_SAMPLES = 8192  # Shuffling this many costs little more than shuffling one batch.
+_MIN_LOOKAHEAD_SAMPLES = 128
+_MAX_LOOKAHEAD_SAMPLES = 8192  # Shuffling this many costs little more than shuffling one batch.
 
 
 class StreamOrder:
@@ -31,17 +33,47 @@ class StreamOrder:
             # The size tells the sources of a run apart, and is the same however they are stored.
             key=derive_key("stream", ORDER_VERSION, seed, num_tokens),
         )
-        self._ahead: tuple[int, Ints] = (0, np.empty(0, np.int64))
+        self._ahead: tuple[int, Ints, Keys] = (0, np.empty(0, np.int64), np.empty(0, np.uint64))
 
     def pieces(self, samples: range) -> Pieces:
-        first, rows = self._ahead  # Read once: another thread may replace it.
-        if samples.start < first or samples.stop > first + len(rows):
+        first, starts, keys = self._ahead  # Read once: another thread may replace it.
+        if samples.start < first or samples.stop > first + len(starts):
+            # It grows with use, so that thousands of rarely drawn sources stay small.
+            count = min(max(8 * len(starts), _MIN_LOOKAHEAD_SAMPLES), _MAX_LOOKAHEAD_SAMPLES)
             first = samples.start
-            count = max(len(samples), _LOOKAHEAD_SAMPLES)
-            rows = self._shuffle.items_at(np.arange(first, first + count, dtype=np.int64))
-            self._ahead = first, rows
-        starts = rows[samples.start - first : samples.stop - first] * self._seq_length
+            positions = np.arange(first, first + max(len(samples), count), dtype=np.int64)
+            starts = self._shuffle.items_at(positions) * self._seq_length
+            keys = subkeys(self._shuffle.key, positions)
+            self._ahead = first, starts, keys
+        own = slice(samples.start - first, samples.stop - first)
+        starts = starts[own]
         row_offsets = np.arange(len(starts) + 1, dtype=np.int64)
-        keys = subkeys(self._shuffle.key, np.arange(samples.start, samples.start + len(starts)))
-        stops = starts + (self._seq_length + 1)
-        return Pieces(starts, stops, row_offsets, keys, np.zeros_like(starts))
+        flags = np.zeros(len(starts), np.int64)
+        return Pieces(starts, starts + (self._seq_length + 1), row_offsets, keys[own], flags)
+
+    def unread(self, samples: int) -> Unread:
+        epoch, place = divmod(samples - 1, self.samples_per_epoch)
+        window = self._shuffle.window_at(place)
+
+        def ranges(number: int) -> Ranges:
+            if number:
+                firsts, stops = self._shuffle.blocks(epoch, window + number)
+            else:
+                rest = self._shuffle.places(window).stop - place - 1
+                firsts = self._shuffle.items_at(np.arange(samples, samples + rest, dtype=np.int64))
+                stops = firsts + 1
+            return merged(firsts * self._seq_length, stops * self._seq_length + 1, touching=False)
+
+        return Unread(epoch, self._shuffle.num_windows - window, ranges)
+
+    def remainder(self, rows: Rows, consumed: int) -> Ranges:
+        return merged(rows.starts[consumed:], rows.stops[consumed:], touching=False)
+
+    def replan(self, starts: Ints, stops: Ints, key: int) -> Rows:
+        """As many rows as fit in each range."""
+        counts = (stops - starts - 1) // self._seq_length
+        offsets = offsets_of(counts)
+        rows = np.arange(offsets[-1] + 1, dtype=np.int64)
+        starts = np.repeat(starts - offsets[:-1] * self._seq_length, counts)
+        starts += rows[:-1] * self._seq_length
+        return Rows(starts, starts + (self._seq_length + 1), rows, np.zeros_like(starts))
