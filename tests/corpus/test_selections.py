@@ -104,6 +104,23 @@ def test_a_shuffled_split_loads_traces_merges_and_pickles(web, tmp_path):
     assert merged.describe()["lengths"] == train.describe()["lengths"]
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Causal", {"packing": "whole"}),
+        ("Causal", {"inter_document_masking": True}),
+        ("MaskedLM", {"mask_id": 1}),
+    ],
+)
+def test_objectives_read_a_shuffled_split_as_they_read_its_copy(web, tmp_path, name, options):
+    train = web.split("8,1,1", shuffle=True)[0]
+    view, copy = (
+        tm.Loader(corpus, getattr(tm, name)(32, **options), batch_size=4, epochs=1)
+        for corpus in (train, tm.merge([train], tmp_path / "copy"))
+    )
+    assert [b.input_ids.tolist() for b in view] == [b.input_ids.tolist() for b in copy]
+
+
 def test_a_corpus_in_memory_outlives_its_files(tmp_path):
     mapped = make_corpus(tmp_path / "gone", TEXTS)
     held, expected = tm.Corpus(mapped.path, in_memory=True), listed(mapped)
@@ -115,7 +132,7 @@ def test_a_corpus_in_memory_outlives_its_files(tmp_path):
 
 
 def test_a_corpus_from_texts_equals_a_built_one(web, tmp_path):
-    made = tm.corpus_from_texts(iter(TEXTS), tiny_tokenizer(), append_eod=True)
+    made = tm.corpus_from_texts(TEXTS, tiny_tokenizer(), append_eod=True)
     made = pickle.loads(pickle.dumps(made))
     assert (made.fingerprint, made.origin(3).line) == (web.fingerprint, 4)
     assert made.tokenizer.decode(made[2][:-1]) == TEXTS[2]

@@ -45,6 +45,8 @@ class ScatterPlan:
                 f"scatter is {count}, and world_size is {world_size}. Each part needs equally "
                 f"many ranks: set scatter to a divisor of {world_size}."
             )
+        if request.num_samples is not None:
+            require_whole(count, num_samples=request.num_samples)
         self._settings = {"scatter": count, "world_size": world_size, "seed": request.seed}
         self._names = [source.name or source.corpus.name for source in request.sources]
         self._own = rank % count

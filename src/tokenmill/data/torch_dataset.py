@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
@@ -11,26 +12,38 @@ from tokenmill.core.errors import ConfigError, import_extra
 from tokenmill.core.nested import NestedMap
 
 
-def declare_iterable(kind: type) -> None:
-    """Make `kind` count as an `IterableDataset`, if the program has imported torch."""
-    base = getattr(sys.modules.get("torch.utils.data"), "IterableDataset", None)
-    if base is not None:
-        base.register(kind)
+class TorchIterable(ABC):
+    """The base of `Loader`: what torch's `DataLoader` needs, from a step and a way to build one."""
 
+    _step: int
 
-def worker_batches(
-    first_step: int, build: Callable[[int], NestedMap | None]
-) -> Iterator[NestedMap] | None:
-    """In a worker of torch's `DataLoader`, its share of the steps; None in any other process.
+    @abstractmethod
+    def __next__(self) -> NestedMap: ...
 
-    Torch asks its workers in turn, so worker w of n takes every n-th step from the w-th.
-    """
-    data = sys.modules.get("torch.utils.data")
-    worker = data.get_worker_info() if data else None
-    if worker is None:
-        return None
-    steps = count(first_step + worker.id, worker.num_workers)
-    return iter(lambda: build(next(steps)), None)
+    @abstractmethod
+    def _batch_or_none(self, step: int) -> NestedMap | None: ...
+
+    def __iter__(self) -> Iterator[NestedMap]:
+        """Itself, or in a worker of torch's `DataLoader` that worker's share of the steps."""
+        data = sys.modules.get("torch.utils.data")
+        worker = data.get_worker_info() if data and hasattr(data, "get_worker_info") else None
+        if worker is None:
+            return self
+        # Torch asks its workers in turn, so worker w of n takes every n-th step from the w-th.
+        steps = count(self._step + 1 + worker.id, worker.num_workers)
+        return iter(lambda: self._batch_or_none(next(steps)), None)
+
+    def to_torch(self, **options: Any) -> CountingLoader:
+        """These batches through torch's `DataLoader(**options)`, counted as they arrive."""
+        return CountingLoader(self, options)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # `isinstance` reads this first. It is our last chance to become an `IterableDataset`, since
+        # torch may be imported after a loader is made.
+        if base := getattr(sys.modules.get("torch.utils.data"), "IterableDataset", None):
+            base.register(type(self))
+        return type(self)
 
 
 class CountingLoader:
@@ -39,7 +52,7 @@ class CountingLoader:
     Workers advance only their own copies, and run ahead of the training loop.
     """
 
-    def __init__(self, loader: Any, received: Callable[[], None], options: dict[str, Any]) -> None:
+    def __init__(self, loader: Any, options: dict[str, Any]) -> None:
         # The last two would let workers repeat steps, or deliver them out of order.
         fixed = {"batch_size": None, "persistent_workers": False, "in_order": True}
         for name, value in fixed.items():
@@ -48,7 +61,7 @@ class CountingLoader:
                     f"to_torch needs {name}={value} to give whole steps in order. Leave {name} out."
                 )
         data = import_extra("torch.utils.data", "train")
-        self.dataset, self._received = loader, received
+        self.dataset = loader
         self._batches = data.DataLoader(loader, batch_size=None, **options)
 
     def __iter__(self) -> Iterator[Any]:
@@ -62,12 +75,11 @@ class CountingLoader:
                     f"The loader moved from step {step} to {self.dataset.step} while its workers "
                     "were running. Start a new loop after load_state_dict or next."
                 )
-            self._received()
-            step += 1
+            self.dataset._step = step = step + 1
             yield batch
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self.dataset.state_dict())
 
-    def load_state_dict(self, state: dict[str, Any], allow_change: bool = False) -> None:
+    def load_state_dict(self, state: dict[str, Any], *, allow_change: bool = False) -> None:
         self.dataset.load_state_dict(state, allow_change=allow_change)

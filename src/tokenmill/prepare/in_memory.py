@@ -23,8 +23,11 @@ def corpus_from_texts(
 ) -> Corpus:
     """The corpus that `preprocess` would build from the same arguments, held in memory.
 
-    `texts` is anything that `preprocess` reads, so one bare string is a path.
+    `texts` is anything that `preprocess` reads, but the strings in a list are texts and not paths.
+    One bare string is a path.
     """
+    if isinstance(texts, list | tuple) and not any(isinstance(each, os.PathLike) for each in texts):
+        texts = iter(texts)
     with tempfile.TemporaryDirectory(prefix="tokenmill-") as folder:
         built = preprocess(texts, os.path.join(folder, "texts"), tokenizer, **options).corpora
         if len(built) != 1:
