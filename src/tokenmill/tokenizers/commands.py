@@ -144,6 +144,10 @@ class CommandTokenizer(Extended):
         if roles.get("unk", self.vocab_size) < inner.vocab_size:
             self.control_ids -= {roles["unk"]}
 
+    def with_tokens(self, tokens: list[tuple[str, int]]) -> CommandTokenizer:
+        tokens = list((self._ids | dict(tokens)).items())
+        return CommandTokenizer(self.inner, tokens=tokens, roles=dict(self.special_ids))
+
     @cached_property
     def plain(self) -> Tokenizer:
         literal = _literal(self.inner)

@@ -22,7 +22,7 @@ class BatchBuilder:
     def __init__(self, options: BlankInfilling, vocabulary: Vocabulary) -> None:
         self._options, self._vocabulary = options, vocabulary
         ids = vocabulary.ids
-        values = vars(options) | {
+        values: dict[str, Any] = vars(options) | {
             "shuffle_blocks": not (options.no_shuffle_block or options.encoder_decoder),
             "sentence_mask": ids["smask" if options.task_mask else "mask"],
             "generation_mask": ids["gmask" if options.task_mask else "mask"],
@@ -37,11 +37,9 @@ class BatchBuilder:
     def __call__(self, text: Text, num_rows: int) -> NestedMap:
         samples = self._samples(text)
         rows, length = samples.tokens.shape
-        blanks = Blanks(
-            *np.zeros((4, rows), np.int64),
-            spans=np.empty((rows, length, 2), np.int64),
-            hidden=np.zeros((rows, length), np.uint8),
-        )
+        modes, counts, suffixes, offsets = np.zeros((4, rows), np.int64)
+        spans, hidden = np.empty((rows, length, 2), np.int64), np.zeros((rows, length), np.uint8)
+        blanks = Blanks(modes, counts, suffixes, offsets, spans, hidden)
         keys = np.ascontiguousarray(text.keys)
         choose(samples.kinds, samples.sizes, keys, self._odds, self._length_odds, blanks)
         row_widths = widths(samples, blanks, self._style)

@@ -65,7 +65,7 @@ def cut_rows(
             elif kinds[stop - 1 + shifts[d]] == EOS:
                 flags[d] = 0
             starts[d], stops[d] = start, stop
-            size += 1 + stop - start + (flags[d] != 0)
+            size += (stop > start) + stop - start + (flags[d] != 0)
         if size <= limits[r]:
             continue
 

@@ -127,7 +127,7 @@ class BlankInfilling:
         key = str(name).lower().replace("_", "-").replace(" ", "-")
         if key not in _PRESETS:
             raise ConfigError(f"Unknown preset {name!r}. {did_you_mean(key, _PRESETS)}")
-        length = {} if seq_length is None else {"seq_length": seq_length}
+        length: dict[str, Any] = {} if seq_length is None else {"seq_length": seq_length}
         return cls(**_PRESETS[key] | length | changes)
 
     def settings(self) -> dict[str, Any]:

@@ -60,27 +60,26 @@ class BlockOrder:
             window_blocks=_WINDOW_BLOCKS,
             key=derive_key(self._key, "points"),
         )
-        self._ahead: tuple[range, Pieces] | None = None
+        self._ahead: tuple[Ints, Pieces] | None = None  # Ascending samples, and their rows.
+        self._last = range(0)
 
     def pieces(self, samples: range) -> Pieces:
-        ahead = self._ahead  # Read once: another thread may replace it.
-        if not ahead or not ahead[0].start <= samples.start <= samples.stop <= ahead[0].stop:
-            count = len(samples)
-            # Planning reads text, so it runs ahead only of a caller who takes much of what follows.
-            if ahead and 0 <= samples.stop - ahead[0].stop <= 8 * count:
-                count = max(count, min(4 * len(ahead[0]), _MAX_AHEAD_TOKENS // self._stride))
-            planned = range(samples.start, samples.start + max(count, 1))
-            ahead = self._ahead = planned, self._plan(planned)
-        planned, (starts, stops, row_offsets, keys, flags) = ahead
-        first = samples.start - planned.start
+        ahead, last = self._ahead, self._last  # Read once: another thread may replace them.
+        self._last = samples
+        first = _place(samples, ahead[0]) if ahead else None
+        if ahead is None or first is None:
+            planned = len(ahead[0]) if ahead else 0
+            numbers = _expected(samples, last, min(4 * planned, _MAX_AHEAD_TOKENS // self._stride))
+            first = 0
+            ahead = self._ahead = numbers, self._plan(numbers)
+        starts, stops, row_offsets, keys, flags = ahead[1]
         row_offsets = row_offsets[first : first + len(samples) + 1]
         own = slice(row_offsets[0], row_offsets[-1])
         keys = keys[first : first + len(samples)]
         return Pieces(starts[own], stops[own], row_offsets - own.start, keys, flags[own])
 
-    def _plan(self, samples: range) -> Pieces:
+    def _plan(self, numbers: Ints) -> Pieces:
         options, length = self._options, self._options.seq_length
-        numbers = np.arange(samples.start, samples.stop, dtype=np.int64)
         keys = subkeys(self._key, numbers)
         coins = (subkeys(keys[:, None], np.arange(_COINS)).T >> np.uint64(11)) * 2.0**-53
         stay, left, shorten, short_length, short_place = coins
@@ -166,3 +165,24 @@ class BlockOrder:
         if (last_has_loss := corpus.read_mask(ends - 1, ends)) is not None:
             flags[(stops < ends) & (last_has_loss == 0)] |= ENDS_WITHOUT_LOSS
         return Documents(starts, stops, flags), places
+
+
+def _place(samples: range, planned: Ints) -> int | None:
+    """Where `samples` begin among the `planned` ones, if all are there."""
+    if not samples:
+        return 0
+    first = int(planned.searchsorted(samples.start))
+    last = first + len(samples) - 1
+    return first if last < len(planned) and planned[last] == samples[-1] else None
+
+
+def _expected(samples: range, last: range, count: int) -> Ints:
+    """`samples`, then up to `count` in all that a caller who came from `last` may want next.
+
+    Planning reads text, so one rank of many plans its own share of the coming batches only.
+    """
+    size, step = max(len(samples), 1), samples.start - last.start
+    if 0 < step <= 4 * size:
+        return samples.start + np.arange(max(count, size))
+    batches = max(count // size, 1) if step > 0 and len(last) == size else 1
+    return (samples.start + step * np.arange(batches)[:, None] + np.arange(size)).ravel()

@@ -101,5 +101,6 @@ def _with_sentinels(tokenizer: Tokenizer, blocks: int) -> tuple[Tokenizer, Ints]
     tokens = numbered(tokenizer, names)
     sentinels = np.array([ids["mask"], ids["sop"], *(n for _, n in tokens)], np.int64)
     if sentinels.max() >= tokenizer.vocab_size:
-        tokenizer = CommandTokenizer(tokenizer, tokens=tokens, roles=dict(ids))
+        assert isinstance(tokenizer, CommandTokenizer)
+        tokenizer = tokenizer.with_tokens(tokens)
     return tokenizer, sentinels.reshape(-1, 2)
