@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -78,6 +79,7 @@ def test_an_epoch_predicts_each_token_once_and_reports_its_waste(tmp_path, packi
     lengths = np.random.default_rng(0).integers(0, 40, 300).tolist()
     masks = [np.arange(n) % 5 != 2 for n in lengths]
     corpus, objective = counting(tmp_path / "c", lengths, masks=masks), tm.Causal(16, packing)
+    objective = replace(objective, fixed_shape=True)
     batches = list(tm.Loader(corpus, objective, batch_size=4, epochs=1))
     got = Counter(t for b in batches for t in b.targets[b.loss_mask > 0].tolist())
     assert got == Counter(t for d, m in zip(corpus, masks, strict=True) for t in d[1:][m[1:]])
@@ -93,9 +95,28 @@ def test_an_epoch_predicts_each_token_once_and_reports_its_waste(tmp_path, packi
 def test_unpacked_rows_are_padded_by_length_and_not_by_value(tmp_path):
     corpus = write_corpus(tmp_path / "c", [[5, 6, 7, 2], [5, 2]], vocab_size=9, eod=2)
     batch = next(tm.Loader(corpus, tm.Causal(8, "none"), batch_size=2))
-    assert sorted(batch.loss_mask.tolist()) == [[1, 0, 0, 0], [1, 1, 1, 0]]
+    assert sorted(batch.loss_mask.tolist()) == [[1, 0, 0], [1, 1, 1]]
     fixed = next(tm.Loader(corpus, tm.Causal(8, "none", fixed_shape=True), batch_size=2))
     assert fixed.input_ids.shape == (2, 8)
+
+
+def test_buckets_keep_to_their_budget(tmp_path):
+    lengths = np.random.default_rng(0).integers(1, 40, 300).tolist()
+    objective = tm.Causal(32, "none", max_tokens=64)
+    batches = list(tm.Loader(counting(tmp_path / "c", lengths), objective, batch_size=99, epochs=1))
+    assert max(batch.input_ids.size for batch in batches) <= 64
+    assert sum(batch.loss_mask.sum() for batch in batches) == sum(lengths) - len(lengths)
+
+
+@pytest.mark.parametrize("options", [{"packing": "whole"}, {"isolate_documents": True}])
+def test_a_new_length_repeats_no_target_and_still_isolates(tmp_path, options):
+    corpus = counting(tmp_path / "c", [21] * 100)
+    old, new = (tm.Loader(corpus, tm.Causal(n, **options), batch_size=2, epochs=1) for n in (8, 12))
+    batches = [next(old) for _ in range(5)]
+    new.load_state_dict(old.state_dict(), allow_change=True)
+    targets = [t for b in [*batches, *new] for t in b.targets[b.loss_mask > 0].tolist()]
+    assert len(set(targets)) == len(targets) > 1800
+    assert all(target % 21 != 1 for target in targets)
 
 
 def test_inter_document_masking_goes_by_stored_sequences(tmp_path):

@@ -130,7 +130,7 @@ class Causal:
 
             width = self.seq_length
             if self.packing == "none" and not self.fixed_shape:
-                width = min(width, int(text.lengths.max(initial=1)))
+                width = int(text.lengths.max(initial=2)) - 1  # The last token is only a target.
             batch = segmented(text, num_rows, width, pad_id, across=not isolated)
             if not has_segments:
                 del batch["segment_ids"], batch["cu_seqlens"]

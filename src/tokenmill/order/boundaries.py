@@ -65,9 +65,13 @@ class CutOrder:
 
     def __init__(self, order: RowOrder, corpus: Corpus, *, sequences: bool) -> None:
         self._order, self._corpus, self._sequences = order, corpus, sequences
+        self.inner = order
         self.samples_per_epoch = order.samples_per_epoch
         self.tokens_left_out = order.tokens_left_out
         self._ahead: tuple[int, Pieces] | None = None
+
+    def refine(self, pieces: Pieces) -> Pieces:
+        return cut_at_documents(self._corpus, pieces, sequences=self._sequences)[0]
 
     def pieces(self, samples: range) -> Pieces:
         ahead = self._ahead  # Read once: another thread may replace it.
