@@ -36,7 +36,7 @@ def test_glms_rule_neither_loses_nor_shares_a_document(spec):
 
 def test_one_share_is_not_shuffled_and_an_empty_split_is_reported(web):
     assert listed(web.split("1", shuffle=True)[0]) == listed(web)
-    with pytest.raises(tm.TokenmillError, match="validation split .* is empty"):
+    with pytest.raises(tm.TokenmillError, match=r"validation split .* is empty"):
         web.split("1000,1,1", shuffle=True)
     with pytest.raises(tm.TokenmillError, match="only with shuffle"):
         web.split("8,1,1", seed=3)
