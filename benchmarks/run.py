@@ -25,6 +25,7 @@ def loader() -> None:
     with tempfile.TemporaryDirectory() as folder:
         python("-m", "tokenmill", "preprocess", *source, "--output-prefix", Path(folder, "prose"))
         python(Path(__file__).with_name("loader.py"), Path(folder, "prose_text_document"))
+        python(Path(__file__).with_name("objectives.py"), Path(folder, "prose_text_document"))
 
 
 def resume() -> None:

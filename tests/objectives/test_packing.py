@@ -135,7 +135,13 @@ def test_settings_list_only_what_is_not_default():
 
 @pytest.mark.parametrize(
     "options",
-    [{"packing": "hole"}, {"max_tokens": 99}, {"isolate_documents": "no"}, {"eod_id": -1}],
+    [
+        {"packing": "hole"},
+        {"max_tokens": 99},
+        {"fixed_shape": True, "packing": "none", "max_tokens": 99},
+        {"isolate_documents": "no"},
+        {"eod_id": -1},
+    ],
 )
 def test_wrong_options_are_named(options):
     with pytest.raises(tm.TokenmillError, match=next(iter(options))):

@@ -56,6 +56,8 @@ class Causal:
                 f'max_tokens groups rows by length, and packing="{self.packing}" gives rows of one '
                 'length. Set packing="none", or leave max_tokens out.'
             )
+        if self.max_tokens is not None and self.fixed_shape:
+            raise ConfigError("max_tokens gives batches of many shapes. Drop it or fixed_shape.")
         if self.max_tokens is not None and self.max_tokens < self.seq_length:
             raise ConfigError(
                 f"max_tokens is {self.max_tokens}, too few for one row of seq_length "
