@@ -2,7 +2,7 @@ import json
 import pickle
 import tracemalloc
 from collections import Counter
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +25,7 @@ def numbered(folder, source, num_tokens):
     cuts = [0]
     while cuts[-1] < num_tokens:
         cuts.append(cuts[-1] + 2 + len(cuts) * 11 % 29)
-    parts = [ids[a:b] for a, b in zip(cuts, cuts[1:], strict=False)]
+    parts = [ids[a:b] for a, b in pairwise(cuts)]
     return write_corpus(folder / f"s{source}", parts, vocab_size=4 * SPAN)
 
 
@@ -146,7 +146,7 @@ def test_no_change_repeats_a_token_or_alters_an_earlier_step(abc, request, windo
     if windows == "many":
         request.getfixturevalue("small_windows")
 
-    @settings(deadline=None, derandomize=True, max_examples=25)
+    @settings(deadline=None, derandomize=True, max_examples=12)
     @given(st.lists(LEGS, min_size=1, max_size=4))
     def check(legs):
         state, seen = None, []

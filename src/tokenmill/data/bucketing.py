@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -48,9 +48,12 @@ class Sorted(NamedTuple):
 class Buckets:
     """The steps of one stretch, whose `batch_size` is the most rows that a step may have."""
 
-    def __init__(self, run: Samples, stretch: Stretch, stop: int, max_tokens: int, seed: int):
+    def __init__(
+        self, run: Samples, stretch: Stretch, stop: int, objective: Any, seed: int
+    ) -> None:
         self._run, self._stretch, self._stop = run, stretch, stop
-        self._max_tokens, self._seed = max_tokens, seed
+        self._max_tokens, self._max_width = objective.max_tokens, objective.seq_length
+        self._seed = seed
         self._window = Recent(self._sort)
         self._marks = Marks(self._num_steps)
 
@@ -74,7 +77,7 @@ class Buckets:
         return (window, window.steps[step - place.first_step]) if samples else None
 
     def tokens_after(self, step: int) -> Counter[int]:
-        """By source, the targets of the steps that follow `step` in its window."""
+        """By source, the tokens of the steps that follow `step` in its window."""
         place, _ = self.window_at(step)
         window = self._window(place.number)
         tokens: Counter[int] = Counter()
@@ -96,8 +99,8 @@ class Buckets:
         for owner, (_, (_, pieces, places)) in enumerate(parts):
             own = np.asarray(places)
             owners[own], rows[own] = owner, np.arange(len(own))
-            # A row's last token is only a target.
-            widths[own] = np.diff(offsets_of(pieces.stops - pieces.starts)[pieces.row_offsets]) - 1
+            widths[own] = np.diff(offsets_of(pieces.stops - pieces.starts)[pieces.row_offsets])
+        np.minimum(widths, self._max_width, out=widths)  # A token beyond it is only a target.
         key = derive_key("buckets", self._seed, first)
         steps = bucket_steps(widths, self._max_tokens, batch_size, key)
         return Sorted(samples, parts, owners, rows, widths, steps)

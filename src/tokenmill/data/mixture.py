@@ -33,7 +33,7 @@ class MixturePlan:
     def __init__(self, request: Request) -> None:
         if request.sampler is not None:
             raise ConfigError(
-                f'sampler={request.sampler!r} is Megatron\'s. Add order="megatron", or leave it out.'
+                f'sampler={request.sampler!r} needs order="megatron". Add that, or leave it out.'
             )
         self._request = request
         self._run = _Run(request, State(), allow_change=False)
@@ -208,15 +208,15 @@ class _Run:
         stretches = self._steps.stretches
         number = bisect_right(stretches, step, key=attrgetter("first_step")) - 1
         stretch = stretches[number]
-        max_tokens = getattr(self._objective_at(stretch.first_sample), "max_tokens", None)
-        if max_tokens is None:
+        objective = self._objective_at(stretch.first_sample)
+        if getattr(objective, "max_tokens", None) is None:
             return None
         if number not in self._buckets:
             stop = stretches[number + 1].first_sample if number + 1 < len(stretches) else 2**62
             seed = self._start.phases[self._timeline.phase_at(stretch.first_sample)].settings[
                 "seed"
             ]
-            self._buckets[number] = Buckets(self, stretch, stop, max_tokens, seed)
+            self._buckets[number] = Buckets(self, stretch, stop, objective, seed)
         return self._buckets[number]
 
     def draw(self, step: int) -> Draw | None:

@@ -28,7 +28,7 @@ class Progress:
         history: Sequence[tuple[int, Settings]],
         make_order: Callable[[Settings, Corpus, int], RowOrder],
     ) -> None:
-        """`history` has the source's first sample in each phase; `copy` counts its earlier twins."""
+        """`history` has the source's first sample in each phase; `copy` counts earlier twins."""
         self.cursor, self.given = cursor, corpus
         self._copy, self._make_order = copy, make_order
         self._legs: list[tuple[int, Settings]] = []

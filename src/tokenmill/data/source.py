@@ -34,21 +34,20 @@ class Piece:
 def read(parts: Sequence[Part]) -> Text:
     """The parts' rows, each in its place."""
     if not parts:
-        starts, _, *rest = joined([])
-        return Text(starts.astype(np.int32), None, starts, *rest)
+        starts, _, row_offsets, keys, flags = joined([])
+        return Text(starts.astype(np.int32), None, starts, row_offsets, keys, flags)
     tokens = [part.corpus.read(*part.pieces[:2]) for part in parts]
     masks = [part.corpus.read_mask(*part.pieces[:2]) for part in parts]
     places = [place for part in parts for place in part.places]
     if len(parts) == 1 and places == list(range(len(places))):
-        starts, stops, *rest = parts[0].pieces
-        return Text(tokens[0], masks[0], stops - starts, *rest)
+        starts, stops, row_offsets, keys, flags = parts[0].pieces
+        return Text(tokens[0], masks[0], stops - starts, row_offsets, keys, flags)
 
     rows = np.array(places).argsort()
-    starts, stops, keys, flags = (
-        np.concatenate([part.pieces[column] for part in parts]) for column in (0, 1, 3, 4)
-    )
-    lengths = stops - starts
-    if len(lengths) == len(rows):
+    lengths = np.concatenate([part.pieces.stops - part.pieces.starts for part in parts])
+    keys = np.concatenate([part.pieces.keys for part in parts])
+    flags = np.concatenate([part.pieces.flags for part in parts])
+    if all(len(part.pieces.starts) == len(part.places) for part in parts):
         own, row_offsets = rows, np.arange(len(rows) + 1)
         bounds = [0, *lengths.cumsum().tolist()]
     else:

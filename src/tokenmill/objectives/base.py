@@ -32,6 +32,7 @@ class Objective(Protocol):
     """A frozen dataclass that says how a corpus is cut into rows, and what a row looks like.
 
     `settings()["objective"]` is its public name, and the other settings are its arguments.
+    One whose `max_tokens` is not None gets length buckets, and pads to `seq_length` at most.
     """
 
     def settings(self) -> dict[str, Any]:

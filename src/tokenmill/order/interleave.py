@@ -48,7 +48,7 @@ class Interleave:
         return counts[: self._num_sources]
 
     def deal(self, first: int, places: Sequence[int]) -> Iterator[tuple[int, int, Sequence[int]]]:
-        """Deal out `places`, the samples from `first` on: a source, its first sample, its places."""
+        """Deal `places`, the samples from `first` on: a source, its first sample, its places."""
         pending = [(self._root, first, places)]
         while pending:
             node, first, places = pending.pop()
