@@ -16,12 +16,13 @@ from tokenmill.data.plan import Draw, Plan, Request
 from tokenmill.data.prefetch import Prefetcher, pinned, require_pinning
 from tokenmill.data.ranks import find_share
 from tokenmill.data.source import Piece, read, trace
+from tokenmill.data.torch_dataset import TorchIterable
 from tokenmill.objectives.base import Objective
 
 _ORDERS = ("tokenmill", "megatron")
 
 
-class Loader:
+class Loader(TorchIterable):
     """An iterator of shuffled batches, each a pure function of the data, the seed and the step.
 
     `data` is a corpus or its path, `{corpus: weight}`, `{name: (corpus, weight)}`, or a string or
@@ -94,9 +95,6 @@ class Loader:
     def samples_per_epoch(self) -> int:
         """The rows, over all ranks, of one pass over every source that is drawn."""
         return self._plan.samples_per_epoch
-
-    def __iter__(self) -> Loader:
-        return self
 
     def __next__(self) -> NestedMap:
         batch = self._prefetcher.get(self._step + 1, self._batch_or_none)
