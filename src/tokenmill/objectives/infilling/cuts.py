@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.arrays import Bytes, Ints
+from tokenmill.core.jit import kernel
 from tokenmill.objectives.infilling.vocabulary import ENC, EOS, SENTENCE_END
 
 Floats = NDArray[np.float64]
@@ -25,7 +25,7 @@ class Drawn(NamedTuple):
     rooms: Ints  # Tokens left in the row for ENC, the text and eos.
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def cut_rows(
     drawn: Drawn,
     row_offsets: Ints,
@@ -91,7 +91,7 @@ def cut_rows(
     return starts, stops, flags
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _short_range(row: Bytes, low: int, limit: int) -> tuple[int, int]:
     while low > 0 and (row[low] == EOS or (row[low - 1] != SENTENCE_END and row[low - 1] != EOS)):
         low -= 1

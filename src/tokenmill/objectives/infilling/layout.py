@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.arrays import Bytes, Ints
+from tokenmill.core.jit import kernel
 from tokenmill.objectives.infilling.cuts import ENDS_DOCUMENT, ENDS_WITHOUT_LOSS
 from tokenmill.objectives.infilling.vocabulary import ENC, EOS
 
@@ -47,7 +47,7 @@ class Style(NamedTuple):
     encoder_decoder: bool
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def join(
     tokens: NDArray[np.int32],
     kinds: Bytes,
@@ -85,13 +85,13 @@ def join(
         samples.sizes[r] = at
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@kernel
 def _copy(source: NDArray[np.int32], target: NDArray[np.int32]) -> None:
     for i in range(len(source)):  # Slice assignment takes seconds to compile.
         target[i] = source[i]
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def lay_out(
     samples: Samples,
     blanks: Blanks,

@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from tokenmill.core.arrays import Bytes, Ints
+from tokenmill.core.jit import kernel
 from tokenmill.objectives.infilling.cuts import Floats
 from tokenmill.objectives.infilling.layout import GENERATION, SENTENCE, TOKEN, Blanks
 from tokenmill.objectives.infilling.vocabulary import EOS, SENTENCE_END
+from tokenmill.order.draws import below, uniform
 from tokenmill.order.permutation import Keys
 
 TOKEN_RATIO = 0.15  # The share of a sample that token mode masks.
@@ -39,7 +40,7 @@ def length_odds(mean: float) -> Floats:
     return cumulative / cumulative[-1]
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def choose(
     kinds: Bytes, sizes: Ints, keys: Keys, odds: Odds, cumulative: Floats, blanks: Blanks
 ) -> None:
@@ -50,7 +51,7 @@ def choose(
         state[0] = keys[r]
         size = sizes[r]
         row, spans, hidden = kinds[r, :size], blanks.spans[r], blanks.hidden[r]
-        single, coin = _random(state) < odds.single_span_prob, _random(state)
+        single, coin = uniform(state) < odds.single_span_prob, uniform(state)
         if single or coin < odds.bert_prob:
             mode, count = TOKEN, _token_spans(state, row, single, cumulative, work, spans)
         elif coin < odds.bert_prob + odds.gap_sentence_prob:
@@ -59,11 +60,11 @@ def choose(
             mode, count = GENERATION, 1
             longest = max(size - 2, 1)
             shortest = min(max(int(odds.gpt_min_ratio * size), 1), longest)
-            length = shortest + _below(state, longest - shortest + 1)
-            suffix = size < 3 or _random(state) < odds.gpt_infill_prob
+            length = shortest + below(state, longest - shortest + 1)
+            suffix = size < 3 or uniform(state) < odds.gpt_infill_prob
             for at in range(1, size - 1):
                 suffix |= row[at] >= EOS
-            spans[0, 0] = size - length if suffix else 1 + _below(state, size - 1 - length)
+            spans[0, 0] = size - length if suffix else 1 + below(state, size - 1 - length)
             spans[0, 1] = spans[0, 0] + length
             blanks.suffixes[r] = suffix
 
@@ -73,19 +74,19 @@ def choose(
             sep -= spans[span, 1] - spans[span, 0]
             if mode == TOKEN and odds.block_mask_prob > 0:
                 for at in range(spans[span, 0], spans[span, 1]):
-                    hidden[at] = _random(state) < odds.block_mask_prob
+                    hidden[at] = uniform(state) < odds.block_mask_prob
         if mode == TOKEN and odds.context_mask_ratio > 0:
             wanted = int(odds.context_mask_ratio * size)
             _hide_context(state, spans, count, size, wanted, work[0], hidden)
         if odds.shuffle_blocks:
             for span in range(count):
-                _swap(spans, span, span + _below(state, count - span))
+                _swap(spans, span, span + below(state, count - span))
         if odds.random_position and not blanks.suffixes[r]:
-            blanks.offsets[r] = _below(state, odds.seq_length - sep + 1)
+            blanks.offsets[r] = below(state, odds.seq_length - sep + 1)
         blanks.modes[r], blanks.counts[r] = mode, count
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _token_spans(
     state: Keys, row: Bytes, single: bool, cumulative: Floats, work: Ints, spans: Ints
 ) -> int:
@@ -108,10 +109,10 @@ def _token_spans(
 
     count = total = 0
     while total < (1 if single else int(TOKEN_RATIO * len(row))):
-        length, coin = 1, _random(state)
+        length, coin = 1, uniform(state)
         while coin >= cumulative[length - 1]:
             length += 1
-        place = _below(state, count + 1)  # Shuffled, since the last one drawn tends to be long.
+        place = below(state, count + 1)  # Shuffled, since the last one drawn tends to be long.
         lengths[count] = lengths[place]
         lengths[place] = length
         count += 1
@@ -143,7 +144,7 @@ def _token_spans(
         drawn = 0
         for span in range(count):
             if owners[span] == segment:
-                draw, place = _below(state, free[segment] + 1), drawn
+                draw, place = below(state, free[segment] + 1), drawn
                 while place and draws[place - 1] > draw:
                     draws[place] = draws[place - 1]
                     place -= 1
@@ -160,7 +161,7 @@ def _token_spans(
     return placed
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _sentences(state: Keys, row: Bytes, ratio: float, spans: Ints) -> int:
     count = 0
     for attempt in range(2):  # Without any sentence, a document's unfinished one will do.
@@ -176,13 +177,13 @@ def _sentences(state: Keys, row: Bytes, ratio: float, spans: Ints) -> int:
             break
     taken = total = 0
     while taken < count and total < max(int(ratio * len(row)), 1):
-        _swap(spans, taken, taken + _below(state, count - taken))
+        _swap(spans, taken, taken + below(state, count - taken))
         total += spans[taken, 1] - spans[taken, 0]
         taken += 1
     return taken
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _hide_context(
     state: Keys, spans: Ints, count: int, size: int, wanted: int, candidates: Ints, hidden: Bytes
 ) -> None:
@@ -195,12 +196,12 @@ def _hide_context(
                 candidates[found] = at
                 found += 1
     for taken in range(min(wanted, found)):
-        place = taken + _below(state, found - taken)
+        place = taken + below(state, found - taken)
         hidden[candidates[place]] = 1
         candidates[place] = candidates[taken]
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _sort(spans: Ints, count: int) -> None:
     """By insertion: spans are few or nearly in order, and NumPy's sort is slow to compile."""
     for span in range(count):
@@ -209,21 +210,7 @@ def _sort(spans: Ints, count: int) -> None:
             span -= 1
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _swap(spans: Ints, one: int, other: int) -> None:
     for end in range(2):
         spans[one, end], spans[other, end] = spans[other, end], spans[one, end]
-
-
-@numba.njit(cache=True, nogil=True)
-def _random(state: Keys) -> float:
-    """SplitMix64's next number, from 0 up to 1."""
-    state[0] += np.uint64(0x9E3779B97F4A7C15)
-    value = (state[0] ^ (state[0] >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return ((value ^ (value >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53
-
-
-@numba.njit(cache=True, nogil=True)
-def _below(state: Keys, bound: int) -> int:
-    return int(_random(state) * bound)
