@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count, groupby, pairwise, takewhile
+from itertools import count, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -59,9 +59,14 @@ class _Pen:
         self._tokenizer = tokenizer
         ids = tokenizer.special_ids if tokenizer else {}
         self.masks = {ids[role] for role in ("mask", "gmask", "smask", "dblock") if role in ids}
-        if tokenizer is not None:
-            sentinels = (tokenizer.token_to_id(f"<extra_id_{number}>") for number in count())
-            self.masks.update(takewhile(lambda found: found is not None, sentinels))  # type: ignore[arg-type]
+        for spelling, first in (("<extra_id_{}>", 0), ("[MASK{}]", 1)):  # Sentinels.
+            for number in count(first):
+                if (
+                    not tokenizer
+                    or (found := tokenizer.token_to_id(spelling.format(number))) is None
+                ):
+                    break
+                self.masks.add(found)
 
     def _decode(self, ids: list[int]) -> str:
         if self._tokenizer is None or max(ids, default=0) >= self._tokenizer.vocab_size:
@@ -103,7 +108,7 @@ def _span(positions: Any) -> str:
     return f"{first}" if first == last else f"{first}-{last}"
 
 
-def _noted(note: str, *parts: Text | str) -> Text:
+def _noted(note: str, *parts: Text | str | tuple[str, str]) -> Text:
     return Text.assemble((f"{note}: ", NOTE), *parts)
 
 

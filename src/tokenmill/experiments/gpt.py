@@ -2,7 +2,8 @@
 
 from tokenmill.experiments.registry import experiment
 from tokenmill.models.gpt import GPTConfig
-from tokenmill.train.language import CorpusData, LanguageModeling
+from tokenmill.train.corpus_data import CorpusData
+from tokenmill.train.language import LanguageModeling
 from tokenmill.train.settings import TrainConfig
 
 

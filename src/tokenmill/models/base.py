@@ -59,14 +59,30 @@ class LanguageModel(Model, ABC):
         """[vocabulary, hidden]: logits are the hidden states times its transpose."""
 
     @abstractmethod
-    def hidden_states(self, input_ids: Tensor, *, position_ids: Tensor | None = None) -> Tensor:
+    def hidden_states(
+        self,
+        input_ids: Tensor,
+        *,
+        position_ids: Tensor | None = None,
+        segment_ids: Tensor | None = None,
+    ) -> Tensor:
         """[rows, length, hidden] for ids of [rows, length], which the caller has checked."""
 
-    def forward(self, input_ids: Tensor, *, position_ids: Tensor | None = None) -> Tensor:
-        """The logits, [rows, length, vocabulary]."""
+    def forward(
+        self,
+        input_ids: Tensor,
+        *,
+        position_ids: Tensor | None = None,
+        segment_ids: Tensor | None = None,
+    ) -> Tensor:
+        """The logits, [rows, length, vocabulary]. A token sees only its own segment."""
         vocab_size, limit = len(self.output_weight), self.config.max_positions
         if input_ids.ndim != 2:
             raise ConfigError(f"input_ids has shape {list(input_ids.shape)}. Give [rows, length].")
+        if segment_ids is not None and segment_ids.shape != input_ids.shape:
+            raise ConfigError(
+                f"segment_ids has shape {list(segment_ids.shape)}. Give that of input_ids."
+            )
         if len(unknown := input_ids[(input_ids < 0) | (input_ids >= vocab_size)]):
             raise DataError(
                 f"input_ids holds the id {int(unknown[0])}, beyond the model's vocabulary of "
@@ -75,5 +91,5 @@ class LanguageModel(Model, ABC):
         length = input_ids.shape[1] if position_ids is None else int(position_ids.max()) + 1
         if limit is not None and length > limit:
             raise ConfigError(f"the input has {length} positions. Cut it to the model's {limit}.")
-        hidden = self.hidden_states(input_ids, position_ids=position_ids)
+        hidden = self.hidden_states(input_ids, position_ids=position_ids, segment_ids=segment_ids)
         return functional.linear(hidden, self.output_weight)

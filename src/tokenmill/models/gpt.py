@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tokenmill.core.config import kind, require, require_counts
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.base import LanguageModel, LanguageModelConfig
-from tokenmill.models.parts import Block, CausalAttention, FeedForward, initialize
+from tokenmill.models.parts import Block, CausalAttention, FeedForward, initialize, within_segments
 
 
 @kind("gpt")
@@ -68,10 +68,17 @@ class GPT(LanguageModel):
     def output_weight(self) -> Tensor:
         return self.tokens.weight
 
-    def hidden_states(self, input_ids: Tensor, *, position_ids: Tensor | None = None) -> Tensor:
+    def hidden_states(
+        self,
+        input_ids: Tensor,
+        *,
+        position_ids: Tensor | None = None,
+        segment_ids: Tensor | None = None,
+    ) -> Tensor:
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
         states = self.dropout(self.tokens(input_ids) + self.positions(position_ids))
+        visible = within_segments(segment_ids)
         for block in self.blocks:
-            states = block(states)
+            states = block(states, visible)
         return self.norm(states)

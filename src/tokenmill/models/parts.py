@@ -10,6 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
+def within_segments(segment_ids: Tensor | None) -> Tensor | None:
+    """[rows, 1, length, length]: where a token may attend. None is the plain causal mask."""
+    if segment_ids is None:
+        return None
+    return (segment_ids[:, None, :, None] == segment_ids[:, None, None, :]).tril()
+
+
 class CausalAttention(nn.Module):
     def __init__(self, hidden: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -20,13 +27,14 @@ class CausalAttention(nn.Module):
         self.value = nn.Linear(hidden, hidden)
         self.output = nn.Linear(hidden, hidden)
 
-    def forward(self, states: Tensor) -> Tensor:
+    def forward(self, states: Tensor, visible: Tensor | None) -> Tensor:
         query, key, value = (
             projection(states).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
             for projection in (self.query, self.key, self.value)
         )
+        dropout = self.dropout if self.training else 0.0
         mixed = functional.scaled_dot_product_attention(
-            query, key, value, dropout_p=self.dropout if self.training else 0.0, is_causal=True
+            query, key, value, visible, dropout_p=dropout, is_causal=visible is None
         )
         return self.output(mixed.transpose(1, 2).flatten(2))
 
@@ -54,8 +62,8 @@ class Block(nn.Module):
         self.feed_forward = feed_forward
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, states: Tensor) -> Tensor:
-        states = states + self.dropout(self.attention(self.attention_norm(states)))
+    def forward(self, states: Tensor, visible: Tensor | None) -> Tensor:
+        states = states + self.dropout(self.attention(self.attention_norm(states), visible))
         return states + self.dropout(self.feed_forward(self.feed_forward_norm(states)))
 
 

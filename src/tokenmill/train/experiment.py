@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from tokenmill.core.errors import require_whole
 from tokenmill.tokenizers.base import Tokenizer
+from tokenmill.train.feeds import Feed
 from tokenmill.train.loop import Batch, Driver
 from tokenmill.train.settings import TrainConfig
 
@@ -35,7 +36,7 @@ class Batches(Protocol):
 
     def state_dict(self) -> dict[str, Any]: ...
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_change: bool = False) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,7 @@ class Job:
     config: Experiment  # With every derived value filled in.
     driver: Driver
     batches: Batches
+    feed: Feed | None = None  # How to make `batches` again, if they can be traced.
     eval_sets: Mapping[str, Callable[[], Iterable[Batch]]]  # Each call gives the same batches.
     fingerprints: dict[str, str]  # The content behind each key that holds a path.
     tokenizer: Tokenizer | None

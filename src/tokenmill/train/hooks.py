@@ -10,7 +10,7 @@ from datetime import timedelta
 
 from tokenmill.train.checkpoints import Checkpoints, Position
 from tokenmill.train.experiment import Batches
-from tokenmill.train.loop import Batch, Driver, Step, weighted_means
+from tokenmill.train.loop import Batch, Driver, Step, Sums, weighted_means
 from tokenmill.train.metrics import EventsFile, MetricsFile
 
 logger = logging.getLogger(__name__)
@@ -57,16 +57,24 @@ def _log(step: Step, parts: list[str]) -> None:
 
 @dataclass(frozen=True)
 class Evaluate:
+    """Sets named `valid/web` and `valid/code` are also scored together, as `valid`."""
+
     driver: Driver
     sets: Mapping[str, Callable[[], Iterable[Batch]]]
     report: Report
     every: int
 
     def __call__(self, step: Step) -> None:
-        if step.due(self.every):
-            for name, batches in self.sets.items():
-                scores = weighted_means(map(self.driver.evaluate, batches()))
-                self.report.evaluation(step, name, scores)
+        if not step.due(self.every):
+            return
+        groups: dict[str, list[Sums]] = {}
+        for name, batches in self.sets.items():
+            sums = list(map(self.driver.evaluate, batches()))
+            self.report.evaluation(step, name, weighted_means(sums))
+            if "/" in name:
+                groups.setdefault(name.partition("/")[0], []).extend(sums)
+        for name, sums in groups.items():
+            self.report.evaluation(step, name, weighted_means(sums))
 
 
 @dataclass(frozen=True)

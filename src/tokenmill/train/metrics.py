@@ -50,6 +50,16 @@ class MetricsFile(_AppendOnly):
         self.write(json.dumps(line).encode() + b"\n")
 
 
+def last_step(path: Path) -> int:
+    """The step of the last whole line of metrics.jsonl, or 0."""
+    with storage_errors(path), suppress(FileNotFoundError), open(path, "rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - (1 << 16), 0))
+        for line in reversed(file.readlines()):
+            with suppress(ValueError, KeyError, TypeError):
+                return int(json.loads(line)["step"])
+    return 0
+
+
 def _bytes_through(path: Path, step: int) -> int:
     """The length of the whole lines of steps up to `step`."""
     length = reached = 0

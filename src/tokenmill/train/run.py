@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import os
 from contextlib import closing
-from typing import Any
 
 from tokenmill.core.config import describe_changes
 from tokenmill.core.errors import ConfigError, TokenmillError
 from tokenmill.train.experiment import Experiment, Job
+from tokenmill.train.feeds import record_feed
 from tokenmill.train.hardware import out_of_memory
 from tokenmill.train.hooks import Evaluate, Report, SaveCheckpoint
 from tokenmill.train.loop import Hook, run_loop
@@ -45,6 +45,8 @@ def _run(experiment: Experiment, folder: RunFolder, allow_change: bool) -> None:
             logger.info("%s is at step %d already. Raise train.steps to go on.", folder.path, done)
             return
         folder.write_record(record)
+        if job.feed is not None:
+            record_feed(folder.feeds, job.feed, done + 1, job.batches.state_dict())
         if done == 0:
             folder.write_tokenizer(job.tokenizer)
         else:
@@ -91,19 +93,7 @@ def _resume(job: Job, record: RunRecord, folder: RunFolder, allow_change: bool) 
         )
     if steps:
         position = folder.checkpoints.load(job.driver, steps[-1])
-        _restore_batches(job, position.data, allow_change)
+        job.batches.load_state_dict(position.data, allow_change=allow_change)
     if changes:
         logger.info("Changed settings:\n%s", describe_changes(changes))
     return steps[-1] if steps else 0
-
-
-def _restore_batches(job: Job, state: dict[str, Any], allow_change: bool) -> None:
-    try:
-        job.batches.load_state_dict(state)
-    except ConfigError:
-        if not allow_change:
-            raise
-        logger.warning(
-            "the data or its order has changed, so it is read from its start. "
-            "Samples that were trained on may come again."
-        )

@@ -53,8 +53,8 @@ class RunRecord:
         # A derived value is judged by the keys it follows, and data by content, not by path.
         exempt = {*FREE_KEYS, *(set(old.derived) & set(self.derived)), *self.fingerprints}
         changes = diff(old.config, self.config)
-        changes = {key: pair for key, pair in changes.items() if key not in exempt}
         contents = diff(old.fingerprints, self.fingerprints)
+        changes = {k: pair for k, pair in changes.items() if k not in exempt or k in contents}
         return changes | {f"{key} (its content)": pair for key, pair in contents.items()}
 
 
@@ -62,6 +62,7 @@ class RunFolder:
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
         self.metrics = self.path / "metrics.jsonl"
+        self.feeds = self.path / "data.json"
         self.tokenizer = self.path / "tokenizer"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._config = self.path / "config.json"

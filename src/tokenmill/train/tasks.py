@@ -55,7 +55,11 @@ class PredictTokens(Task):
         return {"tokens": int(batch["loss_mask"].count_nonzero())}
 
     def forward(self, batch: Batch) -> dict[str, tuple[Tensor, Tensor]]:
-        hidden = self.model.hidden_states(batch["input_ids"], position_ids=batch["position_ids"])
+        hidden = self.model.hidden_states(
+            batch["input_ids"],
+            position_ids=batch["position_ids"],
+            segment_ids=batch.get("segment_ids"),
+        )
         mask = batch["loss_mask"]
         loss = summed_cross_entropy(hidden, self.model.output_weight, batch["targets"], mask)
         return {"loss": (loss, mask.sum())}

@@ -1,0 +1,96 @@
+"""What a run was fed, from which step on: enough to make any step's batch again, without torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tokenmill.core.config import load_config, save_config, to_data
+from tokenmill.core.errors import DataError
+from tokenmill.corpus.corpus import Corpus
+from tokenmill.data.loader import Loader
+from tokenmill.objectives.catalog import objective_from
+
+_FORMAT = "tokenmill run data"
+_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedSource:
+    path: str
+    fingerprint: str
+    weight: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feed:
+    sources: tuple[FeedSource, ...]
+    split: str
+    objective: dict[str, Any]
+    batch_size: int
+    seed: int
+
+    def content(self) -> str:
+        """The mixture, with each corpus named by its content."""
+        if len(self.sources) == 1:
+            return self.sources[0].fingerprint
+        named = ((source.weight, source.fingerprint) for source in self.sources)
+        return " ".join(name if weight is None else f"{weight!r} {name}" for weight, name in named)
+
+    def loader(self, splits: list[Corpus], **options: Any) -> Loader:
+        """`splits` are the training splits of the sources."""
+        weights = [source.weight for source in self.sources]
+        data: Any = splits if None in weights else dict(zip(splits, weights, strict=True))
+        objective = objective_from(self.objective)
+        return Loader(
+            data, objective, batch_size=self.batch_size, seed=self.seed, world_size=1, **options
+        )
+
+    def reopened(self) -> list[Corpus]:
+        splits = []
+        for source in self.sources:
+            corpus = Corpus(source.path)
+            train = corpus.split(self.split, allow_empty=("validation", "test"))[0]
+            if corpus.fingerprint != source.fingerprint or train is None:
+                raise DataError(
+                    f"{source.path} is no longer the corpus that the run read. Put that one back."
+                )
+            splits.append(train)
+        return splits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    first_step: int
+    feed: Feed
+    state: dict[str, Any]  # The loader's, before that step.
+
+
+@dataclass(frozen=True, kw_only=True)
+class _History:
+    phases: tuple[Phase, ...]
+
+
+def read_phases(path: Path) -> tuple[Phase, ...]:
+    if not path.exists():
+        return ()
+    return load_config(path, _History, format=_FORMAT, version=_VERSION).phases
+
+
+def record_feed(path: Path, feed: Feed, first_step: int, state: dict[str, Any]) -> None:
+    """Steps from `first_step` on are taken anew, so what an earlier try recorded of them goes."""
+    paths = {source.fingerprint: source.path for source in feed.sources}
+    phases = [
+        replace(phase, feed=_moved(phase.feed, paths))
+        for phase in read_phases(path)
+        if phase.first_step < first_step
+    ]
+    if not phases or to_data(phases[-1].feed) != to_data(feed):
+        phases.append(Phase(first_step=first_step, feed=feed, state=state))
+    save_config(path, _History(phases=tuple(phases)), format=_FORMAT, version=_VERSION)
+
+
+def _moved(feed: Feed, paths: dict[str, str]) -> Feed:
+    sources = (replace(each, path=paths.get(each.fingerprint, each.path)) for each in feed.sources)
+    return replace(feed, sources=tuple(sources))
