@@ -290,3 +290,17 @@ def test_a_frozen_state_gives_the_pinned_rows(abc):
     assert loader.state_dict() == frozen["state"]
     for step, firsts in frozen["first_inputs"].items():
         assert loader.batch_at(int(step)).input_ids[:, 0].tolist() == firsts
+
+
+def test_rows_that_continue_refuse_what_would_break_them(abc):
+    objective = tm.CausalStreams(4)
+    first = load(abc[0], objective, batch_size=4)
+    next(first)
+    state = first.state_dict()
+    np.testing.assert_equal(next(load(abc[0], objective, state, batch_size=4)), next(first))
+    with pytest.raises(tm.TokenmillError, match="batch_size was 4 and is now 2"):
+        load(abc[0], objective, state, True, batch_size=2)
+    with pytest.raises(tm.TokenmillError, match="cannot take a new objective"):
+        load(abc[0], tm.CausalStreams(8), state, True, batch_size=4)
+    with pytest.raises(tm.TokenmillError, match="no mixture"):
+        load(abc, objective, batch_size=4)
