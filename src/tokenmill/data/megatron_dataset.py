@@ -89,7 +89,7 @@ class MegatronDataset:
         self.weights = weights.tolist()
         limits = lengths if num_samples is None else np.full_like(lengths, self.length)
         *self._blend, counts = blend(weights, limits, self.length)
-        for number in np.flatnonzero(counts > lengths):
+        for number in np.flatnonzero(counts > lengths).tolist():
             raise ConfigError(
                 f"Megatron's blend draws {counts[number]:,} samples from "
                 f"{sources[number].corpus.name}, which is built with {lengths[number]:,}; Megatron "
