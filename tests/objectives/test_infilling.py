@@ -13,6 +13,7 @@ from support import hub_file, make_corpus, shared_file, tiny_tokenizer, write_co
 
 import tokenmill as tm
 from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.keys import digest
 from tokenmill.tokenizers.commands import glm_tokenizer, sentence_ends
 
 GLM = tm.BlankInfilling
@@ -314,3 +315,9 @@ assert not entrypoints._already_initialized
 assert numba.njit(lambda: 1)() == 1 and entrypoints._already_initialized
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_rows_of_a_seed_never_change(tmp_path):
+    documents = [[1 + (n * i) % 8 for i in range(7 * n)] for n in range(1, 30)]
+    batch = next(tm.Loader(write_corpus(tmp_path / "c", documents, 10), MIXED, batch_size=16))
+    assert digest(dict(batch)) == "4d35061a3952dab5e05070597c1d56d2"
