@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import write_corpus
+from support import make_corpus, write_corpus
 
 import tokenmill as tm
 from tokenmill.data.mixture_spec import parse_mixture
@@ -304,3 +304,13 @@ def test_rows_that_continue_refuse_what_would_break_them(abc):
         load(abc[0], tm.CausalStreams(8), state, True, batch_size=4)
     with pytest.raises(tm.TokenmillError, match="no mixture"):
         load(abc, objective, batch_size=4)
+
+
+def test_blank_infilling_keeps_its_passes_under_a_new_length(tmp_path):
+    corpus = make_corpus(tmp_path, [f"Line {n} says hello. " * 9 for n in range(60)])
+    first = load(corpus, tm.BlankInfilling(64), batch_size=4)
+    seen = list(islice(first, 5))
+    second = load(corpus, tm.BlankInfilling(128), first.state_dict(), True, batch_size=4, epochs=1)
+    assert 0 < len(list(second)) < second.samples_per_epoch / 4
+    assert second.report()[0]["passes"] == 1
+    np.testing.assert_equal(second.batch_at(3), seen[2])

@@ -11,7 +11,7 @@ from tokenmill.core.keys import derive_key
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.data.changes import label
 from tokenmill.data.state import Cursor
-from tokenmill.order.continued import Continued, epochs_at, mark_of, restore
+from tokenmill.order.continued import Continued, Shifted, continued, epochs_at, mark_of, restore
 from tokenmill.order.pieces import Pieces, RowOrder
 
 Settings = dict[str, Any]
@@ -60,7 +60,7 @@ class Progress:
 
     def limit(self, epochs: int) -> int:
         """The sample at which the source has had `epochs`."""
-        if isinstance(order := self.order, Continued):
+        if isinstance(order := self.order, Continued | Shifted):
             return self._firsts[-1] + order.samples_in(epochs)
         return epochs * int(order.samples_per_epoch)
 
@@ -97,7 +97,7 @@ class Progress:
                         "Rows that continue the last step's cannot take a new objective, length "
                         "or seed. Go back to the saved values, or start again without the state."
                     )
-                order = Continued(old, first - self._firsts[leg - 1], order, seed)
+                order = continued(old, first - self._firsts[leg - 1], order, seed)
             for mark in self.cursor.marks:
                 if mark[0] == first:
                     restore(order, mark[1:])

@@ -6,6 +6,7 @@ An order may offer more than `RowOrder`, as `StreamOrder` and `DocumentOrder` do
   Between orders that lack them, or of different kinds, the rest is those rows of the new order
   that are wholly unread, and finding them takes a pass over both orders.
 - `mark`, `restore` and `epochs_at`, if it cannot find a sample by arithmetic.
+- `rows_overlap = True`, if it draws rows that share text anyway: nothing is then cut anew.
 - `inner` and `refine(pieces)`, if its rows are another order's, only cut into more pieces.
 """
 
@@ -154,6 +155,36 @@ class Continued:
     def _make_window(self, window: int) -> tuple[Rows, Keys]:
         rows = self._rows(window).shuffled(derive_key(self._key, "rows", window))
         return rows, subkeys(derive_key(self._key, "keys", window), np.arange(rows.num_rows))
+
+
+class Shifted:
+    """An order whose rows overlap, taken up after the passes that another like it has made."""
+
+    rows_overlap = True
+
+    def __init__(self, order: RowOrder, passes: float) -> None:
+        self._order = order
+        self.samples_per_epoch = order.samples_per_epoch
+        self.tokens_left_out = order.tokens_left_out
+        self._first = round(passes * order.samples_per_epoch)
+
+    def pieces(self, samples: range) -> Pieces:
+        return self._order.pieces(range(self._first + samples.start, self._first + samples.stop))
+
+    def epochs_at(self, samples: int) -> float:
+        return (self._first + samples) / self.samples_per_epoch
+
+    def samples_in(self, epochs: int) -> int:
+        return max(epochs * self.samples_per_epoch - self._first, 0)
+
+    def unread(self, samples: int) -> Unread:
+        return _unread_of(self._order, self._first + samples)
+
+
+def continued(old: RowOrder, consumed: int, new: RowOrder, key: int) -> RowOrder:
+    if all(getattr(order, "rows_overlap", False) for order in (old, new)):
+        return Shifted(new, epochs_at(old, consumed))
+    return Continued(old, consumed, new, key)
 
 
 def mark_of(order: RowOrder, samples: int) -> list[int]:

@@ -45,6 +45,7 @@ class BlockOrder:
     replacement, and a long document's rows are spread evenly over it.
     """
 
+    rows_overlap = True
     tokens_left_out = 0  # No text is ruled out: each epoch draws its cuts afresh.
 
     def __init__(
