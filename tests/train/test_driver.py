@@ -8,7 +8,7 @@ from torch.nn import functional
 from tokenmill.core.errors import DataError
 from tokenmill.models.gpt import GPTConfig
 from tokenmill.train.settings import TrainConfig
-from tokenmill.train.tasks import PredictTokens
+from tokenmill.train.token_tasks import PredictTokens
 from tokenmill.train.torch_driver import TorchDriver
 
 

@@ -4,7 +4,7 @@ from support import FROZEN
 from tokenmill.train.decoding import generate, load_model
 from tokenmill.train.run_folder import RunFolder
 from tokenmill.train.settings import TrainConfig
-from tokenmill.train.tasks import PredictTokens
+from tokenmill.train.token_tasks import PredictTokens
 from tokenmill.train.torch_driver import TorchDriver
 
 RUN = RunFolder(FROZEN / "run-v1")  # Trained to count from 1 to 9.

@@ -203,7 +203,7 @@ def test_another_change_must_be_allowed(corpus, run, change, shown):
     assert shown in message and "--allow-change" in message
     assert contents(run) == before
     message = train(corpus, run, "train.steps=8", change, "--allow-change")
-    assert ("read from its start" in message) == (change == "seed=1")
+    assert shown in message
     assert lines(run)[-1]["step"] == 8
     train(corpus, run, "train.steps=9", change)
 

@@ -47,9 +47,3 @@ def keyed_randomness(device: torch.device, *key: object) -> Iterator[None]:
         yield
     finally:
         generator.set_state(state)
-
-
-def out_of_memory(error: Exception) -> bool:
-    """On the CPU, torch reports it as a plain `RuntimeError`."""
-    kinds = (MemoryError, torch.OutOfMemoryError)
-    return isinstance(error, kinds) or "DefaultCPUAllocator" in str(error)

@@ -69,6 +69,7 @@ class Evaluate:
             return
         groups: dict[str, list[Sums]] = {}
         for name, batches in self.sets.items():
+            self.driver.before_evaluation()
             sums = list(map(self.driver.evaluate, batches()))
             self.report.evaluation(step, name, weighted_means(sums))
             if "/" in name:

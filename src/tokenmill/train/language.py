@@ -10,7 +10,7 @@ from tokenmill.models.base import LanguageModelConfig
 from tokenmill.train.corpus_data import CorpusData
 from tokenmill.train.experiment import Experiment, Job
 from tokenmill.train.hardware import CPU, keyed_randomness
-from tokenmill.train.tasks import PredictTokens, check_ids
+from tokenmill.train.token_tasks import PredictTokens, check_ids
 from tokenmill.train.torch_driver import TorchDriver
 
 _PROBED_DOCUMENTS = 20_000  # Of a bare pair, before the first step. Every batch is checked as well.

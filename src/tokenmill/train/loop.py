@@ -26,6 +26,9 @@ class Driver(Protocol):
     def train_step(self, batch: Batch, step: int, lr: float) -> Update:
         """One update. Its randomness depends on the seed and `step` alone."""
 
+    def before_evaluation(self) -> None:
+        """Called before the first batch of each set."""
+
     def evaluate(self, batch: Batch) -> Sums: ...
 
     def save(self, folder: Path) -> None: ...

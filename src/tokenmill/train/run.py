@@ -10,7 +10,6 @@ from tokenmill.core.config import describe_changes
 from tokenmill.core.errors import ConfigError, TokenmillError
 from tokenmill.train.experiment import Experiment, Job
 from tokenmill.train.feeds import record_feed
-from tokenmill.train.hardware import out_of_memory
 from tokenmill.train.hooks import Evaluate, Report, SaveCheckpoint
 from tokenmill.train.loop import Hook, run_loop
 from tokenmill.train.metrics import EventsFile, MetricsFile
@@ -23,7 +22,8 @@ def run(experiment: Experiment, folder: RunFolder, *, allow_change: bool) -> Non
     try:
         _run(experiment, folder, allow_change)
     except (MemoryError, RuntimeError) as error:
-        if not out_of_memory(error):
+        # On the CPU, torch reports it as a plain `RuntimeError`.
+        if "Memory" not in type(error).__name__ and "DefaultCPUAllocator" not in str(error):
             raise
         raise TokenmillError(
             "The run does not fit in memory. Lower train.micro_batch_size, data.batch_size or "

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
-import torch
 from torch import Tensor, nn
 
-from tokenmill.core.errors import DataError
-from tokenmill.models.base import LanguageModel, Model
-from tokenmill.models.loss import summed_cross_entropy
+from tokenmill.models.base import Model
 from tokenmill.train.loop import Batch
 
 
@@ -32,45 +29,20 @@ class Task(nn.Module, ABC):
     def forward(self, batch: Batch) -> dict[str, tuple[Tensor, Tensor]]:
         """Each metric's sum over `batch` and its weight, "loss" among them."""
 
+    # A task with state of its own overrides these.
 
-class PredictTokens(Task):
-    """The cross-entropy of `targets`, wherever `loss_mask` is set."""
+    def before_rows(self, step: int | None, rows: range) -> None:
+        """Called before `forward` gets these rows of a batch. In evaluation, `step` is None."""
 
-    model: LanguageModel
+    def before_evaluation(self) -> None:
+        """Called before the first batch of each evaluation set."""
 
-    def __init__(self, model: LanguageModel, source: str) -> None:
-        super().__init__()
-        self.model = model
-        self._source = source
+    def after_update(self, step: int) -> None:
+        """Called after the optimizer's step."""
 
-    def check(self, batch: Batch) -> None:
-        for ids in (batch["input_ids"], batch["targets"] * (batch["loss_mask"] != 0)):
-            low, high = torch.aminmax(ids)
-            check_ids(int(low), int(high), len(self.model.output_weight), self._source)
+    def carried(self) -> dict[str, Tensor]:
+        """What a checkpoint must hold beside the model's weights, such as memory."""
+        return {}
 
-    def loss_weight(self, batch: Batch) -> float:
-        return float(batch["loss_mask"].sum())
-
-    def counts(self, batch: Batch) -> dict[str, float]:
-        return {"tokens": int(batch["loss_mask"].count_nonzero())}
-
-    def forward(self, batch: Batch) -> dict[str, tuple[Tensor, Tensor]]:
-        hidden = self.model.hidden_states(
-            batch["input_ids"],
-            position_ids=batch["position_ids"],
-            segment_ids=batch.get("segment_ids"),
-        )
-        mask = batch["loss_mask"]
-        loss = summed_cross_entropy(hidden, self.model.output_weight, batch["targets"], mask)
-        return {"loss": (loss, mask.sum())}
-
-
-def check_ids(low: int, high: int, vocab_size: int, source: str) -> None:
-    """Refuse ids from `low` to `high` unless all lie in the vocabulary."""
-    if low < 0:
-        raise DataError(f"{source} holds the id {low}, which no token has. Build the corpus again.")
-    if high >= vocab_size:
-        raise DataError(
-            f"{source} holds the id {high}, beyond the model's vocabulary of {vocab_size}. Set "
-            f"model.vocab_size to the size of the corpus's tokenizer (at least {high + 1})."
-        )
+    def restore(self, carried: dict[str, Tensor]) -> None:
+        """The inverse of `carried`."""

@@ -47,7 +47,7 @@ class TorchDriver:
         # One divisor for the whole batch: a mean of micro-batch means would weigh targets unevenly.
         weight = self._task.loss_weight(batch) or 1.0
         parts = []
-        for index, rows in enumerate(self._micro_batches(batch)):
+        for index, rows in enumerate(self._micro_batches(batch, step)):
             with keyed_randomness(self.device, self._seed, "dropout", step, index):
                 sums = self._forward(rows)
                 self._scaler.scale(sums["loss"][0] / weight).backward()
@@ -65,23 +65,28 @@ class TorchDriver:
             group["lr"] = lr
         self._scaler.step(self._optimizer)
         self._scaler.update()
+        self._task.after_update(step)
         metrics.update({"grad_norm": norm} if math.isfinite(norm) else {"skipped": 1})
         return Update(metrics, self._task.counts(batch))
+
+    def before_evaluation(self) -> None:
+        self._task.before_evaluation()
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> Sums:
         self._task.check(batch)
         self._task.eval()
-        parts = [_to_floats(self._forward(rows)) for rows in self._micro_batches(batch)]
+        parts = [_to_floats(self._forward(rows)) for rows in self._micro_batches(batch, None)]
         return {
             name: (sum(part[name][0] for part in parts), sum(part[name][1] for part in parts))
             for name in parts[0]
         }
 
-    def _micro_batches(self, batch: Batch) -> Iterator[Batch]:
+    def _micro_batches(self, batch: Batch, step: int | None) -> Iterator[Batch]:
         rows = len(next(iter(batch.values())))
         size = self._config.micro_batch_size or rows
         for start in range(0, rows, size):
+            self._task.before_rows(step, range(start, min(start + size, rows)))
             yield {key: value[start : start + size].to(self.device) for key, value in batch.items()}
 
     def _forward(self, rows: Batch) -> dict[str, tuple[Tensor, Tensor]]:
@@ -106,12 +111,16 @@ class TorchDriver:
             for slot, value in self._optimizer.state.get(parameter, {}).items()
         }
         write_tensors(folder / "optimizer.safetensors", moments)
+        if carried := self._task.carried():
+            write_tensors(folder / "task.safetensors", carried)
         if self._scaler.is_enabled():
             write_json(folder / "loss_scale.json", self._scaler.state_dict())
 
     def load(self, folder: Path) -> None:
         """Restore weights and optimizer state. The optimizer's settings stay the config's."""
         load_weights(self._task.model, folder)
+        if (carried := folder / "task.safetensors").exists():
+            self._task.restore({k: v.to(self.device) for k, v in read_tensors(carried).items()})
         path = folder / "optimizer.safetensors"
         for key, value in read_tensors(path).items():
             name, _, slot = key.rpartition("/")
