@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from tokenmill.core.checks import ChecksConfig
 from tokenmill.core.errors import require_whole
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.train.feeds import Feed
 from tokenmill.train.loop import Batch, Driver
 from tokenmill.train.settings import TrainConfig
+from tokenmill.train.theta_settings import PlacementConfig, ThetaConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,9 @@ class Experiment(ABC):
 
     seed: int = 0  # For the initial weights, the order of samples and dropout.
     train: TrainConfig
+    theta: ThetaConfig = field(default_factory=ThetaConfig)
+    checks: ChecksConfig = field(default_factory=ChecksConfig)
+    placement: PlacementConfig = field(default_factory=PlacementConfig)
 
     def __post_init__(self) -> None:
         require_whole(0, seed=self.seed)

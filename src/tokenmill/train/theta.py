@@ -1,0 +1,110 @@
+"""Theta: the weights as a forward pass sees them. The stored weights stay clean."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenmill.core.errors import ConfigError
+from tokenmill.core.keys import derive_key
+from tokenmill.train.loop import Batch
+from tokenmill.train.tasks import Task
+from tokenmill.train.theta_settings import PlacementConfig, ThetaConfig, matching
+from tokenmill.train.wrapped_task import WrappedTask
+
+_EMA = "ema/"
+
+
+class WithTheta(WrappedTask):
+    """Calls a task with substitutes for its weights: noisy, averaged, or fetched from a device."""
+
+    def __init__(
+        self, task: Task, config: ThetaConfig, placement: PlacementConfig, seed: int
+    ) -> None:
+        super().__init__(task)
+        self._config = config
+        self._seed = seed
+        self._weights = dict(task.model.named_parameters())
+        self._averages: dict[str, Tensor] = {}
+        self._noisy = {name for name, weight in self._weights.items() if weight.ndim >= 2}
+        if (pattern := config.noise_pattern) is not None:
+            self._noisy = set(matching("theta.noise_pattern", pattern, list(self._weights)))
+        sizes = {name: weight.nbytes for name, weight in self._weights.items()}
+        self.homes = {name: _device(home) for name, home in placement.assign(sizes).items()}
+        self._device = torch.device("cpu")
+
+    def to(self, device: torch.device) -> Any:  # type: ignore[override]
+        """Compute on `device`. Placed weights go to their own, without passing through it."""
+        self._device = device
+        homes = {id(self._weights[name]): home for name, home in self.homes.items()}
+        return self._apply(lambda tensor: tensor.to(homes.get(id(tensor), device)))
+
+    def theta(self) -> dict[str, Tensor]:
+        """The weights for the current step, or for evaluation."""
+        theta: dict[str, Tensor] = dict(self._weights)
+        if self.step is None:
+            theta |= self._averages
+        elif self._config.noise_scale and self.step >= self._config.noise_start_step:
+            theta |= {name: theta[name] + self._noise(name) for name in self._noisy}
+        return {name: weight.to(self._device) for name, weight in theta.items()}
+
+    def _noise(self, name: str) -> Tensor:
+        weight, config = self._weights[name].detach(), self._config
+        key = derive_key(self._seed, "weight noise", self.step, name)
+        generator = torch.Generator(weight.device).manual_seed(key)
+        noise = torch.empty_like(weight)
+        if config.noise_distribution == "gaussian":
+            noise.normal_(generator=generator)
+        else:
+            noise.uniform_(-0.5, 0.5, generator=generator)
+        if config.noise_relative_to == "rms":
+            noise *= weight.square().mean().sqrt()
+        elif config.noise_relative_to == "max":
+            noise *= weight.abs().max()
+        return noise * config.noise_scale
+
+    def forward(self, batch: Batch) -> dict[str, tuple[Tensor, Tensor]]:
+        changed = {f"model.{k}": v for k, v in self.theta().items() if v is not self._weights[k]}
+        if not changed:
+            return self.task(batch)
+        return torch.func.functional_call(self.task, changed, (batch,))
+
+    def before_rows(self, step: int | None, rows: range) -> None:
+        super().before_rows(step, rows)
+        # Not at construction: a run may load other weights before its first step.
+        if step is not None and self._config.ema_decay and not self._averages:
+            self._averages = {name: w.detach().clone() for name, w in self._weights.items()}
+
+    @torch.no_grad()
+    def after_update(self, step: int) -> None:
+        super().after_update(step)
+        # Lower at first, as in Lingvo, or the initial weights would linger for thousands of steps.
+        decay = min(self._config.ema_decay, (1 + step) / (10 + step))
+        for name, average in self._averages.items():
+            average.lerp_(self._weights[name], 1 - decay)
+
+    def carried(self) -> dict[str, Tensor]:
+        return super().carried() | {_EMA + name: value for name, value in self._averages.items()}
+
+    def restore(self, carried: dict[str, Tensor]) -> None:
+        self._averages = {
+            name: carried[_EMA + name].to(weight.device, copy=True)
+            for name, weight in self._weights.items()
+            if self._config.ema_decay and _EMA + name in carried
+        }
+        if rest := {name: value for name, value in carried.items() if not name.startswith(_EMA)}:
+            super().restore(rest)
+
+
+def _device(name: str) -> torch.device:
+    try:
+        if not torch.empty(0, device=name).is_meta:
+            return torch.device(name)
+    except (RuntimeError, AssertionError, ImportError):  # Which one depends on the kind of device.
+        pass
+    present = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    raise ConfigError(
+        f"placement names the device {name!r}, which is not here. Use {', '.join(present)}."
+    )
