@@ -51,6 +51,8 @@ class Job:
     batches: Batches
     feed: Feed | None = None  # How to make `batches` again, if they can be traced.
     eval_sets: Mapping[str, Callable[[], Iterable[Batch]]]  # Each call gives the same batches.
+    test_sets: Mapping[str, Callable[[], Iterable[Batch]]] = field(default_factory=dict)  # At end.
+    decode_prompts: Callable[[], list[str]] | None = None  # What `eval --decode` continues.
     fingerprints: dict[str, str]  # The content behind each key that holds a path.
     tokenizer: Tokenizer | None
     special_ids: Mapping[str, int]  # The corpus's, which may have another end token.

@@ -17,11 +17,23 @@ class Update:
     """What a driver reports of one optimizer step."""
 
     metrics: Mapping[str, float]  # Means over the global batch, "loss" among them.
+    # One that was not applied has "skipped", and if a lower loss scale is the cure, "overflow".
     counts: Mapping[str, float]  # What was consumed, such as "tokens". Each is logged as a rate.
 
 
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    shape: tuple[int, ...]
+    trained: bool
+
+
 class Driver(Protocol):
-    """A model and its optimizer, in one framework and on one layout of devices."""
+    """A model and its optimizer, in one framework and on one layout of devices.
+
+    It may also have `observe(step, set_name, scores)`, which is called after each validation, and
+    `weights()`, which lists each `Weight` for the table of parameters.
+    """
 
     def train_step(self, batch: Batch, step: int, lr: float) -> Update:
         """One update. Its randomness depends on the seed and `step` alone."""
@@ -74,10 +86,14 @@ def run_loop(
 
 
 def weighted_means(parts: Iterable[Sums]) -> dict[str, float]:
-    """Each metric's mean over all of `parts`; 0 where nothing had any weight."""
+    """Each metric's mean over `parts`. Of those without weight only "loss" stays, as 0."""
     totals: dict[str, tuple[float, float]] = {}
     for part in parts:
         for name, (value, weight) in part.items():
             total, total_weight = totals.get(name, (0.0, 0.0))
             totals[name] = (total + value, total_weight + weight)
-    return {name: total / weight if weight else 0.0 for name, (total, weight) in totals.items()}
+    return {
+        name: total / weight if weight else 0.0
+        for name, (total, weight) in totals.items()
+        if weight or name == "loss"
+    }

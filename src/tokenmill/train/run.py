@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from contextlib import closing
+from functools import partial
 
 from tokenmill.core.config import describe_changes
 from tokenmill.core.errors import ConfigError, TokenmillError
@@ -14,6 +15,7 @@ from tokenmill.train.hooks import Evaluate, Report, SaveCheckpoint
 from tokenmill.train.loop import Hook, run_loop
 from tokenmill.train.metrics import EventsFile, MetricsFile
 from tokenmill.train.run_folder import RunFolder, RunRecord
+from tokenmill.train.schedules import learning_rate
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +61,12 @@ def _run(experiment: Experiment, folder: RunFolder, allow_change: bool) -> None:
             hooks = _hooks(job, folder, Report(metrics, events, settings.log_every))
             batches = iter(job.batches)
             run_loop(
-                job.driver, batches, settings.lr_at, hooks, first=done + 1, last=settings.steps
+                job.driver,
+                batches,
+                partial(learning_rate, settings),
+                hooks,
+                first=done + 1,
+                last=settings.steps,
             )
         logger.info("Saved %s.", folder.newest_checkpoint())
 

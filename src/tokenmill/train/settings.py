@@ -1,14 +1,16 @@
-"""The `train.*` keys, and the learning rate that follows from them."""
+"""The `train.*` keys."""
 
 from __future__ import annotations
 
-import math
+import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from tokenmill.core.config import require, require_counts
+from tokenmill.core.errors import ConfigError
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+ScheduleName = Literal["cosine", "linear", "constant", "exponential", "rsqrt", "piecewise", "wsd"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,56 +18,109 @@ class TrainConfig:
     steps: int
     micro_batch_size: int | None = None  # Rows per forward pass. Unset: the whole batch.
     precision: Precision = "auto"
+    activation_checkpointing: bool = False  # Compute each layer again in the backward pass.
+    compile: bool = False  # With torch.compile.
 
     lr: float = 6e-4  # The peak.
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"  # What follows the warm-up.
+    schedule: ScheduleName = "cosine"  # What follows the warm-up.
     warmup_steps: int | None = None  # Unset: a twentieth of the steps, and at most 2,000.
-    min_lr_ratio: float = 0.1  # The last step's rate, as a share of the peak.
+    warmup_ratio: float | None = None  # In its place: this share of decay_steps, at most half.
+    decay_start: int | None = None  # The peak holds until here. Unset: warm-up's end; wsd: 80%.
+    decay_steps: int | None = None  # The step at which the floor is reached. Unset: the last.
+    min_lr_ratio: float = 0.1  # The floor, as a share of the peak.
+    lr_boundaries: tuple[int, ...] = ()  # For "piecewise": from each of these steps on,
+    lr_factors: tuple[float, ...] = ()  # the peak is multiplied by the matching factor.
+    switch_linear: bool = False  # On resume: fall in a line from the current rate to the end.
 
-    beta1: float = 0.9
+    optimizer: Literal["adamw", "adam", "adafactor", "sgd"] = "adamw"
+    beta1: float = 0.9  # Also SGD's momentum.
     beta2: float = 0.95
     epsilon: float = 1e-8
-    weight_decay: float = 0.1  # On matrices, not on biases and norms.
+    weight_decay: float = 0.1  # Of AdamW and Adafactor. On matrices, not on biases and norms.
+    l1: float = 0.0  # Adds l1 * sum(|w|) to the loss, over the same weights.
+    l2: float = 0.0  # Adds l2 * sum(w * w) / 2.
     clip_norm: float | None = 1.0  # The largest global gradient norm. Unset: no clipping.
+    train_only: str | None = None  # A regex: only the weights whose names it finds are trained.
+    freeze: str | None = None  # A regex: the weights whose names it finds are not.
+
+    # For fp16.
+    loss_scale: float = 65536.0  # The first scale.
+    loss_scale_window: int | None = 1000  # Clean steps that double it. Unset: it is fixed.
+    loss_scale_hysteresis: int = 2  # It halves from this overflow on.
+    min_loss_scale: float = 1.0
 
     # Each also happens at the last step; with 0, only then.
     log_every: int = 10  # To the terminal and TensorBoard. metrics.jsonl gets every step.
     eval_every: int = 1000
     checkpoint_every: int = 1000
+    checkpoint_seconds: float | None = None  # Also save once the last checkpoint is this old.
 
     eval_batches: int = 20  # The fixed validation set is this many batches, or all if fewer.
     keep_checkpoints: int = 3
+    keep_best: bool = True  # Save at the best evaluation so far, and keep that one as well.
+    best_set: str | None = None  # Unset: "valid", or else the first set.
+    best_metric: str = "loss"
+    best_mode: Literal["min", "max"] = "min"
+    early_stop_steps: int | None = None  # Stop at an evaluation this long after the last gain.
+    early_stop_tolerance: float = 0.0  # A gain must be larger than this.
+
+    spike_sigmas: float | None = 6.0  # How far above the recent losses a spike is. Unset: none.
+    max_spike_steps: int = 200  # So many spikes in a row stop the run.
+    max_skipped_steps: int = 10  # As do so many non-finite steps in a row.
 
     def __post_init__(self) -> None:
-        require_counts(self, "train", "steps", "micro_batch_size")
-        require_counts(self, "train", "eval_batches", "keep_checkpoints")
-        require_counts(
-            self, "train", "warmup_steps", "log_every", "eval_every", "checkpoint_every", minimum=0
-        )
-        for name in ("lr", "weight_decay"):
-            value = getattr(self, name)
-            require(value >= 0, f"train.{name}", value, "0 or more")
-        for name in ("beta1", "beta2"):
-            value = getattr(self, name)
-            require(0 <= value < 1, f"train.{name}", value, "at least 0 and less than 1")
-        require(0 <= self.min_lr_ratio <= 1, "train.min_lr_ratio", self.min_lr_ratio, "0 to 1")
-        require(self.epsilon > 0, "train.epsilon", self.epsilon, "a number above 0")
-        if self.clip_norm is not None:
-            require(self.clip_norm > 0, "train.clip_norm", self.clip_norm, "more than 0, or none")
+        require_counts(self, "train", "steps", "micro_batch_size", "decay_steps")
+        require_counts(self, "train", "eval_batches", "keep_checkpoints", "early_stop_steps")
+        require_counts(self, "train", "loss_scale_window", "loss_scale_hysteresis")
+        require_counts(self, "train", "max_spike_steps", "max_skipped_steps")
+        require_counts(self, "train", "warmup_steps", "decay_start", minimum=0)
+        require_counts(self, "train", "log_every", "eval_every", "checkpoint_every", minimum=0)
+        for name, value in self._given("lr", "weight_decay", "l1", "l2", "early_stop_tolerance"):
+            require(value >= 0, name, value, "0 or more")
+        for name, value in self._given("beta1", "beta2"):
+            require(0 <= value < 1, name, value, "at least 0 and less than 1")
+        for name, value in self._given("min_lr_ratio", "warmup_ratio"):
+            require(0 <= value <= 1, name, value, "0 to 1")
+        for name, value in self._given("epsilon", "loss_scale", "min_loss_scale"):
+            require(value > 0, name, value, "a number above 0")
+        for name, value in self._given("clip_norm", "checkpoint_seconds", "spike_sigmas"):
+            require(value > 0, name, value, "more than 0, or none")
+        if self.early_stop_steps and not self.eval_every:
+            raise ConfigError("train.early_stop_steps needs evaluations. Set train.eval_every.")
+        self._check_schedule()
+        for name in ("train_only", "freeze"):
+            try:
+                re.compile(pattern := getattr(self, name) or "")
+            except re.error as error:
+                raise ConfigError(
+                    f"train.{name} is {pattern!r}: {error}. Give a regular expression."
+                ) from None
+
+    def _given(self, *names: str) -> list[tuple[str, float]]:
+        return [(f"train.{name}", x) for name in names if (x := getattr(self, name)) is not None]
+
+    def _check_schedule(self) -> None:
+        steps, factors = self.lr_boundaries, self.lr_factors
+        require(list(steps) == sorted(set(steps)), "train.lr_boundaries", steps, "rising steps")
+        valid = len(factors) == len(steps) and min(factors, default=0) >= 0
+        require(valid, "train.lr_factors", factors, "one of 0 or more for each of lr_boundaries")
+        if bool(steps) != (self.schedule == "piecewise"):
+            raise ConfigError("train.schedule=piecewise and train.lr_boundaries go together.")
+        if self.schedule == "exponential":
+            wanted = "more than 0, since an exponential never reaches 0"
+            require(self.min_lr_ratio > 0, "train.min_lr_ratio", self.min_lr_ratio, wanted)
 
     def resolved(self, *, batch_size: int) -> TrainConfig:
         """This config with every value that follows from the others filled in."""
         rows = min(self.micro_batch_size or batch_size, batch_size)
-        return replace(self, micro_batch_size=rows, warmup_steps=self._warmup)
+        whole = self.warmup_steps if self.warmup_ratio is not None else int(self.warmup)
+        return replace(self, micro_batch_size=rows, warmup_steps=whole)
 
     @property
-    def _warmup(self) -> int:
-        return min(self.steps // 20, 2000) if self.warmup_steps is None else self.warmup_steps
-
-    def lr_at(self, step: int) -> float:
-        """The learning rate of `step`, counted from 1."""
-        if step <= self._warmup:
-            return self.lr * step / self._warmup
-        done = (step - self._warmup) / (self.steps - self._warmup)
-        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
-        return self.lr * (1 - (1 - self.min_lr_ratio) * (1 - left[self.schedule]))
+    def warmup(self) -> float:
+        """The length of the warm-up in steps, which need not be whole."""
+        if self.warmup_steps is not None:
+            return self.warmup_steps
+        if self.warmup_ratio is not None:
+            return min(self.warmup_ratio, 0.5) * (self.decay_steps or self.steps)
+        return min(self.steps // 20, 2000)

@@ -12,6 +12,7 @@ from tokenmill.train.loop import Batch
 
 class Task(nn.Module, ABC):
     model: Model
+    per_token = False  # Whether losses are weighted by tokens: evaluation then adds perplexities.
 
     @abstractmethod
     def check(self, batch: Batch) -> None:
@@ -27,7 +28,10 @@ class Task(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, batch: Batch) -> dict[str, tuple[Tensor, Tensor]]:
-        """Each metric's sum over `batch` and its weight, "loss" among them."""
+        """Each metric's sum over `batch` and its weight, "loss" among them.
+
+        "loss/NAME" is a part of the loss, such as one mode's. A metric without weight is left out.
+        """
 
     # A task with state of its own overrides these.
 
