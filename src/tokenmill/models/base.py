@@ -6,11 +6,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tokenmill.core.config import require_counts
+from tokenmill.core.config import require, require_counts
 from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.models.memory import Memory
 
 C = TypeVar("C", bound="LanguageModelConfig")
 
@@ -19,6 +21,8 @@ C = TypeVar("C", bound="LanguageModelConfig")
 class ModelConfig(ABC):
     """A family of models derives from this and is named with `@kind`."""
 
+    init_from: str | None = None  # A checkpoint whose weights a new run starts from.
+
     @abstractmethod
     def build(self) -> Model:
         """A model with fresh weights from torch's generator, on torch's default device."""
@@ -26,6 +30,8 @@ class ModelConfig(ABC):
 
 class Model(nn.Module):
     config: ModelConfig
+    # Set it to recompute each block in the backward pass. A model without blocks ignores it.
+    checkpoint_activations: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,16 +53,44 @@ class LanguageModelConfig(ModelConfig):
     @abstractmethod
     def build(self) -> LanguageModel: ...
 
+    def _sizes(self) -> tuple[int, int]:
+        """`vocab_size` and `max_positions`, which a model cannot be built without."""
+        if self.vocab_size is None or self.max_positions is None:
+            raise ConfigError("a model needs vocab_size and max_positions. Set both.")
+        return self.vocab_size, self.max_positions
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayeredConfig(LanguageModelConfig):
+    """What the built-in families have in common."""
+
+    layers: int
+    hidden: int
+    dropout: float = 0.0  # On embeddings, attention weights and each layer's outputs.
+    init_std: float = 0.02
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_counts(self, "model", "layers", "hidden")
+        require(0 <= self.dropout < 1, "model.dropout", self.dropout, "at least 0 and less than 1")
+        require(self.init_std > 0, "model.init_std", self.init_std, "a number above 0")
+
 
 class LanguageModel(Model, ABC):
     """Hidden states and the output matrix are apart, so that a loss need not form all logits."""
 
     config: LanguageModelConfig
+    position_axes = 1  # With 2, `position_ids` may be [rows, 2, length].
 
     @property
     @abstractmethod
     def output_weight(self) -> Tensor:
         """[vocabulary, hidden]: logits are the hidden states times its transpose."""
+
+    @property
+    def position_limit(self) -> int | None:
+        """Every position id must be below this. None: the model takes any length."""
+        return self.config.max_positions
 
     @abstractmethod
     def hidden_states(
@@ -65,8 +99,61 @@ class LanguageModel(Model, ABC):
         *,
         position_ids: Tensor | None = None,
         segment_ids: Tensor | None = None,
+        sep: Tensor | None = None,
+        memory: Memory | None = None,
     ) -> Tensor:
-        """[rows, length, hidden] for ids of [rows, length], which the caller has checked."""
+        """[rows, length, hidden], for input that would pass `check_input`.
+
+        A token sees itself, earlier tokens and the first `sep` [rows] tokens of this input, as far
+        as they are of its segment. `memory` comes before the input, and is extended by it.
+        Positions count from 0 by default, or on from the end of a cache.
+        """
+
+    def new_memory(self, *, cache: bool = False) -> Memory:
+        """An empty memory: a cache for decoding, or else the one that training carries along.
+
+        Its `length` is 0 if the model carries nothing from step to step.
+        """
+        return Memory(None if cache else 0, cache=cache)
+
+    def check_input(
+        self,
+        input_ids: Tensor,
+        *,
+        position_ids: Tensor | None = None,
+        segment_ids: Tensor | None = None,
+        sep: Tensor | None = None,
+        memory: Memory | None = None,
+    ) -> None:
+        """Refuse shapes, ids and positions that `hidden_states` cannot take."""
+        shape = list(input_ids.shape)
+        if len(shape) != 2 or 0 in shape:
+            raise ConfigError(f"input_ids has shape {shape}. Give [rows, length], neither 0.")
+        rows, length = shape
+        positions = [shape, [1, length], [length]] + [[rows, 2, length]] * (self.position_axes - 1)
+        for name, tensor, shapes in [
+            ("input_ids", input_ids, [shape]),
+            ("position_ids", position_ids, positions),
+            ("segment_ids", segment_ids, [shape]),
+            ("sep", sep, [[rows]]),
+        ]:
+            if tensor is not None and list(tensor.shape) not in shapes:
+                raise ConfigError(f"{name} has shape {list(tensor.shape)}. Give {shapes[0]}.")
+            if tensor is not None and tensor.dtype not in (torch.int32, torch.int64):
+                raise ConfigError(f"{name} holds {tensor.dtype}. Give int64 or int32.")
+            if tensor is not None and name != "input_ids" and (low := int(tensor.min())) < 0:
+                raise ConfigError(f"{name} holds {low}. Give numbers from 0 up.")
+        vocab_size, limit = len(self.output_weight), self.position_limit
+        if len(unknown := input_ids[(input_ids < 0) | (input_ids >= vocab_size)]):
+            raise DataError(
+                f"input_ids holds the id {int(unknown[0])}, beyond the model's vocabulary of "
+                f"{vocab_size}. Use the tokenizer that the model was trained with."
+            )
+        if sep is not None and (high := int(sep.max())) > length:
+            raise ConfigError(f"sep holds {high}. Give at most the input's length, {length}.")
+        used = first_position(memory) + length if position_ids is None else position_ids.max() + 1
+        if limit is not None and used > limit:
+            raise ConfigError(f"the input has {used} positions. Cut it to the model's {limit}.")
 
     def forward(
         self,
@@ -74,22 +161,29 @@ class LanguageModel(Model, ABC):
         *,
         position_ids: Tensor | None = None,
         segment_ids: Tensor | None = None,
+        sep: Tensor | int | None = None,
+        memory: Memory | None = None,
     ) -> Tensor:
-        """The logits, [rows, length, vocabulary]. A token sees only its own segment."""
-        vocab_size, limit = len(self.output_weight), self.config.max_positions
-        if input_ids.ndim != 2:
-            raise ConfigError(f"input_ids has shape {list(input_ids.shape)}. Give [rows, length].")
-        if segment_ids is not None and segment_ids.shape != input_ids.shape:
-            raise ConfigError(
-                f"segment_ids has shape {list(segment_ids.shape)}. Give that of input_ids."
-            )
-        if len(unknown := input_ids[(input_ids < 0) | (input_ids >= vocab_size)]):
-            raise DataError(
-                f"input_ids holds the id {int(unknown[0])}, beyond the model's vocabulary of "
-                f"{vocab_size}. Use the tokenizer that the model was trained with."
-            )
-        length = input_ids.shape[1] if position_ids is None else int(position_ids.max()) + 1
-        if limit is not None and length > limit:
-            raise ConfigError(f"the input has {length} positions. Cut it to the model's {limit}.")
-        hidden = self.hidden_states(input_ids, position_ids=position_ids, segment_ids=segment_ids)
+        """The logits, [rows, length, vocabulary]. One number as `sep` stands for every row."""
+        if sep is not None:
+            sep = torch.as_tensor(sep, device=input_ids.device)
+            sep = sep.expand(input_ids.shape[:1]) if sep.ndim == 0 else sep
+        self.check_input(
+            input_ids, position_ids=position_ids, segment_ids=segment_ids, sep=sep, memory=memory
+        )
+        hidden = self.hidden_states(
+            input_ids, position_ids=position_ids, segment_ids=segment_ids, sep=sep, memory=memory
+        )
         return functional.linear(hidden, self.output_weight)
+
+
+def first_position(memory: Memory | None) -> int:
+    """Where the positions of an input start, unless it brings its own."""
+    return memory.size if memory is not None and memory.cache else 0
+
+
+def refuse_prefix(sep: Tensor | None, family: str) -> None:
+    if sep is not None and bool((sep > 1).any()):
+        raise ConfigError(
+            f"{family} cannot look ahead, so it takes no sep. Leave sep out, or use a GLM."
+        )

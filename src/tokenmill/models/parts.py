@@ -1,70 +1,151 @@
 """The layers that model families share.
 
 Every projection is a plain `nn.Linear`, and the number of heads is read from a projection's output,
-so a tensor-parallel plan can shard them by name from outside.
+so a tensor-parallel plan can shard them by name from outside. No layer holds a buffer or changes
+its arguments, so each can be built on the meta device and recomputed in the backward pass.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Literal
+
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-
-def within_segments(segment_ids: Tensor | None) -> Tensor | None:
-    """[rows, 1, length, length]: where a token may attend. None is the plain causal mask."""
-    if segment_ids is None:
-        return None
-    return (segment_ids[:, None, :, None] == segment_ids[:, None, None, :]).tril()
+Tensors = tuple[Tensor, ...]
 
 
-class CausalAttention(nn.Module):
-    def __init__(self, hidden: int, heads: int, dropout: float) -> None:
+class Attention(nn.Module):
+    """Attention without a notion of position. Families that have one override `place` or `mix`."""
+
+    def __init__(
+        self,
+        hidden: int,
+        heads: int,
+        dropout: float,
+        *,
+        kv_heads: int | None = None,
+        head_size: int | None = None,
+        bias: bool = True,
+    ) -> None:
         super().__init__()
-        self.head_size = hidden // heads
+        self.head_size = head_size or hidden // heads
         self.dropout = dropout
-        self.query = nn.Linear(hidden, hidden)
-        self.key = nn.Linear(hidden, hidden)
-        self.value = nn.Linear(hidden, hidden)
-        self.output = nn.Linear(hidden, hidden)
+        self.query = nn.Linear(hidden, heads * self.head_size, bias)
+        self.key = nn.Linear(hidden, (kv_heads or heads) * self.head_size, bias)
+        self.value = nn.Linear(hidden, (kv_heads or heads) * self.head_size, bias)
+        self.output = nn.Linear(heads * self.head_size, hidden, bias)
 
-    def forward(self, states: Tensor, visible: Tensor | None) -> Tensor:
-        query, key, value = (
-            projection(states).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
-            for projection in (self.query, self.key, self.value)
+    def forward(
+        self,
+        states: Tensor,
+        context: Tensor,
+        visible: Tensor | None,
+        places: Tensors,
+        cached: Tensors,
+    ) -> tuple[Tensor, Tensors]:
+        """The output for `states`, and the keys and values of `cached` and `context` together."""
+        query, key = self.place(
+            self.split(self.query(states)), self.split(self.key(context)), places
         )
-        dropout = self.dropout if self.training else 0.0
-        mixed = functional.scaled_dot_product_attention(
-            query, key, value, visible, dropout_p=dropout, is_causal=visible is None
+        value = self.split(self.value(context))
+        if cached:
+            key, value = torch.cat([cached[0], key], 1), torch.cat([cached[1], value], 1)
+        mixed = self.mix(*(x.transpose(1, 2) for x in (query, key, value)), visible, places)
+        return self.output(mixed.transpose(1, 2).flatten(2)), (key, value)
+
+    def split(self, projected: Tensor) -> Tensor:
+        return projected.unflatten(-1, (-1, self.head_size))
+
+    def place(self, query: Tensor, key: Tensor, places: Tensors) -> tuple[Tensor, Tensor]:
+        """New queries and keys, [rows, length, heads, head size], marked with their positions."""
+        return query, key
+
+    def mix(
+        self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, places: Tensors
+    ) -> Tensor:
+        """The weighted values. All are [rows, heads, length, head size]."""
+        return functional.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            visible,
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=visible is None and query.shape[2] > 1,
+            enable_gqa=key.shape[1] != query.shape[1],
         )
-        return self.output(mixed.transpose(1, 2).flatten(2))
 
 
 class FeedForward(nn.Module):
-    def __init__(self, hidden: int, inner: int) -> None:
+    def __init__(self, hidden: int, inner: int, gelu: Literal["tanh", "erf"]) -> None:
         super().__init__()
         self.input = nn.Linear(hidden, inner)
+        self.activation = nn.GELU("tanh" if gelu == "tanh" else "none")
         self.output = nn.Linear(inner, hidden)
 
     def forward(self, states: Tensor) -> Tensor:
-        return self.output(functional.gelu(self.input(states), approximate="tanh"))
+        return self.output(self.activation(self.input(states)))
 
 
 class Block(nn.Module):
     """Two residual branches, each normalized at its input."""
 
     def __init__(
-        self, hidden: int, attention: nn.Module, feed_forward: nn.Module, dropout: float
+        self,
+        norm: Callable[[], nn.Module],
+        attention: Attention,
+        feed_forward: nn.Module,
+        dropout: float,
     ) -> None:
         super().__init__()
-        self.attention_norm = nn.LayerNorm(hidden)
+        self.attention_norm = norm()
         self.attention = attention
-        self.feed_forward_norm = nn.LayerNorm(hidden)
+        self.feed_forward_norm = norm()
         self.feed_forward = feed_forward
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, states: Tensor, visible: Tensor | None) -> Tensor:
-        states = states + self.dropout(self.attention(self.attention_norm(states), visible))
-        return states + self.dropout(self.feed_forward(self.feed_forward_norm(states)))
+    def forward(
+        self, states: Tensor, visible: Tensor | None, places: Tensors, past: Tensors, cache: bool
+    ) -> tuple[Tensor, Tensors]:
+        """The new states, and `past` extended: keys and values if `cache`, or else inputs."""
+        inputs = torch.cat([past[0], states], 1) if past and not cache else states
+        context = self.attention_norm(inputs)
+        own = context if inputs is states else context[:, -states.shape[1] :]
+        mixed, cached = self.attention(own, context, visible, places, past if cache else ())
+        states = states + self.dropout(mixed)
+        states = states + self.dropout(self.feed_forward(self.feed_forward_norm(states)))
+        return states, cached if cache else (inputs.detach(),)
+
+
+def visibility(
+    input_ids: Tensor, past: int, segments: Tensor | None, sep: Tensor | None, window: int | None
+) -> Tensor | None:
+    """[rows or 1, 1, length, past + length]: where a token may attend.
+
+    None stands for the plain causal mask, where attention can do without a tensor.
+    """
+    length = input_ids.shape[1]
+    if window is not None and past + length <= window:
+        window = None
+    if segments is None and sep is None and window is None and (past == 0 or length == 1):
+        return None
+    keys = torch.arange(-past, length, device=input_ids.device)
+    distance = (keys[past:, None] - keys)[None, None]
+    visible = distance >= 0
+    if window is not None:
+        visible = visible & (distance < window)
+    if sep is not None:
+        visible = visible | (keys < sep[:, None, None, None])
+    if segments is not None:
+        visible = visible & (segments[:, None, past:, None] == segments[:, None, None, :])
+    return visible
+
+
+def frequencies(size: int, base: float, device: torch.device) -> Tensor:
+    """[size / 2]: the angle per position of each pair of a sinusoidal code."""
+    return 1 / base ** (torch.arange(0, size, 2, dtype=torch.float32, device=device) / size)
 
 
 def initialize(model: nn.Module, std: float, layers: int) -> None:

@@ -1,0 +1,130 @@
+"""The stack of pre-norm blocks that GPT-2, GLM, Transformer-XL and Llama have in common."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tokenmill.core.config import require, require_counts
+from tokenmill.core.errors import ConfigError
+from tokenmill.models.base import LanguageModel, LayeredConfig, first_position
+from tokenmill.models.memory import Memory
+from tokenmill.models.parts import Attention, Block, FeedForward, Tensors, visibility
+
+C = TypeVar("C", bound="TransformerConfig")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerConfig(LayeredConfig):
+    heads: int
+    inner: int | None = None  # The feed-forward width. Unset: 4 * hidden, for Llama 2/3 of that.
+    norm_eps: float = 1e-5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_counts(self, "model", "heads", "inner")
+        require(self.norm_eps > 0, "model.norm_eps", self.norm_eps, "a number above 0")
+        self._check_heads()
+
+    def resolved(self: C, *, vocab_size: int, seq_length: int) -> C:
+        config = super().resolved(vocab_size=vocab_size, seq_length=seq_length)
+        return replace(config, inner=self._inner())
+
+    def _inner(self) -> int:
+        return self.inner or 4 * self.hidden
+
+    def _check_heads(self) -> None:
+        require_divisor("heads", self.heads, "hidden", self.hidden)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GeluConfig(TransformerConfig):
+    """A transformer with GPT-2's block: LayerNorm, biases and GELU."""
+
+    gelu: Literal["tanh", "erf"] = "tanh"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.gelu in ("tanh", "erf"), "model.gelu", self.gelu, "tanh or erf")
+
+
+def require_divisor(name: str, value: int, whole_name: str, whole: int) -> None:
+    if whole % value:
+        fitting = [str(divisor) for divisor in range(1, 129) if whole % divisor == 0]
+        raise ConfigError(
+            f"model.{name}={value} does not divide model.{whole_name}={whole}. "
+            f"Set model.{name} to one of {', '.join(fitting)}."
+        )
+
+
+def gelu_stack(
+    config: GeluConfig, attention: Callable[[int, int, float], Attention] = Attention
+) -> tuple[nn.ModuleList, nn.Module]:
+    """GPT-2's blocks, and the norm that follows them."""
+    norm = partial(nn.LayerNorm, config.hidden, config.norm_eps)
+    blocks = nn.ModuleList(
+        Block(
+            norm,
+            attention(config.hidden, config.heads, config.dropout),
+            FeedForward(config.hidden, config._inner(), config.gelu),
+            config.dropout,
+        )
+        for _ in range(config.layers)
+    )
+    return blocks, norm()
+
+
+class Transformer(LanguageModel):
+    """A family adds `blocks` and `norm`, and says in `embed` how it marks positions."""
+
+    blocks: nn.ModuleList
+    norm: nn.Module
+    window: int | None = None  # A token sees at most this many, itself among them.
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.tokens = nn.Embedding(config._sizes()[0], config.hidden)
+        self.dropout = nn.Dropout(config.dropout)
+
+    @property
+    def output_weight(self) -> Tensor:
+        return self.tokens.weight
+
+    @abstractmethod
+    def embed(self, input_ids: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensors]:
+        """The first block's input, and what each block's attention gets as `places`."""
+
+    def hidden_states(
+        self,
+        input_ids: Tensor,
+        *,
+        position_ids: Tensor | None = None,
+        segment_ids: Tensor | None = None,
+        sep: Tensor | None = None,
+        memory: Memory | None = None,
+    ) -> Tensor:
+        memory = memory or Memory(0, cache=False)
+        if position_ids is None:
+            position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
+            position_ids = position_ids + first_position(memory)
+        segments = memory.joined_segments(input_ids, segment_ids)
+        visible = visibility(input_ids, memory.size, segments, sep, self.window)
+        states, places = self.embed(input_ids, position_ids)
+        states = self.dropout(states)
+        recompute = self.checkpoint_activations and torch.is_grad_enabled()
+        kept = []
+        for block, past in zip(self.blocks, memory.layers or [()] * len(self.blocks), strict=True):
+            run = partial(checkpoint, block, use_reentrant=False) if recompute else block
+            states, present = run(states, visible, places, past, memory.cache)
+            if memory.length != 0:
+                kept.append(present)
+        memory.keep(kept, segments)
+        return self.norm(states)
