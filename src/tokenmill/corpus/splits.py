@@ -23,9 +23,13 @@ def _weights(spec: str) -> list[str]:
     return words
 
 
+def split_weights(spec: str) -> list[float]:
+    return [*map(float, _weights(spec)), 0.0, 0.0][:3]
+
+
 def split_ranges(spec: str, count: int) -> list[range | None]:
     """Which of `count` items the train, validation and test splits own; None for weight 0."""
-    weights = [*map(float, _weights(spec)), 0.0, 0.0][:3]
+    weights = split_weights(spec)
     total = weights[0] + weights[1] + weights[2]  # Not `sum`, which rounds otherwise from 3.12 on.
     shares = accumulate((weight / total for weight in weights), initial=0.0)
     edges = pairwise(round(share * count) for share in shares)

@@ -14,6 +14,7 @@ _MODULES = {
     "Causal": "causal",
     "CausalStreams": "streams",
     "BlankInfilling": "infilling.objective",
+    "Cloze": "cloze",
     "MaskedLM": "masked",
     "SpanCorruption": "spans",
 }

@@ -1,102 +1,104 @@
-"""The `data.*` keys of a run on corpora."""
+"""The `data.*` keys of a run on corpora, for each kind of objective."""
 
 from __future__ import annotations
 
-import math
-import os
-from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass, field, fields, make_dataclass
+from typing import TYPE_CHECKING, Any, Literal, get_type_hints
 
-from tokenmill.core.config import require_counts
+from tokenmill.core.config import kind, require, require_counts
 from tokenmill.core.errors import ConfigError
-from tokenmill.corpus.corpus import Corpus
-from tokenmill.data.loader import Loader
-from tokenmill.data.mixture_spec import parse_mixture
 from tokenmill.objectives.base import Objective
 from tokenmill.objectives.causal import Causal
-from tokenmill.train.feeds import Feed, FeedSource
-from tokenmill.train.loop import Batch
-
-FixedSet = Callable[[], Iterable[Batch]]
-
-
-@dataclass(frozen=True)
-class SplitSource:
-    corpus: Corpus
-    weight: float | None
-    train: Corpus
-    valid: Corpus | None
+from tokenmill.objectives.infilling.objective import BlankInfilling
+from tokenmill.objectives.streams import CausalStreams
 
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusData:
     train: str | None = None  # A corpus's path without ".bin", or a mixture: "3 web 1 code".
     split: str = "949,50,1"  # Weights of each corpus's training, validation and test documents.
+    valid: str | None = None  # Corpora of their own, in place of that split.
+    test: str | None = None
     seq_length: int
     batch_size: int  # Rows per optimizer step.
+    eval_seq_length: int | None = None  # Unset: as in training.
+    eval_batch_size: int | None = None
     packing: Literal["stream", "whole"] = "stream"
     isolate_documents: bool = False
+    order: Literal["tokenmill", "megatron"] = "tokenmill"
+    prefetch: int = 0  # Batches to build ahead, on a thread.
 
     def __post_init__(self) -> None:
-        require_counts(self, "data", "seq_length", "batch_size")
-
-    def objective(self) -> Objective:
-        return Causal(
-            self.seq_length, packing=self.packing, isolate_documents=self.isolate_documents
-        )
-
-    def sources(self) -> list[SplitSource]:
-        if not self.train:
-            raise ConfigError("data.train is not set. Name a corpus: --set data.train=CORPUS")
-        return [self._source(path, weight) for path, weight in parse_mixture(self.train)]
-
-    def _source(self, path: str, weight: float | None) -> SplitSource:
-        corpus = Corpus(path)
-        train, valid, _ = corpus.split(self.split, allow_empty=("test",))
-        if train is None:
+        counts = "seq_length", "batch_size", "eval_seq_length", "eval_batch_size"
+        require_counts(self, "data", *counts)
+        require_counts(self, "data", "prefetch", minimum=0)
+        if not isinstance(self.objective(self.seq_length), Causal) and (
+            self.packing != "stream" or self.isolate_documents
+        ):
             raise ConfigError(
-                f"data.split={self.split} leaves nothing to train on. Raise its first weight."
+                "data.packing and data.isolate_documents have no effect on this experiment's "
+                "objective. Leave them out."
             )
-        return SplitSource(corpus, weight, train, valid)
 
-    def feed(self, sources: list[SplitSource], seed: int) -> Feed:
-        return Feed(
-            sources=tuple(
-                FeedSource(
-                    path=os.path.abspath(source.corpus.path),
-                    fingerprint=source.corpus.fingerprint,
-                    weight=source.weight,
-                )
-                for source in sources
-            ),
-            split=self.split,
-            objective=self.objective().settings(),
-            batch_size=self.batch_size,
-            seed=seed,
-        )
+    @property
+    def longest(self) -> int:
+        return max(self.seq_length, self.eval_seq_length or 0)
 
-    def validation_sets(self, sources: list[SplitSource], batches: int) -> dict[str, FixedSet]:
-        """`valid`, or `valid/NAME` for each corpus of a mixture."""
-        uses = Counter(source.corpus.name for source in sources)
-        sets = {}
-        for source in sources:
-            name = source.corpus.name if uses[source.corpus.name] == 1 else source.corpus.path
-            if source.valid is not None:
-                label = "valid" if len(sources) == 1 else f"valid/{name}"
-                sets[label] = self._fixed_set(source.valid, batches)
-        return sets
+    def objective(self, seq_length: int) -> Objective:
+        return Causal(seq_length, packing=self.packing, isolate_documents=self.isolate_documents)
 
-    def _fixed_set(self, corpus: Corpus, batches: int) -> FixedSet:
-        # The seed is fixed too, so that runs of different seeds are scored on the same samples.
-        loader = Loader(
-            corpus,
-            self.objective(),
-            batch_size=self.batch_size,
-            world_size=1,
-            backend="torch",
-            epochs=1,
-        )
-        available = math.ceil(loader.samples_per_epoch / self.batch_size)
-        return lambda: map(loader.batch_at, range(1, min(available, batches) + 1))
+
+@kind("streams")
+@dataclass(frozen=True, kw_only=True)
+class StreamData(CorpusData):
+    """Each row continues the last step's, for a model with memory."""
+
+    def objective(self, seq_length: int) -> Objective:
+        return CausalStreams(seq_length)
+
+
+if TYPE_CHECKING:
+    Blanks = Any
+else:  # The options of `BlankInfilling` that a decoder can train on, without the length.
+    Blanks = make_dataclass(
+        "Blanks",
+        [
+            (each.name, get_type_hints(BlankInfilling)[each.name], field(default=each.default))
+            for each in fields(BlankInfilling)
+            if each.name not in ("seq_length", "encoder_decoder")
+        ],
+        namespace={"__module__": __name__},
+        frozen=True,
+        kw_only=True,
+    )
+
+
+def blanks_of(preset: str) -> Blanks:
+    settings = BlankInfilling.preset(preset).settings()
+    return Blanks(**{k: v for k, v in settings.items() if k not in ("objective", "seq_length")})
+
+
+@kind("infilling")
+@dataclass(frozen=True, kw_only=True)
+class InfillingData(CorpusData):
+    blanks: Blanks = field(default_factory=Blanks)
+    supervised: str | None = None  # Corpora of prompts and answers, such as "mnli squad".
+    supervised_share: float = 0.1  # Of the steps.
+    supervised_seq_length: int | None = None  # Unset: as for the other steps.
+    supervised_batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_counts(self, "data", "supervised_seq_length", "supervised_batch_size")
+        share = self.supervised_share
+        require(0 <= share <= 1, "data.supervised_share", share, "0 to 1")
+
+    @property
+    def longest(self) -> int:
+        return max(super().longest, self.supervised_seq_length or 0)
+
+    def objective(self, seq_length: int) -> BlankInfilling:
+        options = asdict(self.blanks)
+        if self.blanks.sentinel_token:  # Every length must number the sentinels alike.
+            options["max_position_embeddings"] = self.blanks.max_position_embeddings or self.longest
+        return BlankInfilling(seq_length, **options)

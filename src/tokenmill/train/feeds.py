@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tokenmill.core.config import load_config, save_config, to_data
-from tokenmill.core.errors import DataError
+from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.data.loader import Loader
 from tokenmill.objectives.catalog import objective_from
+from tokenmill.train.interleaving import Interleaved
 
 _FORMAT = "tokenmill run data"
 _VERSION = 1
@@ -30,6 +32,10 @@ class Feed:
     objective: dict[str, Any]
     batch_size: int
     seed: int
+    order: str = "tokenmill"
+    num_samples: int | None = None
+    pool: Feed | None = None  # Takes `pool_share` of the steps.
+    pool_share: float = 0.0
 
     def content(self) -> str:
         """The mixture, with each corpus named by its content."""
@@ -38,26 +44,39 @@ class Feed:
         named = ((source.weight, source.fingerprint) for source in self.sources)
         return " ".join(name if weight is None else f"{weight!r} {name}" for weight, name in named)
 
-    def loader(self, splits: list[Corpus], **options: Any) -> Loader:
-        """`splits` are the training splits of the sources."""
+    def batches(
+        self, opened: Callable[[str], Corpus] = Corpus, **options: Any
+    ) -> Loader | Interleaved:
+        """`opened` gives the corpus at a path, and `options` go to each loader."""
+        main = self._loader(opened, options)
+        if self.pool is None:
+            return main
+        return Interleaved(main, self.pool._loader(opened, options), self.pool_share)
+
+    def _loader(self, opened: Callable[[str], Corpus], options: dict[str, Any]) -> Loader:
+        splits = [self._training_split(source, opened(source.path)) for source in self.sources]
         weights = [source.weight for source in self.sources]
-        data: Any = splits if None in weights else dict(zip(splits, weights, strict=True))
-        objective = objective_from(self.objective)
         return Loader(
-            data, objective, batch_size=self.batch_size, seed=self.seed, world_size=1, **options
+            splits if None in weights else dict(zip(splits, weights, strict=True)),
+            objective_from(self.objective),
+            batch_size=self.batch_size,
+            seed=self.seed,
+            order=self.order,
+            num_samples=self.num_samples,
+            **{"world_size": 1, **options},
         )
 
-    def reopened(self) -> list[Corpus]:
-        splits = []
-        for source in self.sources:
-            corpus = Corpus(source.path)
-            train = corpus.split(self.split, allow_empty=("validation", "test"))[0]
-            if corpus.fingerprint != source.fingerprint or train is None:
-                raise DataError(
-                    f"{source.path} is no longer the corpus that the run read. Put that one back."
-                )
-            splits.append(train)
-        return splits
+    def _training_split(self, source: FeedSource, corpus: Corpus) -> Corpus:
+        if corpus.fingerprint != source.fingerprint:
+            raise DataError(
+                f"{source.path} is no longer the corpus that the run read. Put that one back."
+            )
+        train = corpus.split(self.split, allow_empty=("validation", "test"))[0]
+        if train is None:
+            raise ConfigError(
+                f"data.split={self.split} leaves nothing to train on. Raise its first weight."
+            )
+        return train
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +99,8 @@ def read_phases(path: Path) -> tuple[Phase, ...]:
 
 def record_feed(path: Path, feed: Feed, first_step: int, state: dict[str, Any]) -> None:
     """Steps from `first_step` on are taken anew, so what an earlier try recorded of them goes."""
-    paths = {source.fingerprint: source.path for source in feed.sources}
+    sources = feed.sources + (feed.pool.sources if feed.pool else ())
+    paths = {source.fingerprint: source.path for source in sources}
     phases = [
         replace(phase, feed=_moved(phase.feed, paths))
         for phase in read_phases(path)
@@ -93,4 +113,4 @@ def record_feed(path: Path, feed: Feed, first_step: int, state: dict[str, Any]) 
 
 def _moved(feed: Feed, paths: dict[str, str]) -> Feed:
     sources = (replace(each, path=paths.get(each.fingerprint, each.path)) for each in feed.sources)
-    return replace(feed, sources=tuple(sources))
+    return replace(feed, sources=tuple(sources), pool=feed.pool and _moved(feed.pool, paths))

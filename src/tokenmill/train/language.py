@@ -1,22 +1,27 @@
-"""The `lm.*` experiments: a language model, trained on a corpus."""
+"""The `lm.*` experiments: a language model, trained on corpora."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from tokenmill.core.config import kind
 from tokenmill.core.errors import ConfigError
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.models.base import LanguageModelConfig
+from tokenmill.train import warm_start
+from tokenmill.train.assembly import make_driver
 from tokenmill.train.corpus_data import CorpusData
+from tokenmill.train.corpus_sets import CorpusSets
 from tokenmill.train.experiment import Experiment, Job
 from tokenmill.train.hardware import CPU, keyed_randomness
 from tokenmill.train.token_tasks import PredictTokens, check_ids
-from tokenmill.train.torch_driver import TorchDriver
 
 _PROBED_DOCUMENTS = 20_000  # Of a bare pair, before the first step. Every batch is checked as well.
 _PROBED_TOKENS = 4096  # Of each of those.
 
 
+@kind("language")
 @dataclass(frozen=True, kw_only=True)
 class LanguageModeling(Experiment):
     data: CorpusData
@@ -24,57 +29,74 @@ class LanguageModeling(Experiment):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.model.max_positions or self.data.seq_length) < self.data.seq_length:
+        if (self.model.max_positions or self.data.longest) < self.data.longest:
+            key = "data.seq_length" if self.data.longest == self.data.seq_length else "the length"
             raise ConfigError(
-                f"data.seq_length={self.data.seq_length} is beyond model.max_positions="
+                f"{key}={self.data.longest} is beyond model.max_positions="
                 f"{self.model.max_positions}. Lower the first or raise the second."
             )
 
+    def following(self, given: Collection[str]) -> LanguageModeling:
+        if "model.init_from" not in given or self.model.init_from is None:
+            return self
+        return replace(self, model=warm_start.with_its_shape(self.model, given))
+
     def prepare(self) -> Job:
-        sources = self.data.sources()
-        vocab_size = max(self._vocab_size(source.corpus) for source in sources)
+        sets = CorpusSets(self.data, seed=self.seed, steps=self.train.steps)
+        start = warm_start.read(self.model, sets.tokenizer) if self.model.init_from else None
+        model_config = self.model if start is None else start.config
+        vocab_size = _vocab_size(model_config.vocab_size, sets)
         config = replace(
             self,
-            model=self.model.resolved(vocab_size=vocab_size, seq_length=self.data.seq_length),
+            model=model_config.resolved(vocab_size=vocab_size, seq_length=self.data.longest),
             train=self.train.resolved(batch_size=self.data.batch_size),
         )
-        feed = self.data.feed(sources, self.seed)
-        batches = feed.loader([source.train for source in sources], backend="torch")
-        eval_sets = self.data.validation_sets(sources, self.train.eval_batches)
+        batches = sets.batches()
         with keyed_randomness(CPU, self.seed, "weights"):
             model = config.model.build()
-        driver = TorchDriver(PredictTokens(model, str(self.data.train)), config.train, self.seed)
-        known = next((s.corpus for s in sources if s.corpus.vocab_size), sources[0].corpus)
-        tokens = sum(source.train.num_tokens for source in sources)
-        corpora = "a corpus" if len(sources) == 1 else f"{len(sources):,} corpora"
+        if start is not None:
+            model.load_state_dict(start.state_dict())
+        driver = make_driver(PredictTokens(model, str(self.data.train)), config)
+        count = len(sets.feed.sources)
+        tokens = sum(corpus.num_tokens for corpus in sets.corpora[:count])
         return Job(
             config=config,
             driver=driver,
             batches=batches,
-            feed=feed,
-            eval_sets=eval_sets,
-            fingerprints={"data.train": feed.content()},
-            tokenizer=known.tokenizer,
-            special_ids=known.special_ids,
-            summary=f"{sum(p.numel() for p in model.parameters()):,} parameters on {corpora} of "
-            f"{tokens:,} tokens ({driver.device.type}, {driver.precision})",
+            feed=sets.feed,
+            eval_sets=sets.validation_sets(self.train.eval_batches),
+            test_sets=sets.test_sets(self.train.eval_batches),
+            decode_prompts=sets.prompts,
+            fingerprints=sets.fingerprints(),
+            tokenizer=sets.tokenizer,
+            special_ids=sets.special_ids,
+            summary=f"{sum(p.numel() for p in model.parameters()):,} parameters on "
+            f"{'a corpus' if count == 1 else f'{count:,} corpora'} of {tokens:,} tokens "
+            f"({driver.device.type}, {driver.precision})",
         )
 
-    def _vocab_size(self, corpus: Corpus) -> int:
-        size = self.model.vocab_size or corpus.vocab_size
-        if size is None:
-            raise ConfigError(
-                f"{corpus.path} is a bare Megatron pair, which records no vocabulary. "
-                "Give its tokenizer's size: --set model.vocab_size=N"
-            )
+
+def _vocab_size(given: int | None, sets: CorpusSets) -> int:
+    needed = sets.tokenizer.vocab_size if sets.tokenizer else None
+    size = given or needed
+    if size is None:
+        raise ConfigError(
+            f"{sets.reference.path} is a bare Megatron pair, which records no vocabulary. "
+            "Give its tokenizer's size: --set model.vocab_size=N"
+        )
+    if size < (needed or 0):
+        raise ConfigError(
+            f"model.vocab_size={size} is less than the vocabulary of {sets.reference.path}, "
+            f"{needed}. Raise it, or leave it unset."
+        )
+    for corpus in sets.corpora:
         if corpus.vocab_size is None:
-            for document in range(0, len(corpus), len(corpus) // _PROBED_DOCUMENTS + 1):
-                ids = corpus[document][:_PROBED_TOKENS]
-                place = f"document {document} of {corpus.path}"
-                check_ids(int(ids.min(initial=0)), int(ids.max(initial=0)), size, place)
-        elif size < corpus.vocab_size:
-            raise ConfigError(
-                f"model.vocab_size={size} is less than the vocabulary of {corpus.path}, "
-                f"{corpus.vocab_size}. Raise it, or leave it unset."
-            )
-        return size
+            _probe(corpus, size)
+    return size
+
+
+def _probe(corpus: Corpus, vocab_size: int) -> None:
+    for document in range(0, len(corpus), len(corpus) // _PROBED_DOCUMENTS + 1):
+        ids = corpus[document][:_PROBED_TOKENS]
+        place = f"document {document} of {corpus.path}"
+        check_ids(int(ids.min(initial=0)), int(ids.max(initial=0)), vocab_size, place)

@@ -27,7 +27,7 @@ def trace(run_dir: StrPath, step: int) -> list[list[Piece]]:
         )
     if step > (reached := last_step(run.metrics)) + 1:
         _log.warning("The run has reached step %d. This is what step %d would read.", reached, step)
-    feed = phases[-1].feed
-    loader = feed.loader(feed.reopened())
-    loader.load_state_dict(phases[-1].state)
-    return loader.trace(step)
+    phase = phases[-1]
+    batches = phase.feed.batches()
+    batches.load_state_dict(phase.state)
+    return batches.trace(batches.step + 1 + step - phase.first_step)

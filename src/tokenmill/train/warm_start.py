@@ -1,0 +1,79 @@
+"""`model.init_from`: a run that starts from another model's weights."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from tokenmill.core.config import to_data
+from tokenmill.core.errors import ConfigError
+from tokenmill.models.base import LanguageModelConfig
+from tokenmill.tokenizers.base import Tokenizer
+
+_SHAPE = ("layers", "hidden", "heads", "kv_heads", "inner", "vocab_size", "max_positions")
+_OURS = (
+    "init_from",
+    "dropout",
+    "init_std",
+    "mem_length",
+)  # They describe the run, not the weights.
+
+
+def with_its_shape(config: LanguageModelConfig, given: Collection[str]) -> LanguageModelConfig:
+    """`config` in the shape of its checkpoint, except for the keys that were `given`."""
+    from tokenmill.models.pretrained import pretrained_config
+
+    theirs = _same_family(config, pretrained_config(str(config.init_from)))
+    names = [name for name in _SHAPE if hasattr(theirs, name) and f"model.{name}" not in given]
+    _check_shape(config, theirs, set(_SHAPE) - set(names))
+    return replace(config, **{name: getattr(theirs, name) for name in names})
+
+
+def read(config: LanguageModelConfig, tokenizer: Tokenizer | None) -> Any:
+    """The checkpoint's model. Its config is the one to train with."""
+    from tokenmill.models.pretrained import read_pretrained
+
+    model, its_tokenizer = read_pretrained(str(config.init_from))
+    theirs = _same_family(config, model.config)
+    _check_shape(config, theirs, _SHAPE)
+    if tokenizer and its_tokenizer and not _fit(tokenizer, its_tokenizer):
+        raise ConfigError(
+            f"model.init_from={config.init_from} has another tokenizer than the corpus, so their "
+            f"ids mean different things. Build the corpus with its tokenizer."
+        )
+    model.config = replace(theirs, **{n: getattr(config, n) for n in _OURS if hasattr(config, n)})
+    return model
+
+
+def _fit(ours: Tokenizer, theirs: Tokenizer) -> bool:
+    """GLM's commands follow a run's options, so one of the two may have more of them."""
+    if ours.fingerprint == theirs.fingerprint:
+        return True
+    shared = ours.special_ids.keys() & theirs.special_ids.keys()
+    same_commands = all(ours.special_ids[role] == theirs.special_ids[role] for role in shared)
+    return same_commands and ours.plain.fingerprint == theirs.plain.fingerprint
+
+
+def _same_family(config: LanguageModelConfig, theirs: Any) -> Any:
+    if type(theirs) is not type(config):
+        found, wanted = (to_data(each).get("kind") for each in (theirs, config))
+        raise ConfigError(
+            f"model.init_from={config.init_from} is a {found} model, and this experiment trains "
+            f"a {wanted}. Use an experiment of its family, such as lm.{found}.Tiny."
+        )
+    return theirs
+
+
+def _check_shape(config: LanguageModelConfig, theirs: Any, names: Collection[str]) -> None:
+    differing = [
+        f"model.{name}={getattr(theirs, name)}, not {value}"
+        for name in _SHAPE
+        if name in names and (value := getattr(config, name, None)) is not None
+        if value != getattr(theirs, name)
+    ]
+    if differing:
+        raise ConfigError(
+            f"model.init_from={config.init_from} has another shape: {'; '.join(differing)}. "
+            "Set its values, or leave these keys out."
+        )
