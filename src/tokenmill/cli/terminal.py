@@ -6,10 +6,14 @@ import logging
 import sys
 from typing import TextIO
 
+from tokenmill.cli.display import LiveLine
 from tokenmill.core.text import printable
+
+_live = LiveLine()
 
 
 def _write(stream: TextIO, text: str) -> None:
+    _live.erase()
     encoding = stream.encoding or "utf-8"
     stream.write(printable(text).encode(encoding, "backslashreplace").decode(encoding) + "\n")
     stream.flush()
@@ -36,3 +40,4 @@ def show_logs() -> None:
     if not any(isinstance(handler, _Handler) for handler in logger.handlers):
         logger.addHandler(_Handler())
         logger.setLevel(logging.INFO)
+    _live.follow(logging.getLogger("tokenmill.live"))

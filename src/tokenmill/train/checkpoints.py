@@ -6,14 +6,17 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tokenmill.core.config import load_config, save_config
 from tokenmill.core.files import storage_errors, sync_folder
+from tokenmill.train.best import Best
+from tokenmill.train.health import Health
 from tokenmill.train.loop import Driver
+from tokenmill.train.schedules import Switch
 
 _FORMAT = "tokenmill checkpoint"
 _VERSION = 1
@@ -25,6 +28,11 @@ class Position:
 
     step: int
     data: dict[str, Any]  # The state of its batches.
+    lr: float | None = None  # That step's.
+    switch: Switch | None = None
+    best: Best = field(default_factory=Best)
+    health: Health = field(default_factory=Health)
+    basis: str = ""  # A digest of what `best` and `health` were measured on.
 
 
 @contextmanager
@@ -70,18 +78,35 @@ class Checkpoints:
     def folder(self, step: int) -> Path:
         return self.root / f"step-{step:08d}"
 
-    def save(self, driver: Driver, position: Position, keep: int) -> None:
-        """Add a checkpoint, and only then remove all but the newest `keep`."""
+    def save(self, driver: Driver, position: Position, keep: int, best: int | None = None) -> None:
+        """Add a checkpoint, and only then remove all but the newest `keep` and that of `best`."""
         for leftover in self.root.glob(".step-*.partial"):
             shutil.rmtree(leftover, ignore_errors=True)
         with atomic_folder(self.folder(position.step)) as folder:
             driver.save(folder)
             save_config(folder / "state.json", position, format=_FORMAT, version=_VERSION)
+        self._link_best(best)
         for step in self.steps()[:-keep]:
-            discard_folder(self.folder(step))
+            if step != best:
+                discard_folder(self.folder(step))
+
+    def _link_best(self, step: int | None) -> None:
+        link = self.root.with_name("best")
+        if link.exists() and not link.is_symlink():  # The user's, or a copy that followed links.
+            return
+        with suppress(OSError):  # Some file systems have no links. state.json names the best too.
+            if step is None or not self.folder(step).exists():
+                link.unlink()
+            else:
+                _partial(link).unlink(missing_ok=True)
+                _partial(link).symlink_to(self.folder(step).relative_to(link.parent))
+                _partial(link).replace(link)
+
+    def position(self, step: int) -> Position:
+        path = self.folder(step) / "state.json"
+        return load_config(path, Position, format=_FORMAT, version=_VERSION)
 
     def load(self, driver: Driver, step: int) -> Position:
-        folder = self.folder(step)
-        position = load_config(folder / "state.json", Position, format=_FORMAT, version=_VERSION)
-        driver.load(folder)
+        position = self.position(step)
+        driver.load(self.folder(step))
         return position

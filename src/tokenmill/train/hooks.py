@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from datetime import timedelta
 
-from tokenmill.train.checkpoints import Checkpoints, Position
-from tokenmill.train.experiment import Batches
-from tokenmill.train.loop import Batch, Driver, Step, Sums, weighted_means
+from tokenmill.train.best import Best
+from tokenmill.train.evaluation import Sets, describe_scores, score_sets
+from tokenmill.train.loop import Driver, Step
 from tokenmill.train.metrics import EventsFile, MetricsFile
+from tokenmill.train.settings import TrainConfig
+from tokenmill.train.signals import Interruption
 
 logger = logging.getLogger(__name__)
+# At DEBUG, a line for a live display several times a second, with the share done as `done`.
+live_logger = logging.getLogger("tokenmill.live")
+
+_LIVE_SECONDS = 0.2
 
 
 class Report:
@@ -23,74 +30,104 @@ class Report:
         self._metrics = metrics
         self._events = events
         self._every = every
-        self._started = time.perf_counter()
-        self._steps_taken = 0
+        self._first: tuple[int, float] | None = None  # The first step is no guide to the pace.
+        self._next_live = 0.0
 
     def __call__(self, step: Step) -> None:
         self._metrics.add(step.number, step.metrics)
-        self._steps_taken += 1
-        if self._steps_taken > 1 and not step.due(self._every):
-            return
-        self._events.add(step.number, step.metrics, "train")
-        parts = [f"loss {step.metrics['loss']:.4f}", f"lr {step.metrics['lr']:.2e}"]
+        now = time.perf_counter()
+        if self._first is None or step.due(self._every):
+            self._events.add(step.number, step.metrics, "train")
+            logger.info("%s  lr %.2e", self._status(step, now), step.metrics["lr"])
+        if now >= self._next_live and live_logger.isEnabledFor(logging.DEBUG):
+            self._next_live = now + _LIVE_SECONDS
+            live_logger.debug(self._status(step, now), extra={"done": step.number / step.last})
+        self._first = self._first or (step.number, now)
+
+    def _status(self, step: Step, now: float) -> str:
+        parts = [_heading(step), f"loss {step.metrics['loss']:.4f}"]
         for name, value in step.metrics.items():
             if name.endswith("_per_second"):
                 parts.append(f"{value:,.0f} {name.removesuffix('_per_second')}/s")
-        if self._steps_taken > 1 and step.number < step.last:  # The first step is no guide.
-            pace = (time.perf_counter() - self._started) / self._steps_taken
+        if self._first is not None and not step.is_last:
+            pace = (now - self._first[1]) / (step.number - self._first[0])
             parts.append(f"{timedelta(seconds=round(pace * (step.last - step.number)))} left")
-        _log(step, parts)
+        return "  ".join([*parts, f"data wait {step.metrics['data_wait']:.0%}"])
 
     def evaluation(self, step: Step, name: str, scores: Mapping[str, float]) -> None:
         self._metrics.add(step.number, scores, name)
         self._events.add(step.number, scores, name)
-        _log(step, [f"{name} {metric} {value:.4f}" for metric, value in scores.items()])
+        logger.info("%s  %s", _heading(step), describe_scores(name, scores))
 
     def sync(self) -> None:
         self._metrics.sync()
         self._events.sync()
 
 
-def _log(step: Step, parts: list[str]) -> None:
-    logger.info("step %*d/%d  %s", len(str(step.last)), step.number, step.last, "  ".join(parts))
+def _heading(step: Step) -> str:
+    return f"step {step.number:{len(str(step.last))}}/{step.last}"
 
 
 @dataclass(frozen=True)
-class Evaluate:
-    """Sets named `valid/web` and `valid/code` are also scored together, as `valid`."""
+class Validate:
+    """Scores the validation sets, notes the best, and stops a run that gains no more."""
 
     driver: Driver
-    sets: Mapping[str, Callable[[], Iterable[Batch]]]
+    sets: Sets
     report: Report
-    every: int
+    config: TrainConfig
+    best: Best
+    watched: str | None
 
     def __call__(self, step: Step) -> None:
-        if not step.due(self.every):
+        if not step.due(self.config.eval_every):
             return
-        groups: dict[str, list[Sums]] = {}
-        for name, batches in self.sets.items():
-            self.driver.before_evaluation()
-            sums = list(map(self.driver.evaluate, batches()))
-            self.report.evaluation(step, name, weighted_means(sums))
-            if "/" in name:
-                groups.setdefault(name.partition("/")[0], []).extend(sums)
-        for name, sums in groups.items():
-            self.report.evaluation(step, name, weighted_means(sums))
+        for name, scores in score_sets(self.driver, self.sets):
+            self.report.evaluation(step, name, scores)
+            if observe := getattr(self.driver, "observe", None):
+                observe(step.number, name, scores)
+            if name == self.watched:
+                self.best.consider(step.number, scores, self.config)
+        if self.best.has_stalled(self.config) and not step.is_last:
+            logger.info("Stopping early: no gain since step %d.", self.best.step)
+            step.stop()
 
 
 @dataclass(frozen=True)
+class ScoreAtEnd:
+    driver: Driver
+    sets: Sets
+    report: Report
+
+    def __call__(self, step: Step) -> None:
+        if step.is_last:
+            for name, scores in score_sets(self.driver, self.sets):
+                self.report.evaluation(step, name, scores)
+
+
+@dataclass
 class SaveCheckpoint:
     """The last hook: a resumed run repeats nothing of the step it resumes from."""
 
-    driver: Driver
-    batches: Batches
-    checkpoints: Checkpoints
-    report: Report
-    every: int
-    keep: int
+    save: Callable[[Step], None]
+    config: TrainConfig
+    best: Best
+    interruption: Interruption
+    _owed: bool = False
+    _saved_at: float = field(default_factory=time.monotonic)
 
     def __call__(self, step: Step) -> None:
-        if step.due(self.every):
-            self.report.sync()
-            position = Position(step=step.number, data=self.batches.state_dict())
-            self.checkpoints.save(self.driver, position, self.keep)
+        leaving = self.interruption.received is not None and not step.is_last
+        is_best = self.config.keep_best and self.best.step == step.number
+        self._owed |= step.due(self.config.checkpoint_every)
+        self._owed |= time.monotonic() - self._saved_at >= (
+            self.config.checkpoint_seconds or math.inf
+        )
+        # While the loss is not finite, a new checkpoint would only push out a sound one.
+        sound = math.isfinite(step.metrics["loss"])
+        if leaving or is_best or step.is_last or (self._owed and sound):
+            self.save(step)
+            self._owed, self._saved_at = False, time.monotonic()
+        if leaving:
+            logger.info("Saved step %d. The same command goes on from there.", step.number)
+            self.interruption.leave()

@@ -48,17 +48,26 @@ class Driver(Protocol):
     def load(self, folder: Path) -> None: ...
 
 
-@dataclass(frozen=True)
+@dataclass
 class Step:
     """A finished step, as hooks see it."""
 
     number: int  # From 1.
-    last: int
+    last: int  # As planned.
     metrics: Mapping[str, float]
+    _stopped: bool = False
+
+    def stop(self) -> None:
+        """Make this the last step. The remaining hooks are still called."""
+        self._stopped = True
+
+    @property
+    def is_last(self) -> bool:
+        return self._stopped or self.number == self.last
 
     def due(self, every: int) -> bool:
         """Whether this is one of every `every` steps, or the last. With 0, only the last is."""
-        return self.number == self.last or (every > 0 and self.number % every == 0)
+        return self.is_last or (every > 0 and self.number % every == 0)
 
 
 Hook = Callable[[Step], None]
@@ -77,23 +86,33 @@ def run_loop(
     for number in range(first, last + 1):
         started = time.perf_counter()
         lr = schedule(number)
-        update = driver.train_step(next(batches), number, lr)
+        batch = next(batches)
+        waited = time.perf_counter() - started
+        update = driver.train_step(batch, number, lr)
         seconds = time.perf_counter() - started
         rates = {f"{name}_per_second": count / seconds for name, count in update.counts.items()}
-        step = Step(number, last, {**update.metrics, "lr": lr, **rates})
+        step = Step(
+            number, last, {**update.metrics, "lr": lr, **rates, "data_wait": waited / seconds}
+        )
         for hook in hooks:
             hook(step)
+        if step.is_last:
+            return
 
 
-def weighted_means(parts: Iterable[Sums]) -> dict[str, float]:
-    """Each metric's mean over `parts`. Of those without weight only "loss" stays, as 0."""
+def summed(parts: Iterable[Sums]) -> Sums:
     totals: dict[str, tuple[float, float]] = {}
     for part in parts:
         for name, (value, weight) in part.items():
             total, total_weight = totals.get(name, (0.0, 0.0))
             totals[name] = (total + value, total_weight + weight)
+    return totals
+
+
+def weighted_means(parts: Iterable[Sums]) -> dict[str, float]:
+    """Each metric's mean over `parts`. Of those without weight only "loss" stays, as 0."""
     return {
         name: total / weight if weight else 0.0
-        for name, (total, weight) in totals.items()
+        for name, (total, weight) in summed(parts).items()
         if weight or name == "loss"
     }

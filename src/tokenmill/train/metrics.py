@@ -46,7 +46,7 @@ class MetricsFile(_AppendOnly):
 
     def add(self, step: int, values: Mapping[str, float], eval_set: str | None = None) -> None:
         line: dict[str, object] = {"step": step, "set": eval_set} if eval_set else {"step": step}
-        line.update({name: x if math.isfinite(x) else None for name, x in values.items()})
+        line.update(json_numbers(values))
         self.write(json.dumps(line).encode() + b"\n")
 
 
@@ -58,6 +58,21 @@ def last_step(path: Path) -> int:
             with suppress(ValueError, KeyError, TypeError):
                 return int(json.loads(line)["step"])
     return 0
+
+
+def read_losses(path: Path, eval_set: str | None) -> tuple[list[tuple[int, float]], ...]:
+    """The finite (step, loss) pairs of training, and those of `eval_set`."""
+    curves: dict[str | None, list[tuple[int, float]]] = {None: [], eval_set or "": []}
+    with storage_errors(path), open(path, "rb") as file:
+        for line in map(json.loads, file):
+            if line.get("set") in curves and line.get("loss") is not None:
+                curves[line.get("set")].append((line["step"], line["loss"]))
+    return tuple(curves.values())
+
+
+def json_numbers(values: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN or infinity, so they become null."""
+    return {name: x if math.isfinite(x) else None for name, x in values.items()}
 
 
 def _bytes_through(path: Path, step: int) -> int:
@@ -80,14 +95,14 @@ def _bytes_through(path: Path, step: int) -> int:
 class EventsFile(_AppendOnly):
     """TensorBoard's events, written without its background thread, which would hide errors."""
 
-    def __init__(self, folder: Path, resumed_step: int) -> None:
+    def __init__(self, folder: Path, resumed_step: int | None) -> None:
         self._protos = import_extra("tensorboard.compat.proto.event_pb2", "train")
         records = import_extra("tensorboard.summary.writer.record_writer", "train")
         super().__init__(folder / f"events.out.tfevents.{time.time():.6f}.tokenmill")
         self._records = records.RecordWriter(self)
         self._event(file_version="brain.Event:2")
-        # This makes TensorBoard drop what earlier files hold from this step on.
-        self._event(step=resumed_step + 1, session_log={"status": "START"})
+        if resumed_step is not None:  # TensorBoard then drops later steps of earlier files.
+            self._event(step=resumed_step + 1, session_log={"status": "START"})
 
     def add(self, step: int, values: Mapping[str, float], group: str) -> None:
         scalars = [{"tag": f"{group}/{name}", "simple_value": x} for name, x in values.items()]

@@ -4,25 +4,42 @@ from __future__ import annotations
 
 import logging
 import os
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 
-from tokenmill.core.config import describe_changes
+from tokenmill.core.config import describe_changes, flatten
 from tokenmill.core.errors import ConfigError, TokenmillError
+from tokenmill.core.files import atomic_write
+from tokenmill.core.keys import derive_key
+from tokenmill.train.best import Best, watched_set
+from tokenmill.train.checkpoints import Position
+from tokenmill.train.evaluation import set_names
 from tokenmill.train.experiment import Experiment, Job
 from tokenmill.train.feeds import record_feed
-from tokenmill.train.hooks import Evaluate, Report, SaveCheckpoint
-from tokenmill.train.loop import Hook, run_loop
-from tokenmill.train.metrics import EventsFile, MetricsFile
+from tokenmill.train.figures import loss_curve, parameter_table
+from tokenmill.train.health import Health, WatchLoss
+from tokenmill.train.hooks import Report, SaveCheckpoint, ScoreAtEnd, Validate
+from tokenmill.train.loop import Hook, Step, run_loop
+from tokenmill.train.metrics import EventsFile, MetricsFile, read_losses
 from tokenmill.train.run_folder import RunFolder, RunRecord
-from tokenmill.train.schedules import learning_rate
+from tokenmill.train.schedules import Switch, learning_rate
+from tokenmill.train.settings import TrainConfig
+from tokenmill.train.signals import Interruption
 
 logger = logging.getLogger(__name__)
 
 
 def run(experiment: Experiment, folder: RunFolder, *, allow_change: bool) -> None:
-    try:
+    with memory_errors():
         _run(experiment, folder, allow_change)
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    try:
+        yield
     except (MemoryError, RuntimeError) as error:
         # On the CPU, torch reports it as a plain `RuntimeError`.
         if "Memory" not in type(error).__name__ and "DefaultCPUAllocator" not in str(error):
@@ -41,51 +58,104 @@ def _run(experiment: Experiment, folder: RunFolder, allow_change: bool) -> None:
         )
     job = experiment.prepare()
     record, settings = RunRecord.of(experiment, job), job.config.train
+    watched = watched_set(settings, set_names(job.eval_sets))
     with folder.locked():
-        done = _resume(job, record, folder, allow_change)
-        if done >= settings.steps:
-            logger.info("%s is at step %d already. Raise train.steps to go on.", folder.path, done)
-            return
-        folder.write_record(record)
-        if job.feed is not None:
-            record_feed(folder.feeds, job.feed, done + 1, job.batches.state_dict())
-        if done == 0:
-            folder.write_tokenizer(job.tokenizer)
+        start = _carried_on(_resume(job, record, folder, allow_change), record, settings)
+        if start.step >= settings.steps:
+            message = "%s is at step %d already. Raise train.steps to go on."
+            logger.info(message, folder.path, start.step)
+        elif start.best.has_stalled(settings):
+            message = "%s stopped early at step %d. Raise train.early_stop_steps to go on."
+            logger.info(message, folder.path, start.step)
         else:
-            logger.info("Resuming after step %d.", done)
-        logger.info("Training %s.", job.summary)
-        with (
-            closing(MetricsFile(folder.metrics, done)) as metrics,
-            closing(EventsFile(folder.path, done)) as events,
-        ):
-            hooks = _hooks(job, folder, Report(metrics, events, settings.log_every))
-            batches = iter(job.batches)
-            run_loop(
-                job.driver,
-                batches,
-                partial(learning_rate, settings),
-                hooks,
-                first=done + 1,
-                last=settings.steps,
+            _begin(job, record, folder, start.step)
+            _train(job, folder, start, watched)
+            _sum_up(folder, start, settings, watched)
+
+
+def _begin(job: Job, record: RunRecord, folder: RunFolder, done: int) -> None:
+    folder.write_record(record)
+    if job.feed is not None:
+        record_feed(folder.feeds, job.feed, done + 1, job.batches.state_dict())
+    if done == 0:
+        folder.write_tokenizer(job.tokenizer)
+    else:
+        logger.info("Resuming after step %d.", done)
+    if weights := getattr(job.driver, "weights", None):
+        table = parameter_table(weights())
+        with atomic_write(folder.parameters) as file:
+            file.write(f"{table}\n".encode())
+        if done == 0:
+            logger.info("%s", table)
+    logger.info("Training %s.", job.summary)
+
+
+def _train(job: Job, folder: RunFolder, start: Position, watched: str | None) -> None:
+    """The hooks keep `start.best` and `start.health` up to date."""
+    settings, best = job.config.train, start.best
+    with (
+        closing(MetricsFile(folder.metrics, start.step)) as metrics,
+        closing(EventsFile(folder.path, start.step)) as events,
+        Interruption() as interruption,
+    ):
+        report = Report(metrics, events, settings.log_every)
+
+        def save(step: Step) -> None:
+            report.sync()
+            data, lr = job.batches.state_dict(), step.metrics["lr"]
+            position = replace(start, step=step.number, data=data, lr=lr)
+            kept = best.step if settings.keep_best else None
+            folder.checkpoints.save(job.driver, position, settings.keep_checkpoints, kept)
+
+        hooks: list[Hook] = [
+            report,
+            WatchLoss(start.health, settings, None if job.feed is None else folder.path),
+            Validate(job.driver, job.eval_sets, report, settings, best, watched),
+            ScoreAtEnd(job.driver, job.test_sets, report),
+            SaveCheckpoint(save, settings, best, interruption),
+        ]
+        schedule = partial(learning_rate, settings, switch=start.switch)
+        batches = iter(job.batches)
+        run_loop(job.driver, batches, schedule, hooks, first=start.step + 1, last=settings.steps)
+
+
+def _sum_up(folder: RunFolder, end: Position, settings: TrainConfig, watched: str | None) -> None:
+    if curve := loss_curve(*read_losses(folder.metrics, watched)):
+        logger.info("%s", curve)
+    if end.health.skipped:
+        logger.info("Updates skipped since they were not finite: %d.", end.health.skipped)
+    if end.best.step is not None:
+        message = "The best %s %s was %.5g, at step %d."
+        logger.info(message, watched, settings.best_metric, end.best.score, end.best.step)
+    logger.info("Saved %s.", folder.newest_checkpoint())
+
+
+def _carried_on(position: Position, record: RunRecord, settings: TrainConfig) -> Position:
+    """`position` under the settings of this start."""
+    switch = position.switch if settings.switch_linear else None
+    if settings.switch_linear and switch is None:
+        if position.step == 0:
+            raise ConfigError(
+                "train.switch_linear goes on from a checkpoint's rate, and this run has none. "
+                "Unset it, or use train.schedule=linear."
             )
-        logger.info("Saved %s.", folder.newest_checkpoint())
+        lr = learning_rate(settings, position.step) if position.lr is None else position.lr
+        switch = Switch(step=position.step, lr=lr)
+    # Losses on other data, and scores of another kind, cannot be compared with the new ones.
+    measured = ("data.", "train.best_", "train.eval_batches")
+    keys = {k: x for k, x in flatten(record.config).items() if k.startswith(measured)}
+    basis = f"{derive_key(repr(sorted((keys | record.fingerprints).items()))):x}"
+    if basis != position.basis:
+        position = replace(position, best=Best(), health=Health(skipped=position.health.skipped))
+    return replace(position, switch=switch, basis=basis)
 
 
-def _hooks(job: Job, folder: RunFolder, report: Report) -> list[Hook]:
-    settings = job.config.train
-    every, keep = settings.checkpoint_every, settings.keep_checkpoints
-    return [
-        report,
-        Evaluate(job.driver, job.eval_sets, report, settings.eval_every),
-        SaveCheckpoint(job.driver, job.batches, folder.checkpoints, report, every, keep),
-    ]
-
-
-def _resume(job: Job, record: RunRecord, folder: RunFolder, allow_change: bool) -> int:
-    """Bring `job` to the newest checkpoint and return its step, or 0. Nothing is written."""
+def _resume(job: Job, record: RunRecord, folder: RunFolder, allow_change: bool) -> Position:
+    """Bring `job` to the newest checkpoint, if there is one. Nothing is written."""
+    position = Position(step=0, data={})
     old = folder.read_record()
     if old is None:
-        return 0
+        return position
     steps, changes = folder.checkpoints.steps(), record.changes_since(old)
     tokenizers = {old.tokenizer_fingerprint, record.tokenizer_fingerprint} - {None}
     if steps and len(tokenizers) > 1:
@@ -103,4 +173,4 @@ def _resume(job: Job, record: RunRecord, folder: RunFolder, allow_change: bool) 
         job.batches.load_state_dict(position.data, allow_change=allow_change)
     if changes:
         logger.info("Changed settings:\n%s", describe_changes(changes))
-    return steps[-1] if steps else 0
+    return position

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tokenmill.core.config import diff, load_config, save_config, to_data
+from tokenmill.core.config import diff, from_data, load_config, save_config, to_data
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import StrPath, exclusive, storage_errors
 from tokenmill.tokenizers.base import Tokenizer
@@ -24,7 +25,15 @@ FREE_KEYS = (
     "train.log_every",
     "train.eval_every",
     "train.checkpoint_every",
+    "train.checkpoint_seconds",
     "train.keep_checkpoints",
+    "train.keep_best",
+    "train.early_stop_steps",
+    "train.activation_checkpointing",
+    "train.compile",
+    "train.spike_sigmas",
+    "train.max_spike_steps",
+    "train.max_skipped_steps",
 )
 
 
@@ -37,6 +46,8 @@ class RunRecord:
     fingerprints: dict[str, str]  # The content behind each key that holds a path.
     tokenizer_fingerprint: str | None
     special_ids: dict[str, int] = field(default_factory=dict)
+    experiment_class: str = "LanguageModeling"  # Stands in for a `@kind` that the class lacks.
+    working_folder: str | None = None  # What the config's relative paths start from.
 
     @staticmethod
     def of(experiment: Experiment, job: Job) -> RunRecord:
@@ -46,13 +57,28 @@ class RunRecord:
             fingerprints=job.fingerprints,
             tokenizer_fingerprint=job.tokenizer.fingerprint if job.tokenizer else None,
             special_ids=dict(job.special_ids),
+            experiment_class=type(job.config).__qualname__,
+            working_folder=os.getcwd(),
         )
+
+    def experiment(self) -> Experiment:
+        """The config as an object. Its classes must have been imported: nothing is imported here."""
+        classes: list[type] = [Experiment]
+        for cls in classes:
+            classes += cls.__subclasses__()
+        named = [cls for cls in classes if cls.__qualname__ == self.experiment_class]
+        if "kind" not in self.config and not named:
+            raise ConfigError(f"the experiment's class {self.experiment_class} is unknown.")
+        return from_data(Experiment if "kind" in self.config else named[-1], self.config)
 
     def changes_since(self, old: RunRecord) -> dict[str, tuple[Any, Any]]:
         """The differences that make this another experiment than `old`."""
         # A derived value is judged by the keys it follows, and data by content, not by path.
         exempt = {*FREE_KEYS, *(set(old.derived) & set(self.derived)), *self.fingerprints}
-        changes = diff(old.config, self.config)
+        before = old.config
+        with suppress(ConfigError):  # A key that was added since then had its default.
+            before = to_data(old.experiment())
+        changes = diff(before, self.config)
         contents = diff(old.fingerprints, self.fingerprints)
         changes = {k: pair for k, pair in changes.items() if k not in exempt or k in contents}
         return changes | {f"{key} (its content)": pair for key, pair in contents.items()}
@@ -62,6 +88,8 @@ class RunFolder:
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
         self.metrics = self.path / "metrics.jsonl"
+        self.parameters = self.path / "parameters.txt"
+        self.evaluations = self.path / "eval"
         self.feeds = self.path / "data.json"
         self.tokenizer = self.path / "tokenizer"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
@@ -76,9 +104,12 @@ class RunFolder:
         with exclusive(self.path / ".lock", busy):
             yield
 
+    def has_begun(self) -> bool:
+        return self._config.exists()
+
     def read_record(self) -> RunRecord | None:
         """The record of the run that is here, if one is."""
-        if self._config.exists():
+        if self.has_begun():
             return load_config(self._config, RunRecord, format=_FORMAT, version=_VERSION)
         for path in (self.metrics, self.tokenizer, self.checkpoints.root):
             if path.exists():
@@ -100,6 +131,6 @@ class RunFolder:
     def newest_checkpoint(self) -> Path:
         if steps := self.checkpoints.steps():
             return self.checkpoints.folder(steps[-1])
-        if self._config.exists() and self.metrics.exists():
+        if self.has_begun() and self.metrics.exists():
             raise DataError(f"{self.path} has no checkpoint yet. Let the run train for longer.")
         raise DataError(f"{self.path} is not a run folder. Give the --run-dir of a training run.")

@@ -1,22 +1,31 @@
-"""The driver for torch on one device: accumulation, mixed precision, clipping and AdamW."""
+"""The driver for torch on one device: accumulation, mixed precision, clipping and the update."""
 
 from __future__ import annotations
 
+import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from tokenmill.core.errors import DataError, TokenmillError
-from tokenmill.core.files import read_json, write_json
+from tokenmill.core.config import load_config, save_config
+from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.models.storage import load_weights, read_tensors, save_model, write_tensors
+from tokenmill.train.evaluation import with_perplexities
 from tokenmill.train.hardware import DTYPES, best_device, choose_precision, keyed_randomness
-from tokenmill.train.loop import Batch, Sums, Update, weighted_means
+from tokenmill.train.loop import Batch, Sums, Update, Weight, summed, weighted_means
+from tokenmill.train.loss_scale import LossScale
+from tokenmill.train.optimizers import SLOTS, add_penalties, build_optimizer, trained_weights
 from tokenmill.train.settings import TrainConfig
 from tokenmill.train.tasks import Task
+
+logger = logging.getLogger(__name__)
+
+_SCALE_FORMAT = "tokenmill loss scale"
+_SCALE_VERSION = 1
 
 
 class TorchDriver:
@@ -27,47 +36,78 @@ class TorchDriver:
         self._config = config
         self._seed = seed
         self._parameters = dict(task.model.named_parameters())
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in task.parameters() if p.ndim >= 2]},
-            {"params": [p for p in task.parameters() if p.ndim < 2], "weight_decay": 0.0},
-        ]
-        self._optimizer = torch.optim.AdamW(
-            groups,
-            betas=(config.beta1, config.beta2),
-            eps=config.epsilon,
-            weight_decay=config.weight_decay,
-            fused=True,
+        in_model = set(self._parameters.values())
+        self._task_weights = {  # Those that the task has beside its model's.
+            f"task.{name}": weight
+            for name, weight in task.named_parameters()
+            if weight not in in_model
+        }
+        self._parameters |= self._task_weights
+        self._trained = trained_weights(self._parameters, config)
+        self._optimizer = build_optimizer(list(self._trained.values()), config)
+        self._scale = LossScale(scale=config.loss_scale) if self.precision == "fp16" else None
+        self._compute: Callable[[Batch], dict[str, tuple[Tensor, Tensor]]] = (
+            torch.compile(task) if config.compile else task
         )
-        self._scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
+        if config.activation_checkpointing:
+            task.model.checkpoint_activations = True
+
+    def weights(self) -> list[Weight]:
+        return [
+            Weight(name, tuple(weight.shape), name in self._trained)
+            for name, weight in self._parameters.items()
+        ]
 
     def train_step(self, batch: Batch, step: int, lr: float) -> Update:
         self._task.check(batch)
         self._task.train()
         self._optimizer.zero_grad()
+        with _compiler_errors():
+            metrics = self._accumulate(batch, step)
+        if self._config.l1 or self._config.l2:
+            metrics["penalty"] = add_penalties(self._trained.values(), self._config)
+        norm = self._clip()
+        if math.isfinite(metrics["loss"] + norm):
+            for group in self._optimizer.param_groups:
+                group["lr"] = lr
+            self._optimizer.step()
+            metrics["grad_norm"] = norm
+        else:
+            metrics["skipped"] = 1
+            self._clear_broken_state()
+        if self._scale is not None:
+            metrics["loss_scale"] = self._scale.scale
+            if math.isfinite(metrics["loss"]):  # Otherwise no scale would have helped.
+                if not math.isfinite(norm) and self._scale.can_fall(self._config):
+                    metrics["overflow"] = 1
+                self._scale = self._scale.after(not math.isfinite(norm), self._config)
+        self._task.after_update(step)
+        return Update(metrics, self._task.counts(batch))
+
+    def _accumulate(self, batch: Batch, step: int) -> dict[str, float]:
+        """Give the trained weights the gradient of the batch's loss, and return its metrics."""
         # One divisor for the whole batch: a mean of micro-batch means would weigh targets unevenly.
         weight = self._task.loss_weight(batch) or 1.0
+        scale = 1.0 if self._scale is None else self._scale.scale
+        # Frozen by leaving them out, not by a flag: another task may share and train them.
+        some = len(self._trained) < len(self._parameters)
+        inputs = list(self._trained.values()) if some else None
         parts = []
         for index, rows in enumerate(self._micro_batches(batch, step)):
             with keyed_randomness(self.device, self._seed, "dropout", step, index):
                 sums = self._forward(rows)
-                self._scaler.scale(sums["loss"][0] / weight).backward()
+                torch.autograd.backward(sums["loss"][0] / weight * scale, inputs=inputs)
             parts.append(sums)
-        metrics = weighted_means(map(_to_floats, parts))
-        self._scaler.unscale_(self._optimizer)
-        norm = self._clip()
-        # Under loss scaling an overflow is routine: the scaler skips the update and scales down.
-        if not math.isfinite(metrics["loss"] + (0 if self._scaler.is_enabled() else norm)):
-            raise TokenmillError(
-                f"training diverged at step {step}: the loss is {metrics['loss']:.4g} and the "
-                f"gradient norm {norm:.4g}. Lower train.lr, and run again with --allow-change."
-            )
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._scaler.step(self._optimizer)
-        self._scaler.update()
-        self._task.after_update(step)
-        metrics.update({"grad_norm": norm} if math.isfinite(norm) else {"skipped": 1})
-        return Update(metrics, self._task.counts(batch))
+        if self._scale is not None:
+            for gradient in self._gradients():
+                gradient.div_(scale)
+        return weighted_means(map(_to_floats, parts))
+
+    def _clear_broken_state(self) -> None:
+        """Memory that holds a NaN would spoil every later step."""
+        carried = self._task.carried()
+        if not all(value.isfinite().all() for value in carried.values()):
+            self._task.restore({k: x.detach().nan_to_num(0, 0, 0) for k, x in carried.items()})
 
     def before_evaluation(self) -> None:
         self._task.before_evaluation()
@@ -76,11 +116,9 @@ class TorchDriver:
     def evaluate(self, batch: Batch) -> Sums:
         self._task.check(batch)
         self._task.eval()
-        parts = [_to_floats(self._forward(rows)) for rows in self._micro_batches(batch, None)]
-        return {
-            name: (sum(part[name][0] for part in parts), sum(part[name][1] for part in parts))
-            for name in parts[0]
-        }
+        with _compiler_errors():
+            sums = summed(_to_floats(self._forward(r)) for r in self._micro_batches(batch, None))
+        return with_perplexities(sums) if self._task.per_token else sums
 
     def _micro_batches(self, batch: Batch, step: int | None) -> Iterator[Batch]:
         rows = len(next(iter(batch.values())))
@@ -92,13 +130,15 @@ class TorchDriver:
     def _forward(self, rows: Batch) -> dict[str, tuple[Tensor, Tensor]]:
         mixed = self.precision != "fp32"
         with torch.autocast(self.device.type, DTYPES[self.precision] if mixed else None, mixed):
-            return self._task(rows)
+            return self._compute(rows)
+
+    def _gradients(self) -> list[Tensor]:
+        return [weight.grad for weight in self._trained.values() if weight.grad is not None]
 
     def _clip(self) -> float:
         """Clip the gradients, and return their norm before it."""
-        parameters, limit = list(self._parameters.values()), self._config.clip_norm
-        gradients = [p.grad for p in parameters if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        parameters, limit = list(self._trained.values()), self._config.clip_norm
+        norm = torch.nn.utils.get_total_norm(self._gradients(), foreach=True)
         if limit is not None and norm > limit:
             torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm, foreach=True)
         return float(norm)
@@ -109,26 +149,61 @@ class TorchDriver:
             f"{name}/{slot}": value
             for name, parameter in self._parameters.items()
             for slot, value in self._optimizer.state.get(parameter, {}).items()
+            if value is not None
         }
         write_tensors(folder / "optimizer.safetensors", moments)
         if carried := self._task.carried():
             write_tensors(folder / "task.safetensors", carried)
-        if self._scaler.is_enabled():
-            write_json(folder / "loss_scale.json", self._scaler.state_dict())
+        if self._task_weights:
+            own = {name: weight.detach() for name, weight in self._task_weights.items()}
+            write_tensors(folder / "task_weights.safetensors", own)
+        if self._scale is not None:
+            path = folder / "loss_scale.json"
+            save_config(path, self._scale, format=_SCALE_FORMAT, version=_SCALE_VERSION)
 
     def load(self, folder: Path) -> None:
         """Restore weights and optimizer state. The optimizer's settings stay the config's."""
         load_weights(self._task.model, folder)
         if (carried := folder / "task.safetensors").exists():
             self._task.restore({k: v.to(self.device) for k, v in read_tensors(carried).items()})
-        path = folder / "optimizer.safetensors"
-        for key, value in read_tensors(path).items():
+        if self._task_weights:
+            own = read_tensors(path := folder / "task_weights.safetensors")
+            for name, weight in self._task_weights.items():
+                if name not in own or own[name].shape != weight.shape:
+                    raise DataError(f"{path} has no {name} of this shape. Use a new run folder.")
+                weight.detach().copy_(own[name])
+        self._load_optimizer(folder / "optimizer.safetensors")
+        dynamic = self._scale is not None and self._config.loss_scale_window is not None
+        if dynamic and (path := folder / "loss_scale.json").exists():
+            self._scale = load_config(path, LossScale, format=_SCALE_FORMAT, version=_SCALE_VERSION)
+
+    def _load_optimizer(self, path: Path) -> None:
+        saved, kind = read_tensors(path), self._config.optimizer
+        self._optimizer.state.clear()
+        if {key.rpartition("/")[2] for key in saved} - SLOTS[kind]:
+            logger.warning("%s is another optimizer's, so %s starts afresh.", path, kind)
+            return
+        for key, value in saved.items():
             name, _, slot = key.rpartition("/")
             if name not in self._parameters:
                 raise DataError(f"{path} belongs to another model: it has {name}. Restore it.")
-            self._optimizer.state[self._parameters[name]][slot] = value.to(self.device, copy=True)
-        if self._scaler.is_enabled() and (folder / "loss_scale.json").exists():
-            self._scaler.load_state_dict(read_json(folder / "loss_scale.json"))
+            if (weight := self._trained.get(name)) is not None:
+                on_cpu = slot == "step" and kind == "adafactor"
+                device = value.device if on_cpu else weight.device
+                self._optimizer.state[weight][slot] = value.to(device, copy=True)
+
+
+@contextmanager
+def _compiler_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if type(error).__name__ not in ("BackendCompilerFailed", "InductorError"):
+            raise
+        raise ConfigError(
+            f"torch.compile failed ({str(error).strip().splitlines()[0]}). Install a C++ compiler "
+            "and Python's headers, or unset train.compile."
+        ) from error
 
 
 def _to_floats(sums: dict[str, tuple[Tensor, Tensor]]) -> Sums:

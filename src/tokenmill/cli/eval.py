@@ -1,0 +1,86 @@
+"""tokenmill eval"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import TYPE_CHECKING
+
+from tokenmill.cli.terminal import show
+from tokenmill.cli.tuning import tune_for_training
+
+if TYPE_CHECKING:
+    from tokenmill.train.scoring import Evaluation
+
+_DECODING = {"max_new_tokens": int, "temperature": float, "top_k": int, "top_p": float, "seed": int}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Results are kept in D/eval, and are not computed again."
+    add = parser.add_argument
+    add("run_dir", metavar="D", help="the --run-dir of a run, which may still be training")
+    add(
+        "--set",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a set to score, such as test; may be repeated (default: the validation sets)",
+    )
+    add("--step", type=step, metavar="N", help='a checkpoint, or "best" (default: the newest)')
+    add("--follow", action="store_true", help="take each checkpoint as it comes, to the run's end")
+    add("--timeout", type=float, metavar="SECONDS", help="with --follow, wait no longer for one")
+    add(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="the module or file that defines the experiment's classes; may be repeated",
+    )
+    add("--json", action="store_true", help="print a line of JSON for each checkpoint")
+    add = parser.add_argument_group("decoding").add_argument
+    add("--decode", action="store_true", help="also decode the experiment's own prompts")
+    add(
+        "--prompt", action="append", default=[], metavar="TEXT", help="decode this; may be repeated"
+    )
+    for name, kind in _DECODING.items():
+        add(f"--{name.replace('_', '-')}", type=kind, metavar="N", help="as for generate")
+
+
+def step(text: str) -> int | str:
+    return text if text == "best" else int(text)
+
+
+def run(args: argparse.Namespace) -> None:
+    tune_for_training()
+    from tokenmill.experiments.evaluator import evaluate_run
+    from tokenmill.experiments.registry import import_modules
+
+    import_modules(args.imports)
+    evaluate_run(
+        args.run_dir,
+        sets=args.set,
+        step=args.step,
+        follow=args.follow,
+        timeout=args.timeout,
+        decode=args.decode,
+        prompts=args.prompt,
+        on_result=_show_json if args.json else _show_text,
+        **{name: value for name in _DECODING if (value := getattr(args, name)) is not None},
+    )
+
+
+def _show_text(result: Evaluation) -> None:
+    from tokenmill.train.evaluation import describe_scores
+
+    for name, scores in result.scores.items():
+        show(f"step {result.step}  {describe_scores(name, scores)}")
+    for prompt, output in result.outputs:
+        show(f"step {result.step}  prompt: {prompt}\nstep {result.step}  output: {output}")
+
+
+def _show_json(result: Evaluation) -> None:
+    from tokenmill.train.metrics import json_numbers
+
+    scores = {name: json_numbers(values) for name, values in result.scores.items()}
+    show(json.dumps({"step": result.step, "scores": scores, "outputs": result.outputs}))
