@@ -26,6 +26,7 @@ _HOMES = {
     "filter_english": "prepare.filters",
     "convert": "prepare.merging",
     "corpus_from_texts": "prepare.in_memory",
+    "evaluate_run": "experiments.evaluator",
     "generate": "train.decoding",
     "ids_labels_paddings": "tokenizers.lingvo",
     "load_model": "train.decoding",

@@ -23,6 +23,7 @@ COMMANDS = {
     "train-tokenizer": "learn a new tokenizer from text",
     "preview": "show an objective's rows as text",
     "train": "train an experiment, or resume it",
+    "eval": "score or decode the checkpoints of a run, once or as it trains",
     "trace": "show the files and lines behind a training step",
     "generate": "continue a prompt with a trained model",
     "demo": "build a small corpus, train on it and print a sample",
