@@ -24,15 +24,19 @@ def loader() -> None:
     source = ["--input", corpus_file("prose"), "--tokenizer", GPT2, "--append-eod"]
     with tempfile.TemporaryDirectory() as folder:
         python("-m", "tokenmill", "preprocess", *source, "--output-prefix", Path(folder, "prose"))
-        python(Path(__file__).with_name("loader.py"), Path(folder, "prose_text_document"))
-        python(Path(__file__).with_name("objectives.py"), Path(folder, "prose_text_document"))
+        for script in "loader.py", "objectives.py", "order.py":
+            python(Path(__file__).with_name(script), Path(folder, "prose_text_document"))
 
 
 def resume() -> None:
     python(Path(__file__).with_name("resume.py"))
 
 
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (preprocess, resume, loader)}
+def training() -> None:
+    python(Path(__file__).with_name("training.py"))
+
+
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (preprocess, resume, loader, training)}
 
 
 def main() -> None:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 # Logits held at once. A GPU needs larger chunks to stay busy.
 _CPU_CHUNK_LOGITS = 1 << 24
 _GPU_CHUNK_LOGITS = 1 << 27
+_LEAST_CHANCE = 1e-30  # Near underflow, the logarithm of a probability is no longer exact.
 
 
 def summed_cross_entropy(
@@ -57,22 +60,21 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         exact = torch.promote_types(rows.dtype, torch.float32)
         matrix = weight.to(rows.dtype)
-        losses = rows.new_empty(len(rows), dtype=exact)
-        # One buffer serves all chunks: fresh memory of this size costs a page fault per 4 kB.
-        buffer = rows.new_empty(min(chunk_rows, len(rows)), len(weight))
+        chances = rows.new_empty(len(rows), 1, dtype=exact)
+        buffer = _large_empty(rows, min(chunk_rows, len(rows)), len(weight))
         if with_gradients:
-            rows_grad, weight_grad = torch.empty_like(rows), torch.zeros_like(weight)
+            rows_grad, weight_grad = torch.empty_like(rows), _large_empty(weight, *weight.shape)
+            weight_grad.zero_()
             weighted_rows = rows * mask[:, None].to(rows.dtype)
         for start in range(0, len(rows), chunk_rows):
             chunk = slice(start, start + chunk_rows)
             wanted = targets[chunk, None]
             scores = torch.mm(rows[chunk], matrix.T, out=buffer[: len(wanted)]).to(exact)
-            torch.log_softmax(scores, 1, out=scores)
-            picked = scores.gather(1, wanted)
-            losses[chunk] = -picked[:, 0]
+            torch.softmax(scores, 1, out=scores)
+            chances[chunk] = scores.gather(1, wanted)
             if with_gradients:
                 # The gradient of the logits is their softmax, less one at the target.
-                slopes = scores.exp_().scatter_(1, wanted, picked.expm1()).to(rows.dtype)
+                slopes = scores.scatter_(1, wanted, chances[chunk] - 1).to(rows.dtype)
                 torch.mm(slopes, matrix, out=rows_grad[chunk])
                 if weight.dtype == rows.dtype:
                     weight_grad.addmm_(slopes.T, weighted_rows[chunk])
@@ -80,10 +82,24 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                     weight_grad += slopes.T @ weighted_rows[chunk]
         if with_gradients:
             ctx.save_for_backward(rows_grad * mask[:, None], weight_grad)
+        losses = -chances[:, 0].log()
+        for rare in (chances[:, 0] < _LEAST_CHANCE).nonzero()[:, 0].split(chunk_rows):
+            logits = (rows[rare] @ matrix.T).to(exact)
+            losses[rare] = functional.cross_entropy(logits, targets[rare], reduction="none")
         return (losses * mask).sum()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         rows_grad, weight_grad = ctx.saved_tensors
-        return rows_grad * scale, weight_grad * scale, None, None, None, None
+        # In place, to spare a copy of the largest tensor. Autograd refuses a second backward pass.
+        return rows_grad * scale, weight_grad.mul_(scale), None, None, None, None
+
+
+def _large_empty(like: Tensor, rows: int, columns: int) -> Tensor:
+    """NumPy asks the kernel for huge pages. Torch does not, and takes a fault for every 4 kB."""
+    if not like.is_cpu or rows == 0:
+        return like.new_empty(rows, columns)
+    raw = torch.from_numpy(np.empty(rows * columns * like.element_size() + 64, np.uint8))
+    start = -raw.data_ptr() % 64  # Aligned, since a BLAS may round by the address otherwise.
+    return raw[start : start - 64 or None].view(like.dtype).view(rows, columns).detach()
