@@ -7,23 +7,35 @@ import argparse
 from tokenmill.cli.terminal import show
 
 _OPTIONS = (
-    ("max_new_tokens", int, "N", "stop after this many tokens (default: 100)"),
+    ("max_new_tokens", int, "N", "stop a text or a blank after this many tokens (default: 100)"),
     ("temperature", float, "T", "0 always takes the likeliest token (default: 0.8)"),
-    ("top_k", int, "K", "draw from this many of the likeliest tokens (default: 40)"),
+    ("top_k", int, "K", "draw from this many of the likeliest tokens; 0 is all (default: 40)"),
+    ("top_p", float, "P", "of those, from the fewest whose chance exceeds P (default: all)"),
     ("seed", int, "N", "another seed gives another sample (default: 0)"),
-    ("tokenizer", str, "NAME_OR_PATH", "for a run on a bare Megatron pair, which stores none"),
+    ("beams", int, "K", "search with K hypotheses, in place of sampling"),
+    ("length_normalization", float, "A", "with beams: more favours longer texts (default: 0)"),
+    ("tokenizer", str, "NAME_OR_PATH", "for a model that stores none"),
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", metavar="D", help="the folder of a training run")
-    parser.add_argument("--prompt", required=True, metavar="TEXT", help="the text to continue")
+    parser.add_argument("run_dir", metavar="D", help="a run folder, a checkpoint or a hub name")
+    parser.add_argument(
+        "--prompt", required=True, metavar="TEXT", help="the text to continue; a GLM fills [MASK]"
+    )
     for name, parse, metavar, text in _OPTIONS:
         parser.add_argument(f"--{name.replace('_', '-')}", type=parse, metavar=metavar, help=text)
 
 
 def run(args: argparse.Namespace) -> None:
+    from tokenmill.core.errors import ConfigError, require_whole
+    from tokenmill.train.beams import BeamSearch
     from tokenmill.train.decoding import generate
 
     given = {name: value for name, *_ in _OPTIONS if (value := getattr(args, name)) is not None}
+    if (alpha := given.pop("length_normalization", None)) is not None:
+        if args.beams is None:
+            raise ConfigError("--length-normalization ranks beams. Add --beams K, or leave it out.")
+        require_whole(1, beams=args.beams)
+        given["beams"] = BeamSearch(num_hyps_per_beam=args.beams, length_normalization=alpha)
     show(generate(args.run_dir, args.prompt, **given))

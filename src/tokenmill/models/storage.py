@@ -8,19 +8,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-import tokenmill.models.gpt  # noqa: F401 - a family can be read once its module has named it.
 from tokenmill.core.config import load_config, save_config
 from tokenmill.core.errors import DataError, import_extra
 from tokenmill.core.files import atomic_write, storage_errors
+from tokenmill.models import classifier, glm, gpt, llama, lstm, xl  # noqa: F401 - names the families.
 from tokenmill.models.base import Model, ModelConfig
 
 _FORMAT = "tokenmill model"
 _VERSION = 1
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
     # Written by us, since the library's own writer hides the errno of a full disk.
-    content = import_extra("safetensors.torch", "train").save(dict(tensors))
+    content = import_extra("safetensors.torch", "train").save(dict(tensors), metadata or None)
     with atomic_write(path) as file:
         file.write(content)
 
@@ -32,10 +32,9 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         return import_extra("safetensors.torch", "train").load(content)
     except library.SafetensorError as error:
-        raise DataError(
-            f"{path} is damaged ({error}). Restore it, or remove {path.parent} to fall back on an "
-            "earlier checkpoint."
-        ) from None
+        in_run = path.with_name("state.json").exists()
+        other = f", or remove {path.parent} to fall back on an earlier checkpoint" if in_run else ""
+        raise DataError(f"{path} is damaged ({error}). Restore it{other}.") from None
 
 
 def save_model(model: Model, folder: Path) -> None:
@@ -43,11 +42,14 @@ def save_model(model: Model, folder: Path) -> None:
     write_tensors(folder / "model.safetensors", model.state_dict())
 
 
+def read_model_config(folder: Path) -> ModelConfig:
+    return load_config(folder / "model.json", ModelConfig, format=_FORMAT, version=_VERSION)  # type: ignore[type-abstract]
+
+
 def read_model(folder: Path) -> Model:
     """The model that `save_model` wrote, on the CPU."""
-    config = load_config(folder / "model.json", ModelConfig, format=_FORMAT, version=_VERSION)  # type: ignore[type-abstract]
     with torch.random.fork_rng(devices=[]):
-        model = config.build()
+        model = read_model_config(folder).build()
     load_weights(model, folder)
     return model
 
@@ -55,12 +57,20 @@ def read_model(folder: Path) -> Model:
 def load_weights(model: Model, folder: Path) -> None:
     """Give `model` the saved weights, which must be of its own shape."""
     path = folder / "model.safetensors"
-    saved, own = read_tensors(path), model.state_dict()
-    for name in sorted(saved | own):
+    saved = read_tensors(path)
+    advice = "Keep the model's sizes, or train in a new run folder."
+    require_shapes(saved, model.state_dict(), path, advice)
+    model.load_state_dict(saved)
+
+
+def require_shapes(
+    saved: Mapping[str, Tensor], own: Mapping[str, Tensor], path: Path, advice: str
+) -> None:
+    """Refuse `saved` if a tensor is missing, extra, or of another shape than in `own`."""
+    for name in sorted({*saved, *own}):
         found, wanted = (list(x[name].shape) if name in x else "absent" for x in (saved, own))
         if found != wanted:
             raise DataError(
                 f"{path} holds a model of another shape: {name} is {found} there and {wanted} "
-                "here. Keep the model's sizes, or train in a new run folder."
+                f"here. {advice}"
             )
-    model.load_state_dict(saved)

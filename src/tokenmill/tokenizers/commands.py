@@ -70,6 +70,18 @@ def with_commands(tokenizer: Tokenizer, ids: Mapping[str, int] | None = None) ->
     return CommandTokenizer(tokenizer, tokens=_tokens(tokenizer, roles), roles=roles)
 
 
+def with_spelled_commands(tokenizer: Tokenizer) -> Tokenizer:
+    """`tokenizer` with the commands that its vocabulary spells, as those of published GLMs do."""
+    found = {role: tokenizer.token_to_id(token) for role, token in _SPELLINGS.items()}
+    own = tokenizer.special_ids
+    roles = {role: own[role] for role in ("cls", "mask", "sep") if role in own}
+    roles |= {role: number for role, number in found.items() if number is not None}
+    eos = roles.get("eos", own.get("eos", own.get("pad")))
+    if eos is None or not roles.keys() >= {"sop", "eop", "cls", "mask"}:
+        return tokenizer
+    return with_commands(tokenizer, roles | {"eos": eos, "pad": eos, "eod": eos})
+
+
 def sentence_ends(tokenizer: Tokenizer, ids: Iterable[int] | None = None) -> NDArray[np.bool_]:
     """For each id, or each of `ids`, whether its text holds a sentence's end mark or a newline."""
     numbers = range(tokenizer.vocab_size) if ids is None else ids

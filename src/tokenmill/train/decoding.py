@@ -1,68 +1,137 @@
-"""Using what a run has trained: loading its model, and continuing text with it."""
+"""From prompts to text: a model continues them, or fills their blanks."""
 
 from __future__ import annotations
 
-from itertools import islice, takewhile
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-from tokenmill.core.config import require
+import torch
+
 from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.files import StrPath
-from tokenmill.models.base import LanguageModel, Model
-from tokenmill.models.storage import read_model
-from tokenmill.tokenizers.loading import load_tokenizer
+from tokenmill.core.keys import derive_key
+from tokenmill.models.base import LanguageModel
+from tokenmill.models.pretrained import Pretrained, find_pretrained
+from tokenmill.tokenizers.base import Tokenizer
+from tokenmill.train.beams import BeamSearch
+from tokenmill.train.continuation import Context, Decoder, require_known, without_end
+from tokenmill.train.conventions import Conventions, conventions_of, tokenizer_of
+from tokenmill.train.filling import Filler
 from tokenmill.train.hardware import best_device
-from tokenmill.train.run_folder import RunFolder
-from tokenmill.train.sampling import sample_tokens
+from tokenmill.train.sampling import Sampling
 
-
-def load_model(name_or_folder: StrPath) -> Model:
-    """The model of a run folder's newest checkpoint, or of one checkpoint; in eval mode, on CPU."""
-    run = RunFolder(name_or_folder)
-    is_checkpoint = (run.path / "model.json").exists()
-    return read_model(run.path if is_checkpoint else run.newest_checkpoint()).eval()
+_log = logging.getLogger(__name__)
+_PROMPTS_AT_ONCE = 16
 
 
 def generate(
     run_dir: StrPath,
-    prompt: str,
+    prompt: str | Sequence[str],
     *,
     max_new_tokens: int = 100,
-    temperature: float = 0.8,
-    top_k: int | None = 40,
+    temperature: float = Sampling.temperature,
+    top_k: int | None = Sampling.top_k,
+    top_p: float | None = None,
+    beams: int | BeamSearch | None = None,
     seed: int = 0,
-    tokenizer: StrPath | None = None,
-) -> str:
-    """`prompt` and its continuation by the run's newest model, up to the end of the document.
+    tokenizer: StrPath | Tokenizer | None = None,
+) -> Any:
+    """`prompt` and its continuation; from a GLM, `prompt` with its blanks filled.
 
-    Each token is drawn from the `top_k` likeliest; `temperature=0` always takes the likeliest.
-    `tokenizer` is needed only if the run's corpus had none.
+    `run_dir` is anything that `load_model` takes. A list of prompts gives a list of texts, each as
+    it would be alone. Tokens are drawn from the `top_k` likeliest, and of those from the fewest
+    whose chance exceeds `top_p`; `temperature=0` takes the likeliest. `beams` searches instead.
+    `tokenizer` is needed only if none is stored with the model.
     """
-    require_whole(1, max_new_tokens=max_new_tokens, top_k=1 if top_k is None else top_k)
-    require(temperature >= 0, "temperature", temperature, "0 or more")
-    run = RunFolder(run_dir)
-    model = read_model(run.newest_checkpoint()).eval().to(best_device())
+    method = _method(beams, temperature=temperature, top_k=top_k, top_p=top_p)
+    require_whole(1, max_new_tokens=max_new_tokens)
+    prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+    texts = _decode(find_pretrained(run_dir), prompts, method, max_new_tokens, seed, tokenizer)
+    return texts[0] if isinstance(prompt, str) else texts
+
+
+def decode_checkpoint(
+    run_dir: StrPath,
+    checkpoint_folder: StrPath,
+    prompts: Sequence[str],
+    *,
+    max_new_tokens: int = 100,
+    beams: int | BeamSearch | None = None,
+    seed: int = 0,
+    tokenizer: StrPath | Tokenizer | None = None,
+    **sampling: Any,
+) -> list[str]:
+    """What `generate` gives for each prompt, from one checkpoint of a run, wherever it lies."""
+    require_whole(1, max_new_tokens=max_new_tokens)
+    found = Pretrained(Path(checkpoint_folder), "tokenmill", Path(run_dir))
+    return _decode(found, prompts, _method(beams, **sampling), max_new_tokens, seed, tokenizer)
+
+
+def _method(beams: int | BeamSearch | None, **options: Any) -> Sampling | BeamSearch:
+    sampling = Sampling(**options)
+    if beams is None:
+        return sampling
+    if sampling != Sampling():
+        raise ConfigError("beams draw nothing at random. Leave out temperature, top_k and top_p.")
+    if isinstance(beams, BeamSearch):
+        return beams
+    require_whole(1, beams=beams)
+    return BeamSearch(num_hyps_per_beam=beams)
+
+
+def _decode(
+    found: Pretrained,
+    prompts: Sequence[str],
+    method: Sampling | BeamSearch,
+    limit: int,
+    seed: int,
+    given: StrPath | Tokenizer | None,
+) -> list[str]:
+    model, place = found.model().to(best_device()), found.run or found.path
     if not isinstance(model, LanguageModel):
-        raise ConfigError(f"{run.path} holds no language model. Give the folder of an lm.* run.")
-    if tokenizer is None and not run.tokenizer.exists():
-        raise DataError(
-            f"{run.path} has no tokenizer, since its corpus had none. Name one with --tokenizer."
-        )
-    codec = load_tokenizer(run.tokenizer if tokenizer is None else tokenizer)
-    record = run.read_record()
-    trained_with = record.tokenizer_fingerprint if record else None
-    if tokenizer is not None and trained_with not in (None, codec.fingerprint):
-        raise ConfigError(f"{run.path} was trained with another tokenizer. Leave out --tokenizer.")
-    eod = ((record and record.special_ids) or codec.special_ids).get("eod")
-    ids = codec.encode(prompt)
-    start = ids or [x for x in (codec.special_ids.get("bos"), eod) if x is not None][:1]
-    if not start:
-        raise ConfigError("the prompt is empty and the tokenizer has no start token. Give text.")
-    if max(start) >= len(model.output_weight):
-        raise ConfigError(
-            f"the prompt has the id {max(start)}, beyond the model's vocabulary of "
-            f"{len(model.output_weight)}. Use the tokenizer that the corpus was built with."
-        )
-    drawn = sample_tokens(model, start, codec.vocab_size, temperature, top_k, seed)
-    new = list(takewhile(lambda token: token != eod, islice(drawn, max_new_tokens)))
-    # Decoded together: a token's text can depend on the one before it.
-    return codec.decode(ids + new)
+        raise ConfigError(f"{place} holds no language model. Give the folder of an lm.* run.")
+    if (tokenizer := tokenizer_of(found, given)) is None:
+        raise DataError(f"{place} stores no tokenizer. Name one with --tokenizer.")
+    conventions = conventions_of(found, model, tokenizer)
+    decoder = Decoder(model, tokenizer.vocab_size, method)
+    fills = conventions.objective.get("objective") == "BlankInfilling"
+    filler = Filler(decoder, tokenizer, conventions.objective) if fills else None
+    results = []
+    for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
+        batch = prompts[start : start + _PROMPTS_AT_ONCE]
+        generators = [torch.Generator().manual_seed(derive_key(seed, "generate")) for _ in batch]
+        if filler:
+            results += filler.fill(batch, limit, generators)
+        else:
+            results += _continued(decoder, tokenizer, conventions, batch, limit, generators)
+    for number, (_, finished) in enumerate(results, 1):
+        if not finished and isinstance(method, BeamSearch):
+            _log.warning("text %d is unfinished: no hypothesis ended before the limit.", number)
+    # Prompt and new tokens are decoded together: a token's text can depend on the one before it.
+    return [tokenizer.decode(ids) for ids, _ in results]
+
+
+def _continued(
+    decoder: Decoder,
+    tokenizer: Tokenizer,
+    conventions: Conventions,
+    prompts: Sequence[str],
+    limit: int,
+    generators: Sequence[torch.Generator],
+) -> list[tuple[list[int], bool]]:
+    special, start = tokenizer.special_ids, list(conventions.start_ids)
+    ends = list(conventions.end_ids) or [special[role] for role in ("eod",) if role in special]
+    encoded, contexts = tokenizer.encode_batch(prompts), []
+    for ids in encoded:
+        read = ids if ids[: len(start)] == start else start + ids
+        read = read or ([special["bos"]] if "bos" in special else ends[:1])
+        if not read:
+            raise ConfigError(
+                "the prompt is empty and the tokenizer has no start token. Give text."
+            )
+        require_known(read, len(decoder.model.output_weight))
+        contexts.append(Context(read))
+    found = decoder.extend(contexts, ends, limit, generators)
+    return [(ids + without_end(new), new.finished) for ids, new in zip(encoded, found, strict=True)]

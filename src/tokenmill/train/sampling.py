@@ -1,35 +1,40 @@
-"""Drawing tokens from a language model."""
+"""Choosing the next token from its logits."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from tokenmill.core.keys import derive_key
-from tokenmill.models.base import LanguageModel
+from tokenmill.core.config import require
+from tokenmill.core.errors import require_whole
 
 
-@torch.no_grad()
-def sample_tokens(
-    model: LanguageModel,
-    prompt: list[int],
-    vocab_size: int,
-    temperature: float,
-    top_k: int | None,
-    seed: int,
-) -> Iterator[int]:
-    """Tokens without end, each from as much of the text before it as the model has room for."""
-    generator = torch.Generator().manual_seed(derive_key(seed, "generate"))
-    ids = list(prompt)
-    weight = model.output_weight[:vocab_size]  # A padded vocabulary has ids with no text.
-    while True:
-        window = torch.tensor([ids[-(model.config.max_positions or 0) :]], device=weight.device)
-        logits = (weight @ model.hidden_states(window)[0, -1]).cpu().double()
-        scores, tokens = logits.topk(min(top_k or len(logits), len(logits)))
-        choice = 0
-        if temperature > 0:
-            chances = ((scores - scores[0]) / temperature).softmax(0)
-            choice = int(torch.multinomial(chances, 1, generator=generator))
-        ids.append(int(tokens[choice]))
-        yield ids[-1]
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    temperature: float = 0.8  # 0 always takes the likeliest token.
+    top_k: int | None = 40  # None or 0 keeps all.
+    top_p: float | None = None  # Of those, the fewest with more chance. None, 0 or 1 keeps all.
+
+    def __post_init__(self) -> None:
+        temperature = self.temperature
+        require(0 <= temperature < math.inf, "temperature", temperature, "0 or more")
+        require_whole(0, top_k=self.top_k or 0)
+        require(0 <= (self.top_p or 0) <= 1, "top_p", self.top_p, "a number from 0 to 1")
+
+    def chances(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens that can be drawn from `logits` [vocabulary], and their probabilities."""
+        if self.temperature == 0:
+            return logits.argmax()[None], torch.ones(1, dtype=torch.float64)
+        scores, tokens = logits.topk(min(self.top_k or len(logits), len(logits)))
+        chances = ((scores.double() - scores[0]) / self.temperature).softmax(0)
+        if self.top_p and self.top_p < 1:
+            kept = int((chances.cumsum(0) <= self.top_p).sum()) + 1
+            tokens, chances = tokens[:kept], chances[:kept] / chances[:kept].sum()
+        return tokens, chances
+
+    def draw(self, logits: Tensor, generator: torch.Generator) -> int:
+        tokens, chances = self.chances(logits)
+        return int(tokens[torch.multinomial(chances, 1, generator=generator)])

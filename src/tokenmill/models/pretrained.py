@@ -1,0 +1,133 @@
+"""Models with their weights: from a run, an export, the Hugging Face hub or the original GLM."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.files import StrPath, read_json
+from tokenmill.models.base import Model, ModelConfig
+from tokenmill.models.foreign_files import download, read_hub_weights
+from tokenmill.models.glm import GLMConfig
+from tokenmill.models.glm_names import from_glm_names
+from tokenmill.models.glm_original import rank_files, read_original
+from tokenmill.models.hub_configs import read_hub_config
+from tokenmill.models.hub_names import from_hub_names
+from tokenmill.models.storage import read_model, read_model_config, require_shapes
+from tokenmill.tokenizers.base import MAIN_FILES, Tokenizer
+from tokenmill.tokenizers.commands import with_spelled_commands
+from tokenmill.tokenizers.loading import load_tokenizer
+
+
+def load_model(
+    name_or_folder: StrPath, *, dtype: torch.dtype = torch.float32, heads: int | None = None
+) -> Model:
+    """A model in eval mode, on the CPU.
+
+    Takes a run folder (its newest checkpoint), one checkpoint, an export, a Hugging Face GPT-2,
+    Llama, Qwen3 or GLM, or a checkpoint of the original GLM, which may need its number of `heads`.
+    """
+    return find_pretrained(name_or_folder).model(dtype=dtype, heads=heads)
+
+
+def read_pretrained(name_or_folder: StrPath) -> tuple[Model, Tokenizer | None]:
+    """What `load_model` gives, and the tokenizer stored with it."""
+    found = find_pretrained(name_or_folder)
+    return found.model(), found.tokenizer()
+
+
+def pretrained_config(name_or_folder: StrPath) -> ModelConfig:
+    """The config alone. No weights are downloaded."""
+    return find_pretrained(name_or_folder, weights=False).config()
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    path: Path  # Of the weights.
+    layout: Literal["tokenmill", "hub", "glm"]
+    run: Path | None = None  # The run folder, if this is one of its checkpoints.
+
+    def config(self) -> ModelConfig:
+        if self.layout == "glm":
+            return read_original(rank_files(self.path), None)[0]
+        if self.layout == "hub":
+            return read_hub_config(self.path / "config.json")
+        return read_model_config(self.path)
+
+    def model(self, *, dtype: torch.dtype = torch.float32, heads: int | None = None) -> Model:
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+            raise ConfigError(f"dtype is {dtype!r}. Give one such as torch.bfloat16.")
+        if heads is not None and self.layout != "glm":
+            raise ConfigError(f"{self.path} has a config of its own. Leave heads out.")
+        if self.layout == "tokenmill":
+            return read_model(self.path).to(dtype).eval()
+        if self.layout == "glm":
+            config, tensors = read_original(rank_files(self.path), heads)
+        else:
+            config, tensors = (
+                read_hub_config(self.path / "config.json"),
+                read_hub_weights(self.path),
+            )
+        with torch.device("meta"):
+            model = config.build()
+        if self.layout == "hub" and isinstance(config, GLMConfig):
+            tensors = from_glm_names(tensors)
+        elif self.layout == "hub":
+            tensors = from_hub_names(tensors, model, self.path)
+        require_shapes(tensors, model.state_dict(), self.path, "Copy the checkpoint again.")
+        for name, tensor in tensors.items():
+            if not tensor.is_floating_point():
+                raise DataError(f"{self.path} holds {name} as {tensor.dtype}. Use one of floats.")
+            # A copy, since the parts of a fused matrix share their memory.
+            tensors[name] = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        model.load_state_dict(tensors, assign=True)
+        return model.eval()
+
+    def tokenizer(self) -> Tokenizer | None:
+        folder = self.run / "tokenizer" if self.run else self.path
+        if not any(any(folder.glob(name)) for name in (*MAIN_FILES, "*.model", "*.tiktoken")):
+            return None
+        tokenizer = load_tokenizer(folder)
+        if self.layout == "hub" and isinstance(self.config(), GLMConfig):
+            return with_spelled_commands(tokenizer)
+        return tokenizer
+
+
+def find_pretrained(name_or_folder: StrPath, *, weights: bool = True) -> Pretrained:
+    """A path that exists is never taken for a hub name. `weights` says what to download."""
+    name = os.fspath(name_or_folder)
+    path = Path(os.path.expanduser(name))
+    if not name or not os.path.exists(path):
+        if not isinstance(name_or_folder, str):
+            raise DataError(f"{path} is not a run folder: it does not exist. Check the path.")
+        return Pretrained(download(name, weights=weights), "hub")
+    if (path / "model.json").is_file():
+        above = path.resolve().parents[:2] if (path / "state.json").is_file() else ()
+        return Pretrained(path, "tokenmill", next(filter(_is_run, above), None))
+    if _is_run(path):
+        folders = path.glob("checkpoints/step-*")
+        steps = {int(f.name[5:]): f for f in folders if re.fullmatch(r"step-[0-9]{8,}", f.name)}
+        if not steps:
+            raise DataError(f"{path} has no checkpoint yet. Let the run train for longer.")
+        return Pretrained(steps[max(steps)], "tokenmill", path)
+    if (path / "config.json").is_file():
+        return Pretrained(path, "hub")
+    if path.suffix in (".safetensors", ".json") and path.is_file():
+        raise ConfigError(f"{path} is one file of a model. Give its folder, {path.parent}.")
+    if rank_files(path):
+        return Pretrained(path, "glm")
+    raise DataError(
+        f"{path} is not a run folder, and holds no model.json, config.json or "
+        "mp_rank_00_model_states.pt. Give the folder of a run or of a model."
+    )
+
+
+def _is_run(folder: Path) -> bool:
+    content = read_json(folder / "config.json") if (folder / "config.json").is_file() else None
+    return isinstance(content, dict) and content.get("format") == "tokenmill run"
