@@ -11,6 +11,7 @@ TYPE_CHECKING = False  # Type checkers know the name; importing it from `typing`
 __version__ = "0.1.0"
 
 _HOMES = {
+    "BeamSearch": "train.beams",
     "BlankInfilling": "objectives.infilling.objective",
     "Causal": "objectives.causal",
     "CausalStreams": "objectives.streams",
@@ -22,14 +23,16 @@ _HOMES = {
     "SpanCorruption": "objectives.spans",
     "Tokenizer": "tokenizers.base",
     "TokenmillError": "core.errors",
+    "beam_search": "train.beams",
     "bert_records": "objectives.bert_records",
+    "export": "train.exporting",
     "filter_english": "prepare.filters",
     "convert": "prepare.merging",
     "corpus_from_texts": "prepare.in_memory",
     "evaluate_run": "experiments.evaluator",
     "generate": "train.decoding",
     "ids_labels_paddings": "tokenizers.lingvo",
-    "load_model": "train.decoding",
+    "load_model": "models.pretrained",
     "load_tokenizer": "tokenizers.loading",
     "merge": "prepare.merging",
     "preprocess": "prepare.preprocess",

@@ -25,7 +25,8 @@ COMMANDS = {
     "train": "train an experiment, or resume it",
     "eval": "score or decode the checkpoints of a run, once or as it trains",
     "trace": "show the files and lines behind a training step",
-    "generate": "continue a prompt with a trained model",
+    "generate": "continue a prompt with a model, or fill its blanks",
+    "export": "write a model as a safetensors folder",
     "demo": "build a small corpus, train on it and print a sample",
 }
 
