@@ -19,6 +19,7 @@ class WrappedTask(Task):
         super().__init__()
         self.task = task
         self.model = task.model
+        self.per_token = task.per_token
         self.step: int | None = None  # None in evaluation.
 
     def check(self, batch: Batch) -> None:
