@@ -94,21 +94,26 @@ class Causal:
         The keys are `rows`, `padding_tokens`, `padding_fraction`, `cut_documents` (those whose
         tokens are inputs of several rows) and `tokens_left_out`. No token is read.
         """
-        order, length, cut = self.order(corpus, seed), self.seq_length, 0
-        for first in range(0, len(corpus), _REPORT_DOCUMENTS):
-            last = min(first + _REPORT_DOCUMENTS, len(corpus))
-            offsets = corpus.token_offsets(np.arange(first, last + 1))
-            before = offsets[:-1] % length if self.packing == "stream" else 0
-            cut += int((before + np.diff(offsets) > length).sum())
-        places = order.samples_per_epoch * length
+        order: Any = self.order(corpus, seed)
+        stream = self.packing == "stream"
+        cut = self._cut_in_stream(corpus) if stream else order.report()["cut_documents"]
+        places = order.samples_per_epoch * self.seq_length
         padding = max(places - int(corpus.num_tokens), 0)
         return {
             "rows": order.samples_per_epoch,
             "padding_tokens": padding,
-            "padding_fraction": padding / places,
+            "padding_fraction": padding / max(places, 1),
             "cut_documents": cut,
             "tokens_left_out": order.tokens_left_out,
         }
+
+    def _cut_in_stream(self, corpus: Corpus) -> int:
+        cut = 0
+        for first in range(0, len(corpus), _REPORT_DOCUMENTS):
+            last = min(first + _REPORT_DOCUMENTS, len(corpus))
+            offsets = corpus.token_offsets(np.arange(first, last + 1))
+            cut += int((offsets[:-1] % self.seq_length + np.diff(offsets) > self.seq_length).sum())
+        return cut
 
     def builder(self, corpus: Corpus) -> Builder:
         by_value = self.eod_mask_loss or self.reset_position_ids or self.reset_attention_mask

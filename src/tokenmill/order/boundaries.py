@@ -4,17 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from tokenmill.core.arrays import Ints, offsets_of
+from tokenmill.core.arrays import Ints, offsets_of, ranges_of
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.order.pieces import Pieces, RowOrder
 
 _LOOKAHEAD_SAMPLES = 512  # Searching the index for this many costs little more than for one batch.
-
-
-def counted(firsts: Ints, counts: Ints) -> Ints:
-    """The ranges of `counts[i]` numbers from `firsts[i]`, end to end."""
-    offsets = offsets_of(counts)
-    return np.repeat(firsts - offsets[:-1], counts) + np.arange(offsets[-1])
 
 
 def sequence_lengths(corpus: Corpus, documents: Ints) -> tuple[Ints, Ints]:
@@ -32,8 +26,8 @@ def sequence_lengths(corpus: Corpus, documents: Ints) -> tuple[Ints, Ints]:
     offsets = offsets_of(counts)
     lengths = np.empty(offsets[-1], np.int64)
     for index, own in shards:
-        places = counted(offsets[:-1][own], counts[own])
-        lengths[places] = index.lengths[counted(firsts[own], counts[own])]
+        places = ranges_of(offsets[:-1][own], counts[own])
+        lengths[places] = index.lengths[ranges_of(firsts[own], counts[own])]
     return lengths, counts
 
 
@@ -43,7 +37,7 @@ def cut_at_documents(
     """The same rows with one piece per document or stored sequence, and each piece's document."""
     firsts = corpus.documents_at(pieces.starts)
     counts = corpus.documents_at(pieces.stops - 1) - firsts + 1
-    documents = counted(firsts, counts)
+    documents = ranges_of(firsts, counts)
     parents = np.repeat(np.arange(len(counts)), counts)
     starts, stops = corpus.token_offsets(documents), corpus.token_offsets(documents + 1)
     if sequences:

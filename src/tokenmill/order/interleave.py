@@ -5,14 +5,14 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
+from decimal import Decimal
 
 
 def whole_weights(weights: Sequence[float]) -> list[int]:
     """The smallest integers in the proportions of the weights' decimal forms."""
-    fractions = [Fraction(str(weight)) for weight in weights]
-    scale = math.lcm(*(fraction.denominator for fraction in fractions))
-    whole = [int(fraction * scale) for fraction in fractions]
+    ratios = [Decimal(str(weight)).as_integer_ratio() for weight in weights]
+    scale = math.lcm(*(denominator for _, denominator in ratios))
+    whole = [numerator * scale // denominator for numerator, denominator in ratios]
     divisor = math.gcd(*whole) or 1
     return [weight // divisor for weight in whole]
 

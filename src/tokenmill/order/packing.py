@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tokenmill.core.arrays import Ints, offsets_of
+from tokenmill.core.arrays import Ints, offsets_of, ranges_of
 from tokenmill.core.jit import kernel
-from tokenmill.order.boundaries import counted
 from tokenmill.order.documents import Rows, Window
 
 _GROUP = 64  # The search for room skips this many sizes at a time.
@@ -18,7 +17,7 @@ def one_per_row(seq_length: int, window: Window, key: int) -> Rows:
     A piece that its document goes on after holds one more token: its last target.
     """
     counts = -((window.starts - window.stops) // seq_length)
-    starts = np.repeat(window.starts, counts) + counted(np.zeros_like(counts), counts) * seq_length
+    starts = window.starts.repeat(counts) + ranges_of(np.zeros_like(counts), counts) * seq_length
     stops = np.minimum(starts + seq_length + 1, np.repeat(window.stops, counts))
     return Rows(starts, stops, np.arange(len(starts) + 1), np.zeros_like(starts))
 

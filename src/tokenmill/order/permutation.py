@@ -14,6 +14,11 @@ Keys = NDArray[np.uint64]
 _ROUNDS = 8
 _MIN_BITS = 4  # A narrower network reaches some permutations far more often than others.
 _GOLDEN = 0x9E3779B97F4A7C15  # 2**64 divided by the golden ratio.
+# Arrays, made once: on the few indices of a rarely drawn source, converting a scalar costs more
+# than the operation that takes it.
+_ROUND_KEYS = [np.array((turn + 1) * _GOLDEN % 2**64, np.uint64) for turn in range(_ROUNDS)]
+_SHIFTS = [np.array(shift, np.uint64) for shift in (30, 27, 31)]
+_FACTORS = [np.array(factor, np.uint64) for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
 
 
 def subkeys(key: int | Keys, counters: Ints) -> Keys:
@@ -40,8 +45,8 @@ def _feistel(values: Keys, bits: int, keys: Keys) -> Keys:
     """A keyed bijection on numbers of `bits` bits."""
     high_bits, low_bits = bits // 2, bits - bits // 2
     high, low = values >> np.uint64(low_bits), values & np.uint64((1 << low_bits) - 1)
-    for turn in range(_ROUNDS):
-        noise = _mix((low + np.uint64((turn + 1) * _GOLDEN % 2**64)) ^ keys)
+    for round_key in _ROUND_KEYS:
+        noise = _mix((low + round_key) ^ keys)
         # Added, not xored: xor would only ever give even permutations.
         noise += high
         noise &= np.uint64((1 << high_bits) - 1)
@@ -51,9 +56,9 @@ def _feistel(values: Keys, bits: int, keys: Keys) -> Keys:
 
 def _mix(values: Keys) -> Keys:
     """SplitMix64's finalizer, in place: every bit of a result depends on every bit given."""
-    values ^= values >> np.uint64(30)
-    values *= np.uint64(0xBF58476D1CE4E5B9)
-    values ^= values >> np.uint64(27)
-    values *= np.uint64(0x94D049BB133111EB)
-    values ^= values >> np.uint64(31)
+    values ^= values >> _SHIFTS[0]
+    values *= _FACTORS[0]
+    values ^= values >> _SHIFTS[1]
+    values *= _FACTORS[1]
+    values ^= values >> _SHIFTS[2]
     return values

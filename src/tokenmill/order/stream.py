@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenmill.core.arrays import Ints, offsets_of
+from tokenmill.core.arrays import Ints, ranges_of
 from tokenmill.core.keys import derive_key
 from tokenmill.order.permutation import Keys, subkeys
 from tokenmill.order.pieces import Pieces
@@ -72,8 +72,6 @@ class StreamOrder:
     def replan(self, starts: Ints, stops: Ints, key: int) -> Rows:
         """As many rows as fit in each range."""
         counts = (stops - starts - 1) // self._seq_length
-        offsets = offsets_of(counts)
-        rows = np.arange(offsets[-1] + 1, dtype=np.int64)
-        starts = np.repeat(starts - offsets[:-1] * self._seq_length, counts)
-        starts += rows[:-1] * self._seq_length
+        starts = starts.repeat(counts) + ranges_of(np.zeros_like(counts), counts) * self._seq_length
+        rows = np.arange(len(starts) + 1, dtype=np.int64)
         return Rows(starts, starts + (self._seq_length + 1), rows, np.zeros_like(starts))

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from tokenmill.core.arrays import Ints, offsets_of
+from tokenmill.core.arrays import Ints, offsets_of, ranges_of
 from tokenmill.order.permutation import Keys, permute, subkeys
 from tokenmill.order.pieces import Pieces
 
@@ -49,8 +49,7 @@ def pieces_of(row_offsets: Ints, rows: Ints) -> tuple[Ints, Ints]:
     """The numbers of the pieces of `rows`, and the row offsets into those."""
     firsts = row_offsets[rows]
     counts = row_offsets[rows + 1] - firsts
-    offsets = offsets_of(counts)
-    return np.repeat(firsts - offsets[:-1], counts) + np.arange(offsets[-1]), offsets
+    return ranges_of(firsts, counts), offsets_of(counts)
 
 
 def shuffled(size: int, key: int) -> Ints:
