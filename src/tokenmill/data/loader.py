@@ -17,7 +17,7 @@ from tokenmill.data.prefetch import Prefetcher, pinned, require_pinning
 from tokenmill.data.ranks import find_share
 from tokenmill.data.source import Piece, read, trace
 from tokenmill.data.torch_dataset import TorchIterable
-from tokenmill.objectives.base import Objective
+from tokenmill.objectives.base import Builder, Objective
 
 _ORDERS = ("tokenmill", "megatron")
 
@@ -84,6 +84,7 @@ class Loader(TorchIterable):
         corpora = [source.corpus for source in sources]
         self._reference = next((c for c in corpora if c.tokenizer_fingerprint), corpora[0])
         self._builder = objective.builder(self._reference)
+        self._earlier: tuple[Objective, Builder] | None = None  # For steps before a change.
         self._step = 0
 
     @property
@@ -156,7 +157,10 @@ class Loader(TorchIterable):
     def _build(self, draw: Draw) -> NestedMap:
         builder = self._builder
         if draw.objective is not self._request.objective:
-            builder = draw.objective.builder(self._reference)
+            earlier = self._earlier  # Read once: another thread may replace it.
+            if earlier is None or earlier[0] is not draw.objective:
+                earlier = self._earlier = draw.objective, draw.objective.builder(self._reference)
+            builder = earlier[1]
         batch = builder(read(draw.parts), draw.num_rows)
         for key, array in batch.items():
             value = self._convert(array)

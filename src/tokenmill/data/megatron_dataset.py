@@ -30,18 +30,13 @@ class Component:
             own = split_ranges(spec, len(lengths))[number] or range(0)
             self._first_token = int(lengths[: own.start].sum())
             lengths = lengths[own.start : own.stop]
-            if lengths.sum() != given.num_tokens:
-                _log.warning(
-                    "%s has %d tokens by sequences, as Megatron splits, and %d by documents. Read "
-                    'the other splits with order="megatron" too, or they may overlap with it.',
-                    *(given.name, lengths.sum(), given.num_tokens),
-                )
         if (tokens := int(lengths.sum())) <= (0 if num_samples else seq_length):
             raise DataError(
                 f"{given.name} has {tokens:,} tokens in {len(lengths):,} sequences, and one row "
                 f"of seq_length {seq_length} needs {seq_length + 1}. Give it more documents."
             )
         # A fingerprint knows documents, and this order depends on their sequences too.
+        self.num_tokens = tokens
         self.key = digest(
             self.corpus.fingerprint, self._first_token, xxh3_64_hexdigest(lengths.data)
         )
@@ -63,6 +58,7 @@ class MegatronDataset:
         given = [source.weight for source in sources if source.weight is not None]
         if len(sources) == 1 and not given:
             self.components = [Component(sources[0].corpus, seq_length, seed, num_samples)]
+            self._warn_of_other_splits(sources)
             self.length, self.weights = self.components[0].samples.length, [1.0]
             return
         # Only a blend pays for numba's import.
@@ -81,6 +77,7 @@ class MegatronDataset:
             Component(source.corpus, seq_length, seed, count)
             for source, count in zip(sources, wanted, strict=True)
         ]
+        self._warn_of_other_splits(sources)
         lengths = np.array([component.samples.length for component in self.components], np.int64)
         if not given:
             self.length = min(int(lengths.sum()), num_samples or int(lengths.sum()))
@@ -94,6 +91,20 @@ class MegatronDataset:
                 f"Megatron's blend draws {counts[number]:,} samples from "
                 f"{sources[number].corpus.name}, which is built with {lengths[number]:,}; Megatron "
                 "stops there too. Change num_samples or the weights a little."
+            )
+
+    def _warn_of_other_splits(self, sources: Sequence[Weighted]) -> None:
+        differing = [
+            (source.corpus.name, component.num_tokens, source.corpus.num_tokens)
+            for source, component in zip(sources, self.components, strict=True)
+            if component.num_tokens != source.corpus.num_tokens
+        ]
+        if differing:
+            _log.warning(
+                "%s has %d tokens by sequences, as Megatron splits, and %d by documents%s. Read "
+                'the other splits with order="megatron" too, or they may overlap with it.',
+                *differing[0],
+                f"; {len(differing) - 1:,} more differ too" if differing[1:] else "",
             )
 
     def owners(self, items: Ints) -> Ints:

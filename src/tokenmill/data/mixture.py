@@ -12,7 +12,6 @@ from typing import Any
 
 import msgspec
 
-import tokenmill
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.data.bucketing import Buckets
@@ -21,6 +20,7 @@ from tokenmill.data.plan import Draw, Part, Request
 from tokenmill.data.progress import Progress, Settings
 from tokenmill.data.state import State, not_adding_up
 from tokenmill.objectives.base import Objective
+from tokenmill.objectives.catalog import objective_from
 from tokenmill.order.pieces import RowOrder
 from tokenmill.order.steps import Steps, Stretch
 from tokenmill.order.stream import StreamOrder
@@ -30,13 +30,24 @@ _log = logging.getLogger(__name__)
 
 
 class MixturePlan:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, *, may_idle: bool = False) -> None:
+        """With `may_idle` it is one of several plans, which may go on after it has ended."""
         if request.sampler is not None:
             raise ConfigError(
                 f'sampler={request.sampler!r} needs order="megatron". Add that, or leave it out.'
             )
-        self._request = request
+        self._request, self._may_idle = request, may_idle
         self._run = _Run(request, State(), allow_change=False)
+        orders = [getattr(order, "inner", order) for order in self._run.drawn.values()]
+        if all(isinstance(order, StreamOrder) for order in orders):  # Others need a pass to know.
+            _log.info(
+                "%s: an epoch has %d samples and leaves out %d tokens",
+                next(iter(self._run.drawn)).corpus.name
+                if len(orders) == 1
+                else f"{len(orders):,} corpora",
+                self.samples_per_epoch,
+                sum(order.tokens_left_out for order in orders),
+            )
 
     @property
     def samples_per_epoch(self) -> int:
@@ -49,7 +60,7 @@ class MixturePlan:
         return self._run.state(step).to_dict()
 
     def load(self, state: Mapping[str, Any], allow_change: bool) -> int:
-        saved = State.from_dict(state)
+        saved = State.from_dict(state, may_idle=self._may_idle)
         self._run = _Run(self._request, saved, allow_change)
         return saved.step
 
@@ -130,7 +141,7 @@ class _Run:
         window, batch_size = saved.buckets, self._request.batch_size
         cut_short = window is not None and saved.phases[-1].settings != self._settings
         coming = Stretch(
-            first_step=(window.last_step if window and not cut_short else saved.step) + 1,
+            first_step=max(window.last_step if window and not cut_short else 0, saved.step) + 1,
             first_sample=saved.samples,
             batch_size=batch_size,
         )
@@ -140,6 +151,7 @@ class _Run:
             self._steps = Steps(tuple(begun)).continued(coming)
         else:
             same = begun[-1].batch_size == batch_size and Buckets.whole(begun[-1], saved.samples)
+            same = same and window.last_step >= saved.step  # Steps that went by idle stay empty.
             self._steps = Steps(tuple(begun) if same else (*begun, coming))
         self._start = replace(self._start, stretches=list(self._steps.stretches))
         self._buckets: dict[int, Buckets] = {}
@@ -164,19 +176,17 @@ class _Run:
         for known, objective in self._objectives:
             if known is settings or known == settings:
                 return objective
-        arguments = {k: v for k, v in settings.items() if k not in ("seed", "objective")}
         name = settings.get("objective")
-        kind: Any = type(self._request.objective)
-        if name != self._settings["objective"]:
-            kind = getattr(tokenmill, name) if name in tokenmill.__all__ else None
         try:
-            if not (isinstance(kind, type) and issubclass(kind, Objective)):
-                raise TypeError("tokenmill has no such objective")
-            objective = kind(**arguments)
-        except TypeError as error:
+            if name == self._settings["objective"]:  # It may be a class of the user's own.
+                arguments = {k: v for k, v in settings.items() if k not in ("seed", "objective")}
+                objective = type(self._request.objective)(**arguments)
+            else:
+                objective = objective_from({k: v for k, v in settings.items() if k != "seed"})
+        except (ConfigError, TypeError) as error:
             raise DataError(
-                f"The state's earlier objective {name!r} cannot be rebuilt: {error}. "
-                "Go on with that objective, or start again without the state."
+                f"The state's earlier objective {name!r} cannot be rebuilt: "
+                f"{str(error).rstrip('.')}. Go on with it, or start again without the state."
             ) from None
         self._objectives.append((settings, objective))
         return objective
@@ -186,9 +196,6 @@ class _Run:
 
     def _order(self, settings: Settings, corpus: Corpus, seed: int) -> RowOrder:
         order: Any = self._objective(settings).order(corpus, seed)
-        if isinstance(order, StreamOrder):  # Other orders would need a pass to know.
-            totals = order.samples_per_epoch, order.tokens_left_out
-            _log.info("%s: an epoch has %d samples and leaves out %d tokens", corpus.name, *totals)
         if getattr(order, "continues_rows", False):
             return order.for_batch(self._request.batch_size)
         return order
@@ -240,7 +247,7 @@ class _Run:
             return self._start
         if buckets := self._buckets_at(step):
             window, samples = buckets.window_at(step)
-            marked, consumed = samples.start, samples.stop
+            marked, consumed = min(samples.start, samples.stop), samples.stop
         else:
             window = None
             marked = consumed = self.clipped(self._steps.batch(step)[0]).stop

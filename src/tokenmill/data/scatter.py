@@ -64,7 +64,10 @@ class ScatterPlan:
             )
             for number in range(count)
         ]
-        self._plans: list[Plan] = [MixturePlan(each) for each in self._requests]
+        self._plans = self._new_plans()
+
+    def _new_plans(self) -> list[Plan]:
+        return [MixturePlan(each, may_idle=True) for each in self._requests]
 
     @property
     def samples_per_epoch(self) -> int:
@@ -86,7 +89,7 @@ class ScatterPlan:
         require_same(saved.settings, self._settings, _WHY)
         if len(saved.parts) != len(self._plans):
             raise damaged_state(f"it has {len(saved.parts)} of {len(self._plans)} parts")
-        plans: list[Plan] = [MixturePlan(each) for each in self._requests]
+        plans = self._new_plans()
         steps = {
             plan.load(part, allow_change) for plan, part in zip(plans, saved.parts, strict=True)
         }

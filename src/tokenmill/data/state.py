@@ -59,7 +59,8 @@ class State:
         return msgspec.json.decode(msgspec.json.encode(self))
 
     @staticmethod
-    def from_dict(saved: object) -> State:
+    def from_dict(saved: object, *, may_idle: bool = False) -> State:
+        """With `may_idle`, steps may have gone by after the last sample."""
         if not isinstance(saved, Mapping) or not {"version", "order_version"} <= saved.keys():
             raise DataError(f"This is not a loader's state: it has no version. {_REMEDY}")
         for name, known in ("version", STATE_VERSION), ("order_version", ORDER_VERSION):
@@ -77,7 +78,7 @@ class State:
             state = msgspec.convert(saved, State)
         except msgspec.ValidationError as error:
             raise DataError(f"The loader's state is damaged: {error}. {_REMEDY}") from None
-        if not (state._phases_add_up() and state._steps_add_up()):
+        if not (state._phases_add_up() and state._steps_add_up(may_idle)):
             raise not_adding_up()
         return state
 
@@ -93,7 +94,7 @@ class State:
                     return False
         return all(len(mark) in (3, 5) for source in self.sources for mark in source.marks)
 
-    def _steps_add_up(self) -> bool:
+    def _steps_add_up(self, may_idle: bool) -> bool:
         marks = [(stretch.first_step, stretch.first_sample) for stretch in self.stretches]
         if self.step < 0 or marks[:1] != [(1, 0)] or min(s.batch_size for s in self.stretches) < 1:
             return False
@@ -103,7 +104,8 @@ class State:
         marks.append((self.step + 1, self.samples))
         for stretch, (before, after) in zip(self.stretches, pairwise(marks), strict=True):
             steps, samples = after[0] - before[0], after[1] - before[1]
-            if samples < 0 or -(-samples // stretch.batch_size) != steps:
+            idle = steps - -(-samples // stretch.batch_size)
+            if samples < 0 or idle < 0 or (idle and not may_idle):
                 return False
         return True
 
