@@ -9,6 +9,7 @@ from tokenmill.core.arrays import offsets_of
 from tokenmill.objectives.base import Text
 
 SAMPLES = json.loads((GOLDEN / "megatron" / "gpt_samples.json").read_text())
+GLM_ROWS = json.loads((GOLDEN / "glm" / "gpt2_rows.json").read_text())
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,25 @@ def test_options_give_megatrons_masks_and_positions(case):
         places = np.arange(length)
         seen = (places >= np.array(want["attend_from"])[..., None]) & (places <= places[:, None])
         assert (batch.attention_mask == ~seen[:, None]).all()
+
+
+@pytest.mark.parametrize("case", GLM_ROWS)
+def test_options_give_glms_gpt2_rows(tmp_path, case):
+    corpus = write_corpus(tmp_path / "c", [case["sample"]], masks=[case["sample_loss_mask"]])
+    objective = tm.Causal(
+        len(case["tokens"]),
+        eod_id=case["eos"],
+        eod_mask_loss=True,
+        create_attention_mask=True,
+        reset_position_ids=case["reset_position_ids"],
+        reset_attention_mask=case["reset_attention_mask"],
+    )
+    batch = next(tm.Loader(corpus, objective, batch_size=1))
+    keys = {"input_ids": "tokens", "position_ids": "positions"}
+    for key in "input_ids", "targets", "loss_mask", "position_ids":
+        assert batch[key][0].tolist() == case[keys.get(key, key)]
+    seen = ["".join("10"[hidden] for hidden in row) for row in batch.attention_mask[0, 0].tolist()]
+    assert seen == case["attention_mask"]
 
 
 def test_a_pad_id_in_the_text_is_masked_unless_it_is_another_special_token(tmp_path):
