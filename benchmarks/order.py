@@ -4,10 +4,12 @@ Usage: python benchmarks/order.py CORPUS
 """
 
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,13 @@ from tokenmill.order.stream import StreamOrder
 
 RUN_TOKENS = 10**12
 SHUFFLED_TOKENS = 2**32  # 32 windows.
+FIRST_BATCH = """
+import sys
+import tokenmill as tm
+
+first, second, _ = tm.Corpus(sys.argv[1]).split("1,1,0")
+next(tm.Loader({{first: 3, second: 1}}, tm.{}({}), batch_size={}, num_samples={}))
+"""
 
 
 def speed(prefix: Path, data: dict[tm.Corpus, float]) -> None:
@@ -58,6 +67,23 @@ def start(data: dict[tm.Corpus, float], packing: str) -> None:
         print(f"10^12 tokens, {packing}, {name}: {seconds * 1e3:.1f} ms, {peak / 1e6:.1f} MB")
 
 
+def fresh_start(prefix: Path) -> None:
+    """From a process's launch to its exit after one NumPy batch, with the kernels cached."""
+
+    def seconds(program: str) -> float:
+        begun = time.perf_counter()
+        subprocess.run([sys.executable, "-c", program, prefix], check=True)
+        return time.perf_counter() - begun
+
+    contenders = {}
+    for name, length in ("Causal", SEQ_LENGTH), ("BlankInfilling", 512):
+        program = FIRST_BATCH.format(name, length, BATCH_SIZE, RUN_TOKENS // length)
+        contenders[name] = partial(seconds, program)
+        contenders[name]()  # Fills the cache of kernels.
+    for name, median in alternate(contenders).items():
+        print(f"10^12 tokens, {name}, first batch of a fresh process: {median:.2f} s")
+
+
 def quality() -> None:
     """A corpus sorted into 64 equal topics: how evenly do stretches of an epoch draw on them?"""
     order = StreamOrder(num_tokens=SHUFFLED_TOKENS + 1, seq_length=SEQ_LENGTH, seed=0)
@@ -82,6 +108,7 @@ def run(prefix: Path) -> None:
     speed(prefix, data)
     for packing in "stream", "whole":
         start(data, packing)
+    fresh_start(prefix)
     quality()
 
 
