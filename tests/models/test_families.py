@@ -15,7 +15,7 @@ from tokenmill.models.loss import summed_cross_entropy
 from tokenmill.models.lstm import LSTMConfig
 from tokenmill.models.xl import XLConfig
 
-SIZES = dict(layers=2, hidden=16, vocab_size=50, max_positions=12, init_std=0.3)
+SIZES = {"layers": 2, "hidden": 16, "vocab_size": 50, "max_positions": 12, "init_std": 0.3}
 CONFIGS = {
     "gpt": GPTConfig(**SIZES, heads=2),
     "glm": GLMConfig(**SIZES, heads=2, mem_length=12),

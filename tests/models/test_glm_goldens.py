@@ -25,7 +25,7 @@ def loaded(config, golden):
 
 
 def glm(**options):
-    sizes = dict(layers=2, hidden=32, heads=4, vocab_size=64, max_positions=24)
+    sizes = {"layers": 2, "hidden": 32, "heads": 4, "vocab_size": 64, "max_positions": 24}
     return loaded(GLMConfig(**sizes, **options), BLOCK)
 
 

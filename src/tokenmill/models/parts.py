@@ -53,7 +53,8 @@ class Attention(nn.Module):
         value = self.split(self.value(context))
         if cached:
             key, value = torch.cat([cached[0], key], 1), torch.cat([cached[1], value], 1)
-        mixed = self.mix(*(x.transpose(1, 2) for x in (query, key, value)), visible, places)
+        queries, keys, values = (x.transpose(1, 2) for x in (query, key, value))
+        mixed = self.mix(queries, keys, values, visible, places)
         return self.output(mixed.transpose(1, 2).flatten(2)), (key, value)
 
     def split(self, projected: Tensor) -> Tensor:
