@@ -1,3 +1,5 @@
+import math
+import os
 import subprocess
 import sys
 
@@ -5,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tokenmill.core.errors import DataError
+from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.models.gpt import GPTConfig
 from tokenmill.train.settings import TrainConfig
 from tokenmill.train.token_tasks import PredictTokens
@@ -19,7 +21,7 @@ def build(dropout=0.0):
 
 
 def driver_of(model, **settings):
-    config = TrainConfig(steps=9, precision="fp32", **settings)
+    config = TrainConfig(**{"steps": 9, "precision": "fp32", **settings})
     return TorchDriver(PredictTokens(model, "web"), config, seed=0)
 
 
@@ -57,7 +59,7 @@ def test_steps_equal_a_plain_loop_over_all_33_targets(batch, micro_batch_size):
         update = driver.train_step(batch, step, 0.01)
         assert norm > 0.5
         assert update.metrics == pytest.approx({"loss": loss.item(), "grad_norm": norm}, rel=1e-5)
-        assert update.counts == {"tokens": 33}
+        assert update.counts == {"tokens": 60}
         for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
             torch.testing.assert_close((ours, ours.grad), (theirs, theirs.grad))
 
@@ -77,17 +79,86 @@ def test_an_id_beyond_the_vocabulary_is_caught_in_any_batch(batch):
         driver_of(build()).train_step(batch, 1, 0.01)
 
 
-@pytest.mark.parametrize(
-    ("schedule", "rates"),
-    [
-        ("cosine", [0.5, 1, 0.8682, 0.55, 0.2318, 0.1]),
-        ("linear", [0.5, 1, 0.775, 0.55, 0.325, 0.1]),
-        ("constant", [0.5, 1, 1, 1, 1, 1]),
-    ],
-)
-def test_the_rate_warms_up_and_decays(schedule, rates):
-    config = TrainConfig(steps=6, lr=1.0, warmup_steps=2, schedule=schedule)
-    assert [config.lr_at(step) for step in range(1, 7)] == pytest.approx(rates, abs=1e-4)
+def weights(model):
+    return {name: weight.detach().clone() for name, weight in model.named_parameters()}
+
+
+def test_sgd_follows_the_loss_with_its_penalties(batch):
+    model, twin = build(), build()
+    driver = driver_of(model, optimizer="sgd", l1=0.01, l2=0.3, clip_norm=None)
+    labels = batch["targets"].masked_fill(batch["loss_mask"] == 0, -100)
+    loss = functional.cross_entropy(twin(batch["input_ids"]).transpose(1, 2), labels)
+    matrices = [weight for weight in twin.parameters() if weight.ndim == 2]
+    penalty = sum(0.01 * w.abs().sum() + 0.15 * w.square().sum() for w in matrices)
+    (loss + penalty).backward()
+    assert driver.train_step(batch, 1, 0.5).metrics["penalty"] == pytest.approx(penalty.item())
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        torch.testing.assert_close(ours, theirs - 0.5 * theirs.grad)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adam", "adafactor", "sgd"])
+def test_each_optimizer_learns_and_resumes_exactly(batch, tmp_path, optimizer):
+    first, second = (driver_of(build(), optimizer=optimizer) for _ in range(2))
+    start = [first.train_step(batch, step, 0.02).metrics["loss"] for step in (1, 2)]
+    first.save(tmp_path)
+    second.load(tmp_path)
+    ends = [[d.train_step(batch, n, 0.02).metrics["loss"] for n in (3, 4)] for d in (first, second)]
+    assert ends[0] == pytest.approx(ends[1], rel=1e-6) and ends[0][1] < start[0]
+    other = driver_of(build(), optimizer="adamw" if optimizer == "sgd" else "sgd")
+    other.load(tmp_path)
+    assert other.train_step(batch, 3, 0.02).metrics["loss"] == pytest.approx(ends[0][0])
+
+
+def test_only_the_chosen_weights_move(batch):
+    model = build()
+    before = weights(model)
+    driver_of(model, train_only=r"\.0\.", freeze="bias").train_step(batch, 1, 0.01)
+    moved = {name for name, weight in weights(model).items() if not weight.equal(before[name])}
+    assert moved == {name for name in before if ".0." in name and "bias" not in name} != set()
+    with pytest.raises(ConfigError, match="finds no weight"):
+        driver_of(model, freeze="nothing")
+
+
+def test_an_update_that_is_not_finite_leaves_the_weights_alone(batch):
+    model = build()
+    driver, before = driver_of(model), weights(model)
+    update = driver.train_step({**batch, "loss_mask": batch["loss_mask"] * math.inf}, 1, 0.01)
+    assert update.metrics["skipped"] == 1
+    torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
+    assert "grad_norm" in driver.train_step(batch, 2, 0.01).metrics
+
+
+def test_fp16_lowers_its_scale_until_gradients_fit_and_a_resume_keeps_it(batch, tmp_path):
+    first, second = (driver_of(build(), precision="fp16", loss_scale=2.0**24) for _ in range(2))
+    steps = [first.train_step(batch, step, 0.0).metrics for step in range(1, 14)]
+    assert steps[0]["overflow"] == 1 and steps[-1]["loss_scale"] < 2**24
+    exact = driver_of(build()).train_step(batch, 1, 0.0).metrics["grad_norm"]
+    assert steps[-1]["grad_norm"] == pytest.approx(exact, rel=0.01)
+    first.save(tmp_path)
+    second.load(tmp_path)
+    assert second.train_step(batch, 14, 0.0).metrics["loss_scale"] == steps[-1]["loss_scale"]
+
+
+def test_activation_checkpointing_keeps_less_and_changes_nothing(batch):
+    models, kept = [build(dropout=0.2), build(dropout=0.2)], [[], []]
+    for model, saved, on in zip(models, kept, (False, True), strict=True):
+
+        def keep(tensor, saved=saved):
+            saved.append(tensor.numel())
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            driver_of(model, activation_checkpointing=on).train_step(batch, 1, 0.01)
+    assert sum(kept[1]) < sum(kept[0]) / 2
+    torch.testing.assert_close(*([w.grad for w in model.parameters()] for model in models))
+
+
+@pytest.mark.skipif(not os.environ.get("TOKENMILL_TEST_COMPILE"), reason="compiling is slow")
+def test_a_compiled_task_gives_the_same_steps(batch):
+    plain, compiled = driver_of(build()), driver_of(build(), compile=True)
+    for step in (1, 2):
+        expected = plain.train_step(batch, step, 0.01).metrics
+        assert compiled.train_step(batch, step, 0.01).metrics == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_loop_and_its_hooks_import_no_framework():

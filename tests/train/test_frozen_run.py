@@ -1,7 +1,12 @@
+from dataclasses import replace
+
 import pytest
 from support import FROZEN
 
-from tokenmill.train.decoding import generate, load_model
+from tokenmill import load_model
+from tokenmill.core.config import to_data
+from tokenmill.train.decoding import generate
+from tokenmill.train.language import LanguageModeling
 from tokenmill.train.run_folder import RunFolder
 from tokenmill.train.settings import TrainConfig
 from tokenmill.train.token_tasks import PredictTokens
@@ -21,3 +26,9 @@ def test_a_stored_checkpoint_loads_and_saves_unchanged(tmp_path):
     for name in ("model.safetensors", "optimizer.safetensors"):
         assert (tmp_path / name).read_bytes() == (RUN.newest_checkpoint() / name).read_bytes()
     assert RUN.read_record().config["train"]["lr"] == pytest.approx(0.03)
+
+
+def test_a_stored_config_is_rebuilt_and_keys_added_since_are_no_change():
+    old = RUN.read_record()
+    assert isinstance(old.experiment(), LanguageModeling)
+    assert replace(old, config=to_data(old.experiment())).changes_since(old) == {}

@@ -12,9 +12,10 @@ import pytest
 import torch
 from support import make_corpus, numbers_tokenizer, run_cli, write_corpus
 
+from tokenmill import load_model
 from tokenmill.cli.main import main
 from tokenmill.tokenizers.loading import load_tokenizer
-from tokenmill.train.decoding import generate, load_model
+from tokenmill.train.decoding import generate
 from tokenmill.train.run_folder import RunFolder
 
 SENTENCE = "7 21 3 40 12 9 7 33 18"
@@ -30,6 +31,7 @@ SMALL = [
     "train.eval_every=3",
     "train.eval_batches=2",
     "train.checkpoint_every=2",
+    "train.keep_best=false",
 ]
 
 
@@ -123,7 +125,7 @@ def test_a_run_killed_again_and_again_logs_the_unbroken_losses(corpus, run, tmp_
     extra = ["train.steps=120", "train.micro_batch_size=3", "train.checkpoint_every=7"]
     train(corpus, tmp_path / "unbroken", *extra, "train.log_every=1")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tokenmill.experiments.gpt", "torch._dynamo"])
+    context.set_forkserver_preload(["tokenmill.experiments.language_models", "torch._dynamo"])
     checkpoints = RunFolder(run).checkpoints
 
     def logged(count):
@@ -262,8 +264,29 @@ def test_a_busy_or_foreign_folder_and_several_ranks_are_refused(corpus, run, mon
 
 
 def test_a_diverging_run_stops_before_it_saves(corpus, run):
-    assert "diverged at step" in train(corpus, run, "train.lr=1e30", code=1)
-    assert all(line["loss"] is not None for line in lines(run) if "lr" in line)
+    message = train(corpus, run, "train.lr=1e30", code=1)
+    assert "diverged at step 2" in message
+    assert message.endswith(f"tokenmill trace {run} --step 2\n")
+    assert "web.jsonl" in run_cli("trace", run, "--step", 2).stdout
+    assert RunFolder(run).checkpoints.steps() == []
+
+
+def test_eval_scores_and_decodes_from_another_folder(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(id_corpus(tmp_path / "web").name, run)
+    monkeypatch.chdir(run)
+    result = run_cli("eval", ".", "--follow", "--json", "--prompt", "7 21", "--temperature", 0)
+    found = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [each["step"] for each in found] == [2, 4, 6], result.stderr
+    loss = [line["loss"] for line in lines(run) if line.get("set") == "valid"][-1]
+    scores = found[-1]["scores"]["valid"]
+    assert (scores["loss"], scores["perplexity"]) == (loss, math.exp(loss))
+    assert found[-1]["outputs"] == [["7 21", generate(run, "7 21", temperature=0)]]
+    assert f"step 6  valid loss {loss:.5g}" in run_cli("eval", ".").stdout
+    for path in tmp_path.glob("web.*"):
+        path.unlink()
+    id_corpus(tmp_path / "web", seed=1)
+    assert "no longer the data" in run_cli("eval", ".").stderr
 
 
 def test_a_checkpoint_that_does_not_fit_harms_no_earlier_one(corpus, run):

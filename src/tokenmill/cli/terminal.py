@@ -39,5 +39,5 @@ def show_logs() -> None:
     logger = logging.getLogger("tokenmill")
     if not any(isinstance(handler, _Handler) for handler in logger.handlers):
         logger.addHandler(_Handler())
-        logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO)
     _live.follow(logging.getLogger("tokenmill.live"))

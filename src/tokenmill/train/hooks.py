@@ -114,15 +114,17 @@ class SaveCheckpoint:
     best: Best
     interruption: Interruption
     _owed: bool = False
-    _saved_at: float = field(default_factory=time.monotonic)
+    _saved_at: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._saved_at = time.monotonic()
 
     def __call__(self, step: Step) -> None:
         leaving = self.interruption.received is not None and not step.is_last
         is_best = self.config.keep_best and self.best.step == step.number
         self._owed |= step.due(self.config.checkpoint_every)
-        self._owed |= time.monotonic() - self._saved_at >= (
-            self.config.checkpoint_seconds or math.inf
-        )
+        if self.config.checkpoint_seconds is not None:
+            self._owed |= time.monotonic() - self._saved_at >= self.config.checkpoint_seconds
         # While the loss is not finite, a new checkpoint would only push out a sound one.
         sound = math.isfinite(step.metrics["loss"])
         if leaving or is_best or step.is_last or (self._owed and sound):

@@ -62,7 +62,7 @@ class RunRecord:
         )
 
     def experiment(self) -> Experiment:
-        """The config as an object. Its classes must have been imported: nothing is imported here."""
+        """The config as an object. Its classes must be loaded already: a file imports nothing."""
         classes: list[type] = [Experiment]
         for cls in classes:
             classes += cls.__subclasses__()
