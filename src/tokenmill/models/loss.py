@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -27,10 +28,11 @@ def summed_cross_entropy(
     `hidden` is [..., width] and `weight` [vocabulary, width]. Positions whose mask is 0 cost
     nothing, and their targets may be anything.
     """
-    if chunk_rows is None:
-        budget = _CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS
-        chunk_rows = max(1, budget // len(weight))
     kept = loss_mask.flatten().nonzero().squeeze(1)
+    if chunk_rows is None:  # Equal chunks: a short last one would cost a whole pass over `weight`.
+        budget = _CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS
+        chunks = max(1, round(len(kept) * len(weight) / budget))
+        chunk_rows = max(1, math.ceil(len(kept) / chunks))
     rows = hidden.flatten(0, -2).index_select(0, kept)
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
@@ -61,7 +63,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         exact = torch.promote_types(rows.dtype, torch.float32)
         matrix = weight.to(rows.dtype)
         chances = rows.new_empty(len(rows), 1, dtype=exact)
-        buffer = _large_empty(rows, min(chunk_rows, len(rows)), len(weight))
+        # A product fills rows far faster if they are an odd number of whole cache lines apart.
+        size = len(weight)
+        buffer = _large_empty(rows, min(chunk_rows, len(rows)), 16 * (math.ceil(size / 16) | 1))
         if with_gradients:
             rows_grad, weight_grad = torch.empty_like(rows), _large_empty(weight, *weight.shape)
             weight_grad.zero_()
@@ -69,12 +73,15 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         for start in range(0, len(rows), chunk_rows):
             chunk = slice(start, start + chunk_rows)
             wanted = targets[chunk, None]
-            scores = torch.mm(rows[chunk], matrix.T, out=buffer[: len(wanted)]).to(exact)
+            scores = buffer[: len(wanted)]
+            torch.mm(rows[chunk], matrix.T, out=scores[:, :size])
+            scores[:, size:] = -torch.inf
+            scores = scores.to(exact)
             torch.softmax(scores, 1, out=scores)
             chances[chunk] = scores.gather(1, wanted)
             if with_gradients:
                 # The gradient of the logits is their softmax, less one at the target.
-                slopes = scores.scatter_(1, wanted, chances[chunk] - 1).to(rows.dtype)
+                slopes = scores.scatter_(1, wanted, chances[chunk] - 1).to(rows.dtype)[:, :size]
                 torch.mm(slopes, matrix, out=rows_grad[chunk])
                 if weight.dtype == rows.dtype:
                     weight_grad.addmm_(slopes.T, weighted_rows[chunk])
