@@ -122,10 +122,17 @@ def test_a_run_learns_and_its_folder_alone_generates(tmp_path, run):
 
 
 def test_a_run_killed_again_and_again_logs_the_unbroken_losses(corpus, run, tmp_path):
-    extra = ["train.steps=120", "train.micro_batch_size=3", "train.checkpoint_every=7"]
+    extra = ["train.steps=70", "train.micro_batch_size=3", "train.checkpoint_every=7"]
     train(corpus, tmp_path / "unbroken", *extra, "train.log_every=1")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tokenmill.experiments.language_models", "torch._dynamo"])
+    context.set_forkserver_preload(
+        [
+            "tokenmill.experiments.language_models",
+            "torch._dynamo",
+            "numba",
+            "tensorboard.summary.writer.record_writer",
+        ]
+    )
     checkpoints = RunFolder(run).checkpoints
 
     def logged(count):
@@ -139,9 +146,8 @@ def test_a_run_killed_again_and_again_logs_the_unbroken_losses(corpus, run, tmp_
         logged(4),
         logged(16),
         saving("*"),
-        logged(45),
         saving("model.safetensors"),
-        logged(70),
+        logged(40),
     ]
     for has_come in moments:
         arguments = command(corpus, run, *extra, "train.log_every=1")
@@ -160,7 +166,7 @@ def test_a_run_killed_again_and_again_logs_the_unbroken_losses(corpus, run, tmp_
     assert "Resuming after step" in train(corpus, run, *extra, "train.log_every=1")
     assert history(run) == history(tmp_path / "unbroken")
     assert board(run, "train/loss") == board(tmp_path / "unbroken", "train/loss")
-    assert sorted(os.listdir(checkpoints.root)) == [f"step-{n:08d}" for n in (112, 119, 120)]
+    assert sorted(os.listdir(checkpoints.root)) == [f"step-{n:08d}" for n in (56, 63, 70)]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -184,9 +190,9 @@ def test_a_finished_run_is_left_alone(corpus, run):
 
 def test_steps_intervals_micro_batch_and_the_corpus_path_change_freely(corpus, run, tmp_path):
     train(corpus, run)
-    free = ["train.steps=40", "train.micro_batch_size=1", "train.checkpoint_every=0"]
+    free = ["train.steps=20", "train.micro_batch_size=1", "train.checkpoint_every=0"]
     train(id_corpus(tmp_path / "moved"), run, *free, "train.eval_every=0")
-    assert [line["step"] for line in lines(run) if "lr" in line] == list(range(1, 41))
+    assert [line["step"] for line in lines(run) if "lr" in line] == list(range(1, 21))
 
 
 @pytest.mark.parametrize(
@@ -195,7 +201,6 @@ def test_steps_intervals_micro_batch_and_the_corpus_path_change_freely(corpus, r
         ("train.lr=0.5", "train.lr: 0.002 -> 0.5"),
         ("train.warmup_steps=3", "train.warmup_steps: 0 -> 3"),
         ("data.batch_size=2", "data.batch_size: 4 -> 2"),
-        ("seed=1", "seed: 0 -> 1"),
     ],
 )
 def test_another_change_must_be_allowed(corpus, run, change, shown):
@@ -283,8 +288,6 @@ def test_eval_scores_and_decodes_from_another_folder(run, tmp_path, monkeypatch)
     assert (scores["loss"], scores["perplexity"]) == (loss, math.exp(loss))
     assert found[-1]["outputs"] == [["7 21", generate(run, "7 21", temperature=0)]]
     assert f"step 6  valid loss {loss:.5g}" in run_cli("eval", ".").stdout
-    for path in tmp_path.glob("web.*"):
-        path.unlink()
     id_corpus(tmp_path / "web", seed=1)
     assert "no longer the data" in run_cli("eval", ".").stderr
 

@@ -173,4 +173,5 @@ def _resume(job: Job, record: RunRecord, folder: RunFolder, allow_change: bool) 
         job.batches.load_state_dict(position.data, allow_change=allow_change)
     if changes:
         logger.info("Changed settings:\n%s", describe_changes(changes))
+        position.health.skipped_in_a_row = position.health.spikes_in_a_row = 0  # A new try.
     return position

@@ -190,7 +190,8 @@ def _own_prompts(job: Job) -> list[str]:
 
 def _chosen_sets(job: Job, names: Sequence[str]) -> dict[str, Sets]:
     """The members of each name, which is that of a set or of a group of sets."""
-    sets, chosen = {**job.eval_sets, **job.test_sets}, {}
+    sets = {**job.eval_sets, **job.test_sets}
+    chosen: dict[str, Sets] = {}
     for name in names or dict.fromkeys(map(group_of, job.eval_sets)):
         if name not in (known := set_names(sets)):
             raise ConfigError(f"this run has no set {name!r}. {did_you_mean(name, known)}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -46,9 +46,8 @@ class TorchDriver:
         self._trained = trained_weights(self._parameters, config)
         self._optimizer = build_optimizer(list(self._trained.values()), config)
         self._scale = LossScale(scale=config.loss_scale) if self.precision == "fp16" else None
-        self._compute: Callable[[Batch], dict[str, tuple[Tensor, Tensor]]] = (
-            torch.compile(task) if config.compile else task
-        )
+        if config.compile:
+            task.compile()
         if config.activation_checkpointing:
             task.model.checkpoint_activations = True
 
@@ -130,7 +129,7 @@ class TorchDriver:
     def _forward(self, rows: Batch) -> dict[str, tuple[Tensor, Tensor]]:
         mixed = self.precision != "fp32"
         with torch.autocast(self.device.type, DTYPES[self.precision] if mixed else None, mixed):
-            return self._compute(rows)
+            return self._task(rows)
 
     def _gradients(self) -> list[Tensor]:
         return [weight.grad for weight in self._trained.values() if weight.grad is not None]
