@@ -4,29 +4,33 @@ from __future__ import annotations
 
 import argparse
 
+from tokenmill.cli.experiment_flags import add_experiment_flags, chosen_name, chosen_overrides
 from tokenmill.cli.tuning import tune_for_training
+from tokenmill.core.errors import ConfigError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The same command again resumes the run from its newest checkpoint."
-    parser.add_argument("experiment", metavar="NAME", help="an experiment, such as lm.gpt.Tiny")
     parser.add_argument(
-        "--run-dir", required=True, metavar="D", help="the folder for metrics and checkpoints"
+        "--run-dir",
+        "--logdir",
+        required=True,
+        metavar="D",
+        help="the folder for metrics and checkpoints",
     )
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="change a setting, such as data.train=CORPUS or train.steps=100; may be repeated",
-    )
+    add_experiment_flags(parser)
     parser.add_argument(
         "--allow-change", action="store_true", help="resume although the settings have changed"
     )
 
 
 def run(args: argparse.Namespace) -> None:
+    name, overrides = chosen_name(args), chosen_overrides(args)
+    if name is None:
+        raise ConfigError("no experiment is named. Give one that `tokenmill experiments` lists.")
     tune_for_training()
-    from tokenmill.experiments.registry import run_experiment
+    from tokenmill.experiments.registry import get_experiment, import_modules, run_experiment
 
-    run_experiment(args.experiment, args.run_dir, args.set, allow_change=args.allow_change)
+    import_modules(args.modules)
+    config = get_experiment(name, overrides, dataset=args.dataset)
+    run_experiment(config, args.run_dir, allow_change=args.allow_change)

@@ -7,16 +7,18 @@ value that follows from the others. Each config checks its own ranges in `__post
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import json
 import math
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from tokenmill.core.errors import ConfigError, DataError, did_you_mean, require_whole
 from tokenmill.core.files import StrPath, read_json, write_json
+from tokenmill.core.trees import join_path
 
 T = TypeVar("T")
 
@@ -59,10 +61,21 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
     return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
 
 
+def kind_of(config: object) -> str | None:
+    return next((name for name, cls in _KINDS.items() if cls is type(config)), None)
+
+
+def class_of_kind(base: type, name: str, key: str) -> type:
+    kinds = {other: cls for other, cls in _KINDS.items() if issubclass(cls, base)}
+    if name not in kinds:
+        raise ConfigError(f"{key} {name!r} is unknown. {did_you_mean(name, kinds)}")
+    return kinds[name]
+
+
 def to_data(value: Any) -> Any:
     """`value` as plain JSON data."""
     if dataclasses.is_dataclass(value):
-        items = [("kind", name) for name, cls in _KINDS.items() if cls is type(value)]
+        items: list[tuple[str, Any]] = [("kind", name)] if (name := kind_of(value)) else []
         items += [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
         value = dict(items)
     if isinstance(value, dict):
@@ -85,7 +98,7 @@ def from_data(annotation: Any, value: Any, key: str = "") -> Any:
                 item_type = get_args(option)[0]
                 return tuple(from_data(item_type, x, f"{key}[{i}]") for i, x in enumerate(value))
         elif get_origin(option) is dict:
-            if isinstance(value, Mapping):
+            if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
                 item_type = get_args(option)[1]
                 return {name: from_data(item_type, x, f"{key}.{name}") for name, x in value.items()}
         elif get_origin(option) is Literal:
@@ -110,10 +123,9 @@ def from_data(annotation: Any, value: Any, key: str = "") -> Any:
 def _build(base: type, values: dict[str, Any], prefix: str) -> Any:
     cls = base
     if "kind" in values:
-        kinds = {name: other for name, other in _KINDS.items() if issubclass(other, base)}
-        if (name := str(values.pop("kind"))) not in kinds:
-            raise ConfigError(f"{prefix}kind {name!r} is unknown. {did_you_mean(name, kinds)}")
-        cls = kinds[name]
+        cls = class_of_kind(base, str(values.pop("kind")), f"{prefix}kind")
+    if inspect.isabstract(cls):
+        raise ConfigError(f"{prefix}kind is missing. Say which kind of {cls.__name__} it is.")
     types = field_types(cls)
     if unknown := sorted(values.keys() - types.keys()):
         raise ConfigError(
@@ -132,6 +144,8 @@ def _describe(annotation: Any) -> str:
             return "one of " + ", ".join(map(str, get_args(option)))
         if get_origin(option) is tuple:
             return f"a JSON list, each item {_describe(get_args(option)[0])}"
+        if get_origin(option) is dict:
+            return f"a JSON object, each value {_describe(get_args(option)[1])}"
         return "none" if option is NoneType else _NOUNS.get(option, f"a {option.__name__}")
 
     return " or ".join(map(noun, alternatives(annotation)))
@@ -139,13 +153,19 @@ def _describe(annotation: Any) -> str:
 
 def flatten(config: object) -> dict[str, Any]:
     """Every value of a config, or of its `to_data` form, under its dotted key, in sorted order."""
-    flat = {}
-    for name, value in to_data(config).items():
-        if isinstance(value, dict):
-            flat.update({f"{name}.{key}": leaf for key, leaf in flatten(value).items()})
-        else:
-            flat[name] = value
-    return dict(sorted(flat.items()))
+    return dict(sorted(_leaves(to_data(config), "")))
+
+
+def _leaves(data: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(data, list) and data and isinstance(data[0], dict):
+        yield f"{key}.length", len(data)
+        for index, item in enumerate(data):
+            yield from _leaves(item, join_path(key, index))
+    elif isinstance(data, dict):
+        for name, item in data.items():
+            yield from _leaves(item, join_path(key, name))
+    else:
+        yield key, data
 
 
 def diff(old: object, new: object) -> dict[str, tuple[Any, Any]]:

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+from tokenmill.core import trees
 
 
 class NestedMap(dict[str, Any]):
-    """A dict whose keys are also attributes: `batch.input_ids is batch["input_ids"]`."""
+    """A dict whose keys are also attributes: `batch.input_ids is batch["input_ids"]`.
+
+    Its tree functions descend dicts and lists in sorted key order, with paths like `a.b[0].c`.
+    """
 
     __slots__ = ()
 
@@ -44,6 +49,44 @@ class NestedMap(dict[str, Any]):
     def copy(self) -> NestedMap:
         """A shallow copy."""
         return type(self)(self)
+
+    def flatten(self) -> list[Any]:
+        """The leaves."""
+        return [value for _, value in trees.flatten_items(self)]
+
+    def flatten_items(self) -> list[tuple[str, Any]]:
+        """Each leaf's path and value."""
+        return list(trees.flatten_items(self))
+
+    def pack(self, values: Iterable[Any]) -> NestedMap:
+        """The inverse of `flatten`: this structure with `values` as its leaves."""
+        return trees.pack(self, values)
+
+    def transform(self, function: Callable[[Any], Any]) -> NestedMap:
+        """This structure with `function` applied to each leaf."""
+        return trees.transform(self, function)
+
+    def filter(self, keep: Callable[[str, Any], bool]) -> NestedMap:
+        """The leaves for which `keep(path, value)` holds, without the branches left empty."""
+        return trees.select(self, keep)
+
+    def get_path(self, path: str) -> Any:
+        return trees.get_path(self, path)
+
+    def set_path(self, path: str, value: Any) -> None:
+        """Missing branches are made. A list grows by one item at most."""
+        trees.set_path(self, path, value)
+
+    def same_structure(self, other: dict[str, Any]) -> bool:
+        return self.transform(lambda _: None) == trees.transform(other, lambda _: None)
+
+    def union(self, other: dict[str, Any]) -> NestedMap:
+        """The leaves of both. Where both have one, `other` wins."""
+        return trees.union(self, other)
+
+    def copy_structure(self) -> NestedMap:
+        """New branches that share the leaves."""
+        return self.transform(lambda leaf: leaf)
 
     def _missing(self, name: str) -> AttributeError:
         keys = ", ".join(map(str, self)) or "(none)"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
 from importlib import import_module, util
 from pathlib import Path
 from typing import TypeVar
@@ -12,24 +14,38 @@ from typing import TypeVar
 from tokenmill.core.errors import ConfigError, did_you_mean
 from tokenmill.core.files import StrPath
 from tokenmill.core.keys import digest
-from tokenmill.core.overrides import Overrides, override
+from tokenmill.core.overrides import Overrides, entries, override
+from tokenmill.experiments.lingvo_keys import own_key
 from tokenmill.train.experiment import Experiment
 from tokenmill.train.run import run
 from tokenmill.train.run_folder import RunFolder
 
 F = TypeVar("F", bound=Callable[[], Experiment])
 
-_BUILT_IN = ("tokenmill.experiments.gpt",)
-_REGISTRY: dict[str, Callable[[], Experiment]] = {}
+_BUILT_IN = ("language_models", "mnist", "multitask")
 
 
-def experiment(name: str) -> Callable[[F], F]:
-    """Register the decorated function under `name`, of the form area.family.Name."""
-    if not re.fullmatch(r"\w+(\.\w+){2,}", name):
+@dataclass(frozen=True)
+class _Entry:
+    function: Callable[[], Experiment]
+    datasets: Mapping[str, Overrides]
+
+
+_REGISTRY: dict[str, _Entry] = {}
+
+
+def experiment(name: str, *, datasets: Mapping[str, Overrides] | None = None) -> Callable[[F], F]:
+    """Register the decorated function under `name`, of the form area.family.Name.
+
+    `datasets` names the data that it can run on, each as the overrides that choose it.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"\w+(\.\w+){2,}", name):
         raise ConfigError(f"{name!r} cannot name an experiment. Use the form area.family.Name.")
 
     def register(function: F) -> F:
-        if _REGISTRY.setdefault(name, function) is not function:
+        if not function.__module__.startswith("tokenmill."):
+            experiment_names()  # So that the error below is about the user's, not about ours.
+        if _REGISTRY.setdefault(name, _Entry(function, datasets or {})).function is not function:
             raise ConfigError(f"there already is an experiment {name}. Choose another name.")
         return function
 
@@ -84,14 +100,53 @@ def _add_to_path(folder: Path) -> None:
 
 def experiment_names() -> list[str]:
     for module in _BUILT_IN:
-        import_module(module)
+        import_module(f"tokenmill.experiments.{module}")
     return sorted(_REGISTRY)
 
 
-def get_experiment(name: str) -> Experiment:
+def _entry(name: str) -> _Entry:
     if name not in (names := experiment_names()):
-        raise ConfigError(f"there is no experiment {name!r}. {did_you_mean(name, names)}")
-    return _REGISTRY[name]()
+        raise ConfigError(
+            f"there is no experiment {name!r}. {did_you_mean(name, names)} "
+            "One of your own needs --import FILE."
+        )
+    return _REGISTRY[name]
+
+
+def summary(name: str) -> str:
+    """The first paragraph of the experiment's docstring, and its data sets."""
+    entry = _entry(name)
+    text = " ".join((inspect.getdoc(entry.function) or "").partition("\n\n")[0].split())
+    return f"{text} Data sets: {', '.join(entry.datasets)}.".strip() if entry.datasets else text
+
+
+def get_experiment(
+    name: str, overrides: Overrides = (), *, dataset: str | None = None
+) -> Experiment:
+    """The config registered as `name`: on one of its named data sets, then with `overrides`."""
+    entry = _entry(name)
+    config = entry.function()
+    if not isinstance(config, Experiment):
+        raise ConfigError(
+            f"the function of {name} returns {type(config).__name__}. Return an Experiment."
+        )
+    if dataset is not None and dataset not in entry.datasets:
+        raise ConfigError(
+            f"{name} has no data set {dataset!r}. {did_you_mean(dataset, entry.datasets)}"
+        )
+    chosen = [] if dataset is None else entries(entry.datasets[dataset])
+    return _configured(config, [*chosen, *entries(overrides)])
+
+
+def _configured(config: Experiment, overrides: Overrides) -> Experiment:
+    sections = {field.name for field in fields(config)}
+    keys_for = getattr(config, "keys_for", lambda key: [key])
+    changes = [
+        (each, value)
+        for key, value in entries(overrides)
+        for each in keys_for(own_key(key, sections))
+    ]
+    return override(config, changes).following([key for key, _ in changes])
 
 
 def run_experiment(
@@ -107,4 +162,4 @@ def run_experiment(
     Resuming with other settings than steps, intervals and micro-batch needs `allow_change`.
     """
     config = get_experiment(experiment) if isinstance(experiment, str) else experiment
-    run(override(config, overrides), RunFolder(run_dir), allow_change=allow_change)
+    run(_configured(config, overrides), RunFolder(run_dir), allow_change=allow_change)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from tokenmill.core.errors import ConfigError
 from tokenmill.train.experiment import Experiment
 from tokenmill.train.tasks import Task
 from tokenmill.train.theta import WithTheta
@@ -14,11 +17,20 @@ class TaskDriver(TorchDriver):
 
     def __init__(self, task: Task, experiment: Experiment) -> None:
         self.bare_task = task
+        config, placement = experiment.train, experiment.placement
+        substitutes = experiment.theta.noise_scale or placement.devices or placement.by_name
+        if config.activation_checkpointing and substitutes:
+            raise ConfigError(
+                "train.activation_checkpointing would recompute layers with other weights than "
+                "theta.noise_scale or placement gave them. Unset one or the other."
+            )
+        if config.compile:  # Inside the wrappers, which read the step and would compile at each.
+            task.compile()
         task = WithChecks(task, experiment.checks)
-        task = WithTheta(task, experiment.theta, experiment.placement, experiment.seed)
-        super().__init__(task, experiment.train, experiment.seed)
+        task = WithTheta(task, experiment.theta, placement, experiment.seed)
+        super().__init__(task, replace(config, compile=False), experiment.seed)
 
 
-def make_driver(task: Task, experiment: Experiment) -> TorchDriver:
+def make_driver(task: Task, experiment: Experiment) -> TaskDriver:
     """The driver that trains `task` as `experiment`, a resolved config, says."""
     return TaskDriver(task, experiment)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.keys import derive_key
+from tokenmill.core.nested import NestedMap
 from tokenmill.train.loop import Batch
 from tokenmill.train.tasks import Task
 from tokenmill.train.theta_settings import PlacementConfig, ThetaConfig, matching
@@ -41,14 +42,14 @@ class WithTheta(WrappedTask):
         homes = {id(self._weights[name]): home for name, home in self.homes.items()}
         return self._apply(lambda tensor: tensor.to(homes.get(id(tensor), device)))
 
-    def theta(self) -> dict[str, Tensor]:
+    def theta(self) -> NestedMap:
         """The weights for the current step, or for evaluation."""
-        theta: dict[str, Tensor] = dict(self._weights)
+        theta = NestedMap(self._weights)
         if self.step is None:
             theta |= self._averages
         elif self._config.noise_scale and self.step >= self._config.noise_start_step:
             theta |= {name: theta[name] + self._noise(name) for name in self._noisy}
-        return {name: weight.to(self._device) for name, weight in theta.items()}
+        return theta.transform(lambda weight: weight.to(self._device))
 
     def _noise(self, name: str) -> Tensor:
         weight, config = self._weights[name].detach(), self._config

@@ -1,0 +1,29 @@
+"""The values that follow from a config's others, as far as they are known without its data."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from tokenmill.core.config import diff
+from tokenmill.models.base import LanguageModelConfig
+from tokenmill.train.experiment import Experiment
+from tokenmill.train.multitask import MultiTask
+
+
+def derived_values(config: Experiment) -> dict[str, Any]:
+    # What differs between two vocabularies depends on the corpus.
+    first, second = (diff(config, _resolved(config, size)) for size in (2**20, 2**21))
+    return {key: pair[1] for key, pair in first.items() if second.get(key) == pair}
+
+
+def _resolved(config: Any, vocab_size: int) -> Experiment:
+    if isinstance(config, MultiTask):
+        tasks = {name: _resolved(task, vocab_size) for name, task in config.inherited().items()}
+        return replace(config, tasks=tasks)
+    data, model = getattr(config, "data", None), getattr(config, "model", None)
+    if rows := getattr(data, "batch_size", None):
+        config = replace(config, train=config.train.resolved(batch_size=rows))
+    if isinstance(model, LanguageModelConfig) and (length := getattr(data, "longest", None)):
+        config = replace(config, model=model.resolved(vocab_size=vocab_size, seq_length=length))
+    return config
