@@ -42,6 +42,23 @@ _HOMES = {
     "run_experiment": "experiments.registry",
     "to_huggingface": "objectives.huggingface",
     "train_tokenizer": "tokenizers.training_inputs",
+    "CorpusData": "train.corpus_data",
+    "Experiment": "train.experiment",
+    "Job": "train.experiment",
+    "LanguageModeling": "train.language",
+    "Model": "models.base",
+    "ModelConfig": "models.base",
+    "MultiTask": "train.multitask",
+    "Task": "train.tasks",
+    "TrainConfig": "train.settings",
+    "check_numerics": "core.checks",
+    "check_range": "core.checks",
+    "check_shape": "core.checks",
+    "experiment": "experiments.registry",
+    "get_experiment": "experiments.registry",
+    "kind": "core.config",
+    "make_driver": "train.assembly",
+    "override": "core.overrides",
 }
 __all__ = sorted(_HOMES)
 

@@ -22,6 +22,7 @@ COMMANDS = {
     "convert": "make a corpus of an older Megatron pair or a GLM folder",
     "train-tokenizer": "learn a new tokenizer from text",
     "preview": "show an objective's rows as text",
+    "experiments": "list the experiments, show one, or compare two",
     "train": "train an experiment, or resume it",
     "eval": "score or decode the checkpoints of a run, once or as it trains",
     "trace": "show the files and lines behind a training step",

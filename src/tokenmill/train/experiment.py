@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -28,6 +28,10 @@ class Experiment(ABC):
 
     def __post_init__(self) -> None:
         require_whole(0, seed=self.seed)
+
+    def following(self, given: Collection[str]) -> Experiment:
+        """This config once the keys `given` were overridden, if other keys must follow them."""
+        return self
 
     @abstractmethod
     def prepare(self) -> Job:
