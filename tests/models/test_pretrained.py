@@ -183,12 +183,14 @@ def test_the_original_glm_is_merged_from_its_ranks(ranks, tmp_path):
 
 def test_the_original_transformer_xl_takes_its_lengths_from_saved_flags(tmp_path):
     golden, weights = glm_golden("xl")
-    flags = argparse.Namespace(mem_length=8, max_position_embeddings=6)
+    flags = argparse.Namespace(mem_length=8, seq_length=6)
     save_original(tmp_path, weights, 2, args=flags)
     model = tm.load_model(tmp_path)
-    memory = model.new_memory()
+    memory, segments = model.new_memory(), torch.ones(1, 1, dtype=torch.long)
     for step in range(3):
-        logits = model(golden[f"step{step}/tokens"], memory=memory)
+        starts = golden[f"step{step}/attention_mask"].sum(2) == 1
+        segments = segments[:, -1:] + starts.cumsum(1)
+        logits = model(golden[f"step{step}/tokens"], segment_ids=segments, memory=memory)
         torch.testing.assert_close(logits, golden[f"step{step}/logits"], atol=2e-5, rtol=0)
 
 

@@ -158,3 +158,20 @@ def test_bad_options_are_refused(flags, message):
     result = run_cli("generate", RUN, "--prompt", "3", *flags)
     assert result.returncode == 2
     assert message in result.stderr
+
+
+def test_sentinels_number_the_blanks_as_in_training(glm, tmp_path):
+    _, model, tokenizer = glm
+    tokenizer = tokenizer.with_tokens([("[MASK1]", 62), ("<|startofpiece1|>", 63)])
+    tokenizer.save(tmp_path)
+    objective = {"objective": "BlankInfilling", "seq_length": 24, "sentinel_token": True}
+    Conventions(objective=objective).save(tmp_path)
+    text = tm.generate(tmp_path, "[MASK] 20 [MASK]", temperature=0, max_new_tokens=1)
+    ids, positions = [1, 2, 20, 62, 0], [[0, 1, 2, 3, 4, 24, 24, 24], [0, 0, 0, 0, 0, 1, 2, 1]]
+    for opener in (5, 63):
+        ids.append(opener)
+        position_ids = torch.tensor([positions])[..., : len(ids)]
+        ids.append(
+            int(model(torch.tensor([ids]), position_ids=position_ids, sep=5)[0, -1].argmax())
+        )
+    assert text == tokenizer.decode([ids[6], 20, ids[8]])

@@ -67,7 +67,7 @@ def read_original(
         known = shape("content_bias")[0]
         # No tensor shows these lengths. 512 is the original's default.
         fields["max_positions"] = flags.get("max_position_embeddings", 512)
-        fields["window"] = fields["mem_length"] = flags.get("mem_length") or None
+        fields |= {"window": flags.get("seq_length"), "mem_length": flags.get("mem_length")}
     else:
         fields["block_positions"] = blocks = "block_positions.weight" in tensors
         fields["max_positions"] = shape("positions.weight")[0] - blocks

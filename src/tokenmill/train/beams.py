@@ -92,7 +92,7 @@ def beam_search(
         proposals = _proposals(log_probs, ends, settings, force)
         row = 0
         for beam in active:
-            extended = []
+            extended: list[_Path] = []
             for path in beam.live:
                 seen = path.attention
                 if attention is not None:
