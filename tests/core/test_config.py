@@ -72,7 +72,7 @@ def test_text_is_read_by_the_annotation(key, text, value):
         (["shape.widht=8"], r"Did you mean shape\.width"),
         (["cells=8"], r"Did you mean shape\.cells"),
         (["shape=8"], "It is a section"),
-        (["shape.kind=x"], "no key"),
+        (["shape.kind=x"], "'x' is unknown"),
         (["limit"], "KEY=VALUE"),
         (["shape.cells=3"], "cells must divide width"),
     ],

@@ -177,7 +177,7 @@ def _parse(annotation: Any, text: object) -> object:
 
 
 def _container(text: str) -> object:
-    """A list or a dict of constants, in JSON's spelling or Python's. Names and calls are refused."""
+    """A list or dict of constants, in JSON's spelling or Python's. Names and calls are refused."""
     if not text.startswith(("[", "(", "{")):
         return text
     with suppress(ValueError):

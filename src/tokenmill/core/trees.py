@@ -1,4 +1,4 @@
-"""Functions on trees of dicts and lists, in sorted key order. Anything else is a leaf, even a tuple.
+"""Functions on trees of dicts and lists, in sorted key order. All else is a leaf, even a tuple.
 
 A path reads `a.b[0].c`.
 """

@@ -14,7 +14,11 @@ from tokenmill.train.multitask import MultiTask
 def derived_values(config: Experiment) -> dict[str, Any]:
     # What differs between two vocabularies depends on the corpus.
     first, second = (diff(config, _resolved(config, size)) for size in (2**20, 2**21))
-    return {key: pair[1] for key, pair in first.items() if second.get(key) == pair}
+    return {
+        key: pair[1]
+        for key, pair in first.items()
+        if second.get(key) == pair and not key.endswith(".seed")
+    }
 
 
 def _resolved(config: Any, vocab_size: int) -> Experiment:

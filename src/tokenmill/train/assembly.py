@@ -26,8 +26,9 @@ class TaskDriver(TorchDriver):
             )
         if config.compile:  # Inside the wrappers, which read the step and would compile at each.
             task.compile()
-        task = WithChecks(task, experiment.checks)
+        # Theta comes first: a functional call cannot restore a model that it reaches by two names.
         task = WithTheta(task, experiment.theta, placement, experiment.seed)
+        task = WithChecks(task, experiment.checks)
         super().__init__(task, replace(config, compile=False), experiment.seed)
 
 

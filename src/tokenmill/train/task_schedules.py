@@ -1,4 +1,4 @@
-"""Which task a step trains. Each schedule is a pure function of the seed, the step and the scores."""
+"""Which task a step trains. A schedule is a pure function of seed, step and scores."""
 
 from __future__ import annotations
 
