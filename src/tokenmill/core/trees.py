@@ -72,7 +72,7 @@ def pack(tree: Any, values: Iterable[Any]) -> Any:
     return transform(tree, lambda _: next(remaining))
 
 
-def _child(tree: Any, part: str | int, path: str) -> Any:
+def _child(tree: Any, part: Any, path: str) -> Any:
     if not isinstance(tree, list if isinstance(part, int) else dict) or part not in _parts(tree):
         hint = did_you_mean(str(part), tree) if isinstance(tree, dict) else "Check the path."
         raise ConfigError(f"the tree has no {path}: {part!r} is missing. {hint}")
@@ -87,7 +87,8 @@ def get_path(tree: Any, path: str) -> Any:
 
 def set_path(tree: Any, path: str, value: Any) -> None:
     """Missing branches are made, of the root's type. A list grows by one item at most."""
-    parts, new_dict = split_path(path), type(tree)
+    parts: list[Any] = split_path(path)
+    new_dict = type(tree)
     while len(parts) > 1 and isinstance(tree, dict | list) and parts[0] in _parts(tree):
         tree = tree[parts.pop(0)]
     first, *rest = parts
@@ -99,7 +100,7 @@ def set_path(tree: Any, path: str, value: Any) -> None:
     if isinstance(tree, list) and first == len(tree):
         tree.append(value)
     else:
-        tree[first] = value  # type: ignore[index]
+        tree[first] = value
 
 
 def union(tree: Any, other: Any) -> Any:
