@@ -105,7 +105,7 @@ def run(row: Row, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         contenders = contenders_of(row, source, Path(folder))
         timers = {name: contender.seconds for name, contender in contenders.items()}
-        alternate(timers, 1)  # Fills the page cache and the compilers' caches.
+        timers["tokenmill"]()  # Fills the page cache, and numba's.
         seconds = alternate(timers, rounds)
     digests = {name: contender.digests for name, contender in contenders.items()}
     if len(set().union(*digests.values())) != 1:
