@@ -15,6 +15,7 @@ _HOMES = {
     "BlankInfilling": "objectives.infilling.objective",
     "Causal": "objectives.causal",
     "CausalStreams": "objectives.streams",
+    "Collator": "collate.collator",
     "Corpus": "corpus.corpus",
     "Loader": "data.loader",
     "MaskedLM": "objectives.masked",
