@@ -1,1 +1,1 @@
-"""Batches of NumPy arrays, handed to a framework."""
+"""Samples padded into batches of NumPy arrays, and those handed to a framework."""
