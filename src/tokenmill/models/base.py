@@ -29,6 +29,8 @@ class ModelConfig(ABC):
 
 
 class Model(nn.Module):
+    """A module that keeps the config it was built from."""
+
     config: ModelConfig
     # Set it to recompute each block in the backward pass. A model without blocks ignores it.
     checkpoint_activations: bool = False

@@ -11,6 +11,8 @@ from tokenmill.train.loop import Batch
 
 
 class Task(nn.Module, ABC):
+    """A model with its loss and other weighted metrics."""
+
     model: Model
     per_token = False  # Whether losses are weighted by tokens: evaluation then adds perplexities.
 
