@@ -1,0 +1,1 @@
+"""Small data sets: tables in memory, bundles of them, and vocabularies."""

@@ -1,0 +1,117 @@
+"""The values in a table: copies of them, their flat form, and the names that they go by."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Iterable, Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from tokenmill.collate.flat import Flat
+from tokenmill.core.arrays import offsets_of
+from tokenmill.core.errors import ConfigError, DataError, did_you_mean
+from tokenmill.core.text import printable
+
+Columns = dict[str, list[Any]]
+_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+class UnknownName(ConfigError, KeyError):
+    """No field, data set or vocabulary has that name."""
+
+    def __str__(self) -> str:  # KeyError would put the message in quotes.
+        return str(self.args[0])
+
+
+class UnknownIndex(ConfigError, IndexError):
+    """A row number or an id is out of range."""
+
+
+def require_known(name: object, known: Collection[str], what: str = "field") -> None:
+    if not isinstance(name, str) or name not in known:
+        raise UnknownName(f"There is no {what} {name!r}. {printable(did_you_mean(str(name), known))}")
+
+
+def require_name(name: object, what: str = "field") -> None:
+    if not isinstance(name, str):
+        raise ConfigError(f"A {what} is named {name!r}. Give it a string as its name.")
+
+
+def copied(cell: Any) -> Any:
+    """A value that shares nothing changeable with `cell`, unless it is a handle such as a file."""
+    kind = type(cell)
+    if kind in _IMMUTABLE:
+        return cell
+    if kind is list and _IMMUTABLE.issuperset(map(type, cell)):
+        return cell.copy()
+    try:
+        return copy.deepcopy(cell)
+    except TypeError:
+        if kind in (list, tuple):
+            return kind(map(copied, cell))
+        return {key: copied(value) for key, value in cell.items()} if kind is dict else cell
+
+
+def copies(cells: Iterable[Any]) -> list[Any]:
+    return [cell if type(cell) in _IMMUTABLE else copied(cell) for cell in cells]
+
+
+def column_of(name: str, values: Any) -> list[Any]:
+    """A user's values for one field, as cells."""
+    require_name(name)
+    if isinstance(values, str | bytes | Mapping | set) or not isinstance(values, Iterable):
+        raise ConfigError(
+            f"The field {name!r} is of type {type(values).__name__}. Give a list with one value "
+            "for each row."
+        )
+    return copies(values)
+
+
+def require_fields(row: object, number: int, fields: Collection[str] | None) -> None:
+    """Refuse a row that is no mapping, or whose keys are not `fields`."""
+    if not isinstance(row, Mapping):
+        raise DataError(
+            f"Row {number} is of type {type(row).__name__}. Give a mapping from fields to values."
+        )
+    if fields is None:
+        for name in row:
+            require_name(name)
+    elif row.keys() != set(fields):
+        faults = [f"lacks the field {name!r}" for name in fields if name not in row]
+        faults += [f"has the extra field {name!r}" for name in row if name not in fields]
+        raise DataError(f"Row {number} {' and '.join(faults)}. Give every row the same fields.")
+
+
+def transposed(rows: Iterable[Any]) -> Columns:
+    """The columns of `rows`, as copies."""
+    columns: Columns = {}
+    for number, row in enumerate(rows):
+        require_fields(row, number, columns if number else None)
+        for name, value in row.items():
+            columns.setdefault(name, []).append(copied(value))
+    return columns
+
+
+def flattened(cells: list[Any]) -> Flat | None:
+    """`cells` end to end, if all are ints, all floats, or all lists of one of the two.
+
+    A batch's type depends on that batch alone. So a column has no flat form if some of its
+    batches would be of another type: ints beside floats, or empty lists beside lists of floats.
+    """
+    kinds, offsets, values = set(map(type, cells)), None, cells
+    if kinds and kinds <= {list, tuple}:
+        offsets = offsets_of(np.fromiter(map(len, cells), np.int64, len(cells)))
+        values = list(chain.from_iterable(cells))
+        kinds = set(map(type, values))
+        if float in kinds and not all(cells):
+            return None
+    if kinds not in ({int}, {float}):
+        return None
+    try:
+        array = np.fromiter(values, np.int64 if int in kinds else np.float64, len(values))
+    except OverflowError:
+        return None
+    array.flags.writeable = False
+    return Flat(array, offsets)
