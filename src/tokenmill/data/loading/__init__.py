@@ -1,0 +1,1 @@
+"""Batches from a table, or from anything with a length and integer indexing."""
