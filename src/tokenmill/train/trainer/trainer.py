@@ -1,0 +1,270 @@
+"""Epochs, evaluation and callbacks for a model of the user's own, on the one training loop."""
+
+from __future__ import annotations
+
+import logging
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tokenmill.core.errors import ConfigError, DataError, require_whole
+from tokenmill.core.files import StrPath
+from tokenmill.core.keys import derive_key
+from tokenmill.train.loop import Batch, Step, run_loop
+from tokenmill.train.trainer.callbacks import Monitor, monitored
+from tokenmill.train.trainer.drivers import open_driver
+from tokenmill.train.trainer.epochs import Epoch, check_loader, length
+from tokenmill.train.trainer.evaluator import Evaluator
+from tokenmill.train.trainer.events import Callback, check_callback
+from tokenmill.train.trainer.matching import ModelCall, Renaming
+from tokenmill.train.trainer.saved import read_state, write_state
+from tokenmill.train.trainer.updates import Updater
+
+_log = logging.getLogger(__name__)
+_PROGRESS = ("seed", "cur_epoch_idx", "global_forward_batches", "global_steps", "history")
+
+
+class Trainer:
+    """Trains a torch, Paddle, Jittor or OneFlow model. docs/trainer.md describes the arguments."""
+
+    def __init__(
+        self,
+        model: Any,
+        train_dataloader: Any,
+        optimizers: Any,
+        driver: str = "auto",
+        device: Any = "cpu",
+        n_epochs: int = 20,
+        evaluate_dataloaders: Any = None,
+        metrics: Mapping[str, Any] | None = None,
+        evaluate_every: int | Callable[[Trainer], bool] = -1,
+        accumulation_steps: int = 1,
+        fp16: bool = False,
+        monitor: Monitor = None,
+        larger_better: bool = True,
+        callbacks: Callback | Sequence[Callback] | None = None,
+        *,
+        n_batches: int | None = None,
+        train_fn: str | None = None,
+        evaluate_fn: str | None = None,
+        input_mapping: Renaming = None,
+        output_mapping: Renaming = None,
+        model_wo_auto_param_call: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        self.model, self.train_dataloader = model, train_dataloader
+        self.optimizers = _listed(optimizers)
+        self.driver = open_driver(driver, model, self.optimizers, device, fp16)
+        if not self.optimizers or not all(hasattr(each, "step") for each in self.optimizers):
+            raise ConfigError(f"optimizers is {optimizers!r}. Give an optimizer, or a list of them.")
+        check_loader(train_dataloader, "train_dataloader")
+        self.n_epochs, self.n_batches = n_epochs, None if n_batches == -1 else n_batches
+        require_whole(1, n_epochs=n_epochs, accumulation_steps=accumulation_steps)
+        if self.n_batches is not None:
+            require_whole(1, n_batches=n_batches)
+        if not callable(evaluate_every) and (type(evaluate_every) is not int or not evaluate_every):
+            raise ConfigError(
+                f"evaluate_every is {evaluate_every!r}. "
+                "Give -k for every k epochs, k for every k batches, or a function of the trainer."
+            )
+        self.accumulation_steps, self.evaluate_every = accumulation_steps, evaluate_every
+        self.monitor, self.larger_better = monitor, larger_better
+        self.evaluator = None
+        if evaluate_dataloaders is not None:
+            self.evaluator = Evaluator(
+                model,
+                evaluate_dataloaders,
+                metrics,
+                self.driver,
+                evaluate_fn=evaluate_fn or (None if metrics else train_fn),
+                input_mapping=input_mapping,
+                output_mapping=output_mapping,
+                model_wo_auto_param_call=model_wo_auto_param_call,
+            )
+        elif metrics or monitor:
+            raise ConfigError("metrics and monitor need evaluate_dataloaders. Give those too.")
+        self.callbacks: list[Callback] = _listed(callbacks)
+        for callback in self.callbacks:
+            check_callback(callback)
+        by_name = not model_wo_auto_param_call
+        call = ModelCall(model, train_fn, ("train_step",), output_mapping, by_name)
+        self._updater = Updater(self, call, input_mapping)
+
+        self.seed = self.driver.draw_seed() if seed is None else seed
+        self.cur_epoch_idx = 0  # Also the number of whole epochs done.
+        self.global_forward_batches = self.global_steps = 0
+        self.loss: float | None = None  # Of the latest update.
+        self.history: list[dict[str, Any]] = []  # Each evaluation, with its "epoch" and "step".
+        self._epoch: Epoch | None = None
+        self._place: Mapping[str, Any] | None = None  # In the epoch, while that is not open.
+        self._step_batches = 0
+        self._stopped = False
+        self._waiting: list[Callable[[], None]] | None = None  # A list while a step is under way.
+        self._emit("on_after_trainer_initialized", self.driver)
+
+    @property
+    def n_steps(self) -> int:
+        """How many updates are planned in all."""
+        batches, size = length(self.train_dataloader), self.accumulation_steps
+        if self.n_batches is not None:
+            epochs, rest = divmod(self.n_batches, batches) if batches else (0, self.n_batches)
+        elif batches is not None:
+            epochs, rest = self.n_epochs, 0
+        else:
+            raise ConfigError("The schedule needs an end, but the loader has no len. Set n_batches.")
+        return epochs * math.ceil((batches or 0) / size) + math.ceil(rest / size)
+
+    def run(self, num_eval_sanity_batch: int = 2, resume_from: StrPath | None = None) -> None:
+        """Train to the end. `resume_from` is a checkpoint, or a `CheckpointCallback`'s folder."""
+        self._stopped = False
+        try:
+            if resume_from is not None:
+                self.load_checkpoint(resume_from)
+            if self.evaluator is not None and num_eval_sanity_batch:
+                self._emit("on_sanity_check_begin")
+                results = self.evaluator.run(num_eval_sanity_batch)
+                if self.monitor is not None:
+                    monitored(self.monitor, results)
+                self._emit("on_sanity_check_end", results)
+            self.model.train()
+            self._emit("on_train_begin")
+            if not self._finished:
+                run_loop(
+                    self._updater,
+                    self._groups(),
+                    lambda _: 1.0,  # The rates are the optimizers' own.
+                    [self._after_step],
+                    first=self.global_steps + 1,
+                    last=sys.maxsize,  # A loader need not know its length.
+                )
+            self._emit("on_train_end")
+        except BaseException as error:
+            self._emit("on_exception", error)
+            raise
+        finally:
+            self._epoch = self._waiting = None  # Lets go of the loader's workers.
+
+    def stop(self) -> None:
+        """End the run after the step that is under way."""
+        self._stopped = True
+
+    def save_checkpoint(self, folder: StrPath) -> None:
+        """Save all that a resume needs. During a step, this waits for its end."""
+        self._between_steps(partial(self._save_checkpoint, Path(folder)))
+
+    def load_checkpoint(self, folder: StrPath) -> None:
+        state = read_state(Path(folder), self.driver)
+        if "progress" not in state:
+            raise DataError(f"{folder} holds a model alone. Load it with load_model.")
+        if state["kinds"] != (kinds := _kinds(self.optimizers)):
+            raise DataError(f"{folder} was trained by {state['kinds']}, not {kinds}. Use the same.")
+        self.driver.load_weights(state["model"])
+        self.driver.load_optimizer_state(state["optimizers"])
+        for name in _PROGRESS:
+            setattr(self, name, state["progress"][name])
+        self._epoch, self._place = None, state["place"]
+        for name, callback in self._named_callbacks():
+            if (saved := state["callbacks"].pop(name, None)) is not None:
+                callback.on_load_checkpoint(self, saved)
+        if unused := [name for name, saved in state["callbacks"].items() if saved is not None]:
+            _log.warning("%s holds the state of %s, which this Trainer lacks.", folder, unused)
+        self.driver.set_rates(state["rates"])
+
+    def save_model(self, folder: StrPath) -> None:
+        write_state(Path(folder), {"model": self.model.state_dict()}, self.driver)
+
+    def load_model(self, folder: StrPath) -> None:
+        """Take the weights of a saved model or of a checkpoint."""
+        self.driver.load_weights(read_state(Path(folder), self.driver)["model"])
+
+    def _save_checkpoint(self, folder: Path) -> None:
+        state = {
+            "model": self.model.state_dict(),
+            "kinds": _kinds(self.optimizers),
+            "optimizers": self.driver.optimizer_state(),
+            "rates": self.driver.rates(),
+            "progress": {name: getattr(self, name) for name in _PROGRESS},
+            "place": self._place,
+            "callbacks": {name: c.on_save_checkpoint(self) for name, c in self._named_callbacks()},
+        }
+        write_state(folder, state, self.driver)
+
+    def _named_callbacks(self) -> Iterator[tuple[str, Callback]]:
+        kinds = _kinds(self.callbacks)
+        for position, (kind, callback) in enumerate(zip(kinds, self.callbacks, strict=True)):
+            yield f"{kind} {kinds[:position].count(kind) + 1}", callback
+
+    def _between_steps(self, action: Callable[[], None]) -> None:
+        if self._waiting is None:
+            action()
+        else:
+            self._waiting.append(action)
+
+    def _emit(self, event: str, *arguments: Any) -> None:
+        for callback in self.callbacks:
+            getattr(callback, event)(self, *arguments)
+
+    def _reseed(self, *position: object) -> None:
+        self.driver.seed(derive_key(self.seed, *position))
+
+    @property
+    def _finished(self) -> bool:
+        if self.n_batches is None:
+            return self._stopped or self.cur_epoch_idx >= self.n_epochs
+        return self._stopped or self.global_forward_batches >= self.n_batches
+
+    def _due(self, every: int) -> bool:
+        """Whether the latest step passed a multiple of `every` batches, or of `-every` epochs."""
+        if every < 0:
+            return self._place is None and self.cur_epoch_idx % every == 0
+        return every > 0 and self.global_forward_batches % every < self._step_batches
+
+    def _groups(self) -> Iterator[Batch]:
+        """The batches of each update. A group never spans two epochs."""
+        while True:
+            self._waiting = []
+            if self._epoch is None:
+                if self._place is None:
+                    self._emit("on_train_epoch_begin")
+                seed = partial(self._reseed, "data", self.cur_epoch_idx)
+                self._epoch = Epoch(self.train_dataloader, self.cur_epoch_idx, seed, self._place)
+            left = (self.n_batches or sys.maxsize) - self.global_forward_batches
+            group = self._epoch.take(min(self.accumulation_steps, left))
+            self._step_batches = len(group)
+            yield {"group": group}
+
+    def _after_step(self, step: Step) -> None:
+        assert self._epoch is not None and self._waiting is not None
+        self._place = self._epoch.state()
+        if self._epoch.ended:
+            self._epoch = self._place = None
+            self.cur_epoch_idx += 1
+            _log.info("Epoch %d ended at step %d, loss %.4f.", self.cur_epoch_idx, step.number, self.loss)
+            self._emit("on_train_epoch_end")
+        every = self.evaluate_every
+        if self.evaluator is not None and (
+            (every(self) if callable(every) else self._due(every))
+            or (self._finished and not self._stopped)
+        ):
+            self._emit("on_evaluate_begin")
+            results = self.evaluator.run()
+            self.history.append({"epoch": self.cur_epoch_idx, "step": step.number, **results})
+            _log.info("Step %d: %s", step.number, results)
+            self._emit("on_evaluate_end", results)
+        self._emit("on_step_end")
+        waiting, self._waiting = self._waiting, None
+        for action in waiting:
+            action()
+        if self._finished:
+            step.stop()
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _kinds(objects: Sequence[object]) -> list[str]:
+    return [type(each).__name__ for each in objects]
