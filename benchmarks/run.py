@@ -36,7 +36,11 @@ def training() -> None:
     python(Path(__file__).with_name("training.py"))
 
 
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (preprocess, resume, loader, training)}
+def collate() -> None:
+    python(Path(__file__).with_name("collate.py"))
+
+
+BENCHMARKS = {each.__name__: each for each in (preprocess, resume, loader, collate, training)}
 
 
 def main() -> None:

@@ -1,0 +1,118 @@
+"""Each backend against the framework itself.
+
+TOKENMILL_FRAMEWORK names the one to test. Without it: those that share the main environment.
+"""
+
+import os
+from importlib import import_module
+
+import numpy as np
+import pytest
+from support import write_corpus
+
+import tokenmill as tm
+from tokenmill.collate.backends import to_numpy
+from tokenmill.collate.dtypes import NAMES, dtype_name
+
+TENSOR_TYPES = {"jittor": "Var", "jax": "Array"}
+WIDENED = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
+SUBSTITUTES = {
+    "paddle": WIDENED,
+    "oneflow": {**WIDENED, "int16": "int32"},
+    "jax": {"int64": "int32", "uint64": "uint32"},
+}
+
+
+def pad(backend, cells, **setting):
+    return tm.Collator(backend).set_pad("_single", **setting)(cells)
+
+
+def contents(tensor):
+    return dtype_name(tensor.dtype), to_numpy(tensor).tolist()
+
+
+def check_a_nested_batch(backend):
+    samples = [
+        {"src": {"ids": [1, 2], "weights": [0.5]}, "keep": True, "text": "a", "none": []},
+        {"src": {"ids": [3], "weights": []}, "keep": False, "text": "b", "none": []},
+    ]
+    batch = tm.Collator(backend).set_pad(("src", "ids"), -100)(samples)
+    tensor_type = getattr(import_module(backend), TENSOR_TYPES.get(backend, "Tensor"))
+    assert isinstance(batch["keep"], tensor_type)
+    whole = "int32" if backend == "jax" else "int64"
+    assert contents(batch["src"]["ids"]) == (whole, [[1, 2], [3, -100]])
+    assert contents(batch["src"]["weights"]) == ("float32", [[0.5], [0.0]])
+    assert contents(batch["keep"]) == ("bool", [True, False])
+    assert list(batch["none"].shape) == [2, 0]
+    assert batch["text"] == ["a", "b"]
+    assert contents(batch["src"]["ids"] + batch["src"]["ids"])[1] == [[2, 4], [6, -200]]
+
+
+def check_every_integer_type_keeps_its_values(backend):
+    for name in (name for name in NAMES if "int" in name):
+        becomes = SUBSTITUTES.get(backend, {}).get(name, name)
+        largest = min(np.iinfo(name).max, np.iinfo(becomes).max)
+        assert contents(pad(backend, [np.array([largest], name)])) == (becomes, [[largest]])
+        if largest < np.iinfo(name).max:
+            with pytest.raises(tm.TokenmillError, match=f"row 1: {becomes} cannot hold"):
+                pad(backend, [np.array([value], name) for value in (0, largest + 1)])
+
+
+def check_a_named_dtype_is_given_or_refused(backend):
+    lacking = {*SUBSTITUTES.get(backend, ()), *(["float64"] if backend == "jax" else [])}
+    if backend in ("jittor", "oneflow"):
+        lacking.add("bfloat16")
+    for name in NAMES:
+        if name in lacking:
+            with pytest.raises(tm.TokenmillError, match=f"has no {name}"):
+                pad(backend, [[1], []], dtype=name)
+        else:
+            assert contents(pad(backend, [[1], []], dtype=name)) == (name, [[1], [0]])
+
+
+def check_its_own_tensors_and_dtypes_are_taken(backend):
+    for name in "int32", "float32", *(["bfloat16"] if backend in ("paddle", "jax") else []):
+        short, long = (pad(backend, values, dtype=name) for values in ([1], [2, 3]))
+        assert contents(pad(backend, [short, long])) == (name, [[1, 0], [2, 3]])
+        assert pad("numpy", [short, long]).tolist() == [[1, 0], [2, 3]]
+        assert contents(pad(backend, [4], dtype=short.dtype)) == (name, [4])
+
+
+def check_the_corpus_loader(backend, folder):
+    corpus = write_corpus(folder / "corpus", [list(range(60_000, 60_040))], 60_040, eod=0)
+    ours, plain = (
+        next(tm.Loader(corpus, tm.Causal(4), batch_size=2, backend=name))
+        for name in (backend, "numpy")
+    )
+    assert {key: contents(value)[1] for key, value in ours.items()} == {
+        key: value.tolist() for key, value in plain.items()
+    }
+    if backend == "jax":
+        total = import_module("jax").jit(lambda batch: batch.input_ids.sum())(ours)
+        assert total == plain.input_ids.sum()
+
+
+def check_64_bits(backend):
+    if backend != "jax":
+        assert contents(pad(backend, [2**62 + 1])) == ("int64", [2**62 + 1])
+        assert contents(pad(backend, [0.1], dtype=float)) == ("float64", [0.1])
+        return
+    with pytest.raises(tm.TokenmillError, match="JAX_ENABLE_X64"):
+        pad(backend, [2**31])
+    config = import_module("jax").config
+    config.update("jax_enable_x64", True)
+    try:
+        assert contents(pad(backend, [2**62 + 1])) == ("int64", [2**62 + 1])
+    finally:
+        config.update("jax_enable_x64", False)
+
+
+# One test for each framework, so that only one of the test processes pays for its import.
+@pytest.mark.parametrize("backend", os.getenv("TOKENMILL_FRAMEWORK", "torch paddle jax").split())
+def test_batches_in_a_real_framework(backend, tmp_path):
+    check_a_nested_batch(backend)
+    check_every_integer_type_keeps_its_values(backend)
+    check_a_named_dtype_is_given_or_refused(backend)
+    check_its_own_tensors_and_dtypes_are_taken(backend)
+    check_64_bits(backend)
+    check_the_corpus_loader(backend, tmp_path)
