@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import os
-from array import array
 from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
 import numpy as np
 
-from tokenmill.core.arrays import Ints, offsets_of
+from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import ConfigError, DataError, require_whole
-from tokenmill.core.files import StrPath, storage_errors
+from tokenmill.core.files import StrPath
 from tokenmill.core.keys import derive_key
 from tokenmill.core.nested import NestedMap
 from tokenmill.objectives.masked import blank_rows
 from tokenmill.order.permutation import permute, subkeys
 from tokenmill.order.shuffle import ORDER_VERSION
-from tokenmill.readers.example import features, values
-from tokenmill.readers.records import Damage, Position
-from tokenmill.readers.streams import Stream
-from tokenmill.readers.tfrecord import framed
+from tokenmill.readers.example import decode_example
+from tokenmill.readers.indexed import RecordFiles
 
 _PER_TOKEN = {
     "input_ids": "input_ids",
@@ -29,7 +26,7 @@ _PER_TOKEN = {
     "segment_ids": "token_type_ids",
 }
 _PER_MASK = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
-_ADVICE = "Give uncompressed files of BERT's pretraining examples, all of one length."
+_ADVICE = "Give files of BERT's pretraining examples, all of one length."
 
 
 def bert_records(
@@ -76,15 +73,10 @@ def bert_records(
 
 class _Files:
     def __init__(self, paths: Sequence[StrPath]) -> None:
-        self._paths = [os.fspath(path) for path in paths]
-        self._offsets = [
-            array("q", (after.offset for _, after in _records(path, Position())))
-            for path in self._paths
-        ]
-        self._firsts = offsets_of(np.array([len(each) for each in self._offsets], np.int64))
-        self.size = int(self._firsts[-1])
+        self._records = RecordFiles([f"tfrecord:{os.fspath(path)}" for path in paths])
+        self.size = len(self._records)
         if not self.size:
-            raise DataError(f"There is no record in {self._paths}. {_ADVICE}")
+            raise DataError(f"There is no record in {list(map(os.fspath, paths))}. {_ADVICE}")
         self._width = len(self._example(0, None)["input_ids"])
 
     def batch(self, numbers: Ints, num_rows: int) -> NestedMap:
@@ -102,23 +94,11 @@ class _Files:
         return batch
 
     def _example(self, number: int, width: int | None) -> dict[str, list[Any]]:
-        file = int(np.searchsorted(self._firsts, number, side="right")) - 1
-        path, local = self._paths[file], number - int(self._firsts[file])
-        start = Position(self._offsets[file][local - 1] if local else 0, local)
-        record, _ = next(_records(path, start))
+        record = self._records[number]
         try:
-            return _checked({name: values(each) for name, each in features(record).items()}, width)
+            return _checked(decode_example(record), width)
         except DataError as error:
-            raise DataError(f"{path}, record {local + 1}: {error}. {_ADVICE}") from None
-
-
-def _records(path: str, start: Position) -> Iterator[tuple[bytes, Position]]:
-    with storage_errors(path), open(path, "rb") as file:
-        file.seek(start.offset)
-        try:
-            yield from framed(Stream(path, file), start)
-        except Damage as damage:
-            raise DataError(f"{path}: {damage}. {_ADVICE}") from None
+            raise DataError(f"{self._records.place(number)}: {error}. {_ADVICE}") from None
 
 
 def _checked(example: dict[str, list[Any]], width: int | None) -> dict[str, list[Any]]:

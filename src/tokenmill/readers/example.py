@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import numbers
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tokenmill.core.errors import DataError
@@ -93,6 +94,72 @@ def values(feature: memoryview) -> list[Any]:
                     value, at = _varint(part, at)
                     found.append(value - (value >> 63 << 64))
     return found
+
+
+def decode_example(record: bytes) -> dict[str, list[Any]]:
+    """A tf.Example's features, each a list of bytes, floats or integers."""
+    if not isinstance(record, bytes | bytearray | memoryview):
+        raise _broken(f"it is of type {type(record).__name__}, not bytes")
+    return {name: values(feature) for name, feature in features(record).items()}
+
+
+def encode_example(example: Mapping[str, Any]) -> bytes:
+    """A tf.Example with these features, in this order.
+
+    Each is one value, or a flat list or array: of integers, of floats (stored as float32), or of
+    bytes and strings (stored as UTF-8).
+    """
+    entries = []
+    for name, value in example.items():
+        if not isinstance(name, str):
+            raise DataError(f"the feature name {name!r} is not a string. Make it one.")
+        try:
+            entries.append(_sized(1, _sized(1, name.encode()) + _sized(2, _feature(value))))
+        except UnicodeEncodeError:
+            raise DataError(f"the feature {name!r} has a lone surrogate. Give bytes.") from None
+        except OverflowError:
+            raise DataError(
+                f"the feature {name!r} has a number beyond int64 or float32. Store it as text."
+            ) from None
+        except TypeError as error:
+            raise DataError(
+                f"the feature {name!r} holds {error}. Give a flat list of numbers or of strings."
+            ) from None
+    return _sized(1, b"".join(entries))
+
+
+def _feature(value: Any) -> bytes:
+    dtype = getattr(getattr(value, "dtype", None), "kind", "")
+    value = value.tolist() if hasattr(value, "tolist") else value
+    items = value if isinstance(value, list | tuple | range) else [value]
+    types = set(map(type, items))
+    if not items:  # Only an array knows what it would hold.
+        kind = {"i": _INTEGERS, "u": _INTEGERS, "b": _INTEGERS, "f": _FLOATS}.get(dtype, _BYTES)
+        return _sized(kind, b"") if dtype else b""
+    if all(issubclass(each, str | bytes) for each in types):
+        texts = (item.encode() if isinstance(item, str) else item for item in items)
+        return _sized(_BYTES, b"".join(_sized(1, text) for text in texts))
+    if all(issubclass(each, numbers.Integral) for each in types):
+        if not -(1 << 63) <= min(items) <= max(items) < 1 << 63:
+            raise OverflowError
+        packed = b"".join(_as_varint(int(item) & (1 << 64) - 1) for item in items)
+        return _sized(_INTEGERS, _sized(1, packed))
+    if all(issubclass(each, numbers.Real) for each in types):
+        return _sized(_FLOATS, _sized(1, struct.pack(f"<{len(items)}f", *map(float, items))))
+    raise TypeError(f"values of type {' and '.join(sorted(each.__name__ for each in types))}")
+
+
+def _as_varint(value: int) -> bytes:
+    content = bytearray()
+    while value >= 0x80:
+        content.append(value & 0x7F | 0x80)
+        value >>= 7
+    content.append(value)
+    return bytes(content)
+
+
+def _sized(number: int, content: bytes) -> bytes:
+    return bytes([number << 3 | _SIZED]) + _as_varint(len(content)) + content
 
 
 def read_examples(stream: Stream, wanted: Wanted, start: Position) -> Iterator[Deferred]:

@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from tokenmill.core.errors import ConfigError, StorageError
+from tokenmill.core.errors import ConfigError, StorageError, did_you_mean
 from tokenmill.core.files import storage_errors
 from tokenmill.core.text import excerpt
 
@@ -30,6 +30,37 @@ def files_named(name: str) -> list[tuple[str, str | None]]:
         listed = [patterns] if os.path.lexists(patterns) else patterns.split(",")
         return [(path, _LINGVO_TYPES[kind]) for each in listed for path in _expanded(each)]
     return [(path, None) for path in _expanded(name)]
+
+
+def counted(name: str) -> int | None:
+    """The N of `iota:N`, whose records are the numbers below it. None for any other name."""
+    if not name.startswith("iota:"):
+        return None
+    if not re.fullmatch(r"[0-9]{1,18}", name[5:]):
+        raise ConfigError(f"{excerpt(name)} has no number of records. Write it as iota:100.")
+    return int(name[5:])
+
+
+def typed_files(name: str) -> list[tuple[str, str]]:
+    """Each file and its format, which `name` must state."""
+    kind, colon, _ = name.partition(":")
+    if not colon or "/" in kind:
+        raise ConfigError(
+            f"The file pattern {name} has no type. Put text:, tfrecord: or tfrecord_gzip: in front."
+        )
+    if kind not in _LINGVO_TYPES:
+        hint = did_you_mean(kind, [*_LINGVO_TYPES, "iota"])
+        raise ConfigError(f"The file pattern {name} has the unknown type {kind!r}. {hint}")
+    return [(path, _LINGVO_TYPES[kind]) for path, _ in files_named(name)]
+
+
+def shard_names(name: str) -> list[str]:
+    """The files to write for `name@N`, or else `name` alone."""
+    if not (shards := _SHARDS.fullmatch(name)):
+        return [name]
+    if shards[2] == "*" or not 0 < (count := int(shards[2])) < 100_000:
+        raise ConfigError(f"{name} cannot be written. Give 1 to 99999 shards after the @.")
+    return [f"{shards[1]}-{number:05d}-of-{count:05d}{shards[3]}" for number in range(count)]
 
 
 def _expanded(name: str) -> list[str]:

@@ -45,3 +45,10 @@ def framed(stream: Stream, start: Position) -> Iterator[tuple[bytes, Position]]:
             raise Damage(f"the data of {place} fails its checksum")
         offset, count = offset + HEADER.size + size + FOOTER.size, count + 1
         yield content, Position(offset, count)
+
+
+def frame(content: bytes) -> bytes:
+    """One record, as a file holds it."""
+    size = len(content)
+    header = HEADER.pack(size, masked_crc(size.to_bytes(8, "little")))
+    return b"".join((header, content, FOOTER.pack(masked_crc(content))))

@@ -1,0 +1,1 @@
+"""Batches from record files, by the rules of Lingvo's input generator."""
