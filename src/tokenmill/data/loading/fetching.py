@@ -20,12 +20,13 @@ _log = logging.getLogger(__name__)
 
 def choose_collate_fn(dataset: Any, given: Any, backend: str | None) -> Any:
     """The user's function, or for "auto" a copy of the data set's collator."""
+    default = Collator(backend)  # Refuses an unknown backend, whatever collates.
     if callable(given):
         return given
     if not isinstance(given, str) or given != "auto":
         raise ConfigError(f'collate_fn is {given!r}. Give "auto", or a function of a list of rows.')
     own = getattr(dataset, "collator", None)
-    return (own.copy() if isinstance(own, Collator) else Collator()).set_backend(backend)
+    return own.copy().set_backend(backend) if isinstance(own, Collator) else default
 
 
 @dataclasses.dataclass(frozen=True)

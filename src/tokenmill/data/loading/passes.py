@@ -15,8 +15,8 @@ from tokenmill.data.ranks import Share
 VERSION = 1
 _REMEDY = "Pass what state_dict() returned, unchanged."
 
-Count = Annotated[int, msgspec.Meta(ge=0, lt=2**63)]
-Size = Annotated[int, msgspec.Meta(ge=1, lt=2**63)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Size = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
 
 
 class Stretch(msgspec.Struct, kw_only=True):
@@ -113,7 +113,7 @@ class Passes(ABC):
                 )
         if saved.fingerprint != self._fingerprint():
             raise DataError(
-                "The state was saved with other sample lengths, indices or proportions, so its "
+                "The state was saved with other sample lengths, indices, seeds or ratios, so its "
                 "order cannot be rebuilt. Load it with the same data and sampler arguments."
             )
         self._check(saved)
