@@ -29,9 +29,14 @@ class UnknownIndex(ConfigError, IndexError):
     """A row number or an id is out of range."""
 
 
-def require_known(name: object, known: Collection[str], what: str = "field") -> None:
+def require_known(
+    name: object, known: Collection[str], what: str = "field", where: str = ""
+) -> None:
     if not isinstance(name, str) or name not in known:
-        raise UnknownName(f"There is no {what} {name!r}. {printable(did_you_mean(str(name), known))}")
+        hint = did_you_mean(str(name), known)
+        if what in ("data set", "vocabulary") and not hint.startswith("Choose"):
+            hint += f" The bundle has: {', '.join(known)}."
+        raise UnknownName(printable(f"There is no {what} {name!r}{where}. {hint}"))
 
 
 def require_name(name: object, what: str = "field") -> None:

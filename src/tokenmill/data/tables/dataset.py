@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 import math
 import operator
@@ -82,13 +81,23 @@ class DataSet(Tabular):
 
     @classmethod
     def load(cls, path: StrPath) -> DataSet:
-        made = cls()
-        made._columns, made.collator = storage.load_table(path)
+        columns, settings = storage.load(path, "data set")
+        made = cls._of(columns)
+        with storage.damage_at(path):
+            made.collator = _collator_of(**settings)
         return made
 
     def save(self, path: StrPath) -> None:
         """Write the rows and the collator's settings, as data only."""
-        storage.save_table(path, self._columns, self.collator)
+        pads = {}
+        for field, setting in self.collator.input_fields.items():
+            if setting.pop("pad_fn") is None:
+                pads[field] = setting
+            else:
+                _log.warning("The pad_fn of %r is code and is not saved. Set it after load.", field)
+        ignored = sorted(self.collator.ignore_fields, key=str)
+        settings = {"backend": self.collator.backend, "pads": pads, "ignored": ignored}
+        storage.save(path, "data set", self._columns, settings)
 
     def to_pandas(self) -> Any:
         return exchange.to_pandas(self._columns)
@@ -207,7 +216,7 @@ class DataSet(Tabular):
         theirs = {name: cells for name, cells in dataset._columns.items() if name not in renames}
         theirs |= {ours: dataset._cells(name) for name, ours in renames.items()}
         for name in self._columns:
-            require_known(name, theirs, "field in the other data set for")
+            require_known(name, theirs, where=" in the other data set")
         joined = {n: self._columns.get(n, []) + theirs[n] for n in self._columns or theirs}
         return (self if inplace else self[:0])._store(joined)
 
@@ -345,7 +354,7 @@ class DataSet(Tabular):
 
     def _taken(self, rows: Sequence[int]) -> DataSet:
         part = self._of({n: [cells[row] for row in rows] for n, cells in self._columns.items()})
-        part.collator = copy.copy(self.collator)
+        part.collator = self.collator.copy()
         return part
 
     def _store(self, columns: Columns) -> DataSet:
@@ -358,6 +367,15 @@ class DataSet(Tabular):
         self._flats.pop(name, None)
 
     def _move(self, old: str, new: str | None) -> DataSet:
+        """Rename a field, or delete it, along with its collator settings."""
+        pads, ignored = self.collator.input_fields, self.collator.ignore_fields
+        if old in map(column_name, [*pads, *ignored]):
+            moved = {field: _moved(field, old, new) for field in [*pads, *ignored]}
+            self.collator = _collator_of(
+                self.collator.backend,
+                {moved[field]: pads[field] for field in pads if moved[field] is not None},
+                [moved[field] for field in ignored if moved[field] is not None],
+            )
         renamed = ((new if name == old else name, cells) for name, cells in self._columns.items())
         self._columns = {name: cells for name, cells in renamed if name is not None}
         self._flats.clear()
@@ -408,6 +426,19 @@ class Column(Sequence[Any]):
 def column_name(field: Any) -> Any:
     """The column in which a collator's field lies."""
     return field[0] if isinstance(field, tuple) and field else field
+
+
+def _moved(field: Any, old: str, new: str | None) -> Any:
+    if column_name(field) != old:
+        return field
+    return (new, *field[1:]) if isinstance(field, tuple) and new is not None else new
+
+
+def _collator_of(backend: str | None, pads: dict[Any, Any], ignored: list[Any]) -> Collator:
+    collator = Collator(backend)
+    for field, setting in pads.items():
+        collator.set_pad(field, **setting)
+    return collator.set_ignore(*ignored)
 
 
 def require_dataset(dataset: object) -> None:
