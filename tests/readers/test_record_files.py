@@ -66,6 +66,13 @@ def test_shards_take_the_records_in_turn(tmp_path, kind, end):
         records[5]
 
 
+def test_record_files_are_a_data_set_for_the_data_loader(tmp_path):
+    tm.write_tfrecords(tmp_path / "a.gz", ({"ids": [n] * n} for n in range(1, 4)))
+    records = tm.RecordFiles(f"tfrecord_gzip:{tmp_path}/a.gz", tm.decode_example)
+    batches = tm.DataLoader(records, batch_size=2, shuffle=False, backend="numpy")
+    assert [batch["ids"].tolist() for batch in batches] == [[[1, 0], [2, 2]], [[3, 3, 3]]]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_each_line_is_a_record_without_its_end(tmp_path, encoding):
     content = "one\r\n\n twö \nlast".encode(encoding)

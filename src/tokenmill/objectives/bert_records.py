@@ -76,7 +76,7 @@ class _Files:
         self._records = RecordFiles([f"tfrecord:{os.fspath(path)}" for path in paths])
         self.size = len(self._records)
         if not self.size:
-            raise DataError(f"There is no record in {list(map(os.fspath, paths))}. {_ADVICE}")
+            raise DataError(f"There is no record in {list(map(str, paths))}. {_ADVICE}")
         self._width = len(self._example(0, None)["input_ids"])
 
     def batch(self, numbers: Ints, num_rows: int) -> NestedMap:

@@ -131,7 +131,7 @@ def encode_example(example: Mapping[str, Any]) -> bytes:
 def _feature(value: Any) -> bytes:
     dtype = getattr(getattr(value, "dtype", None), "kind", "")
     value = value.tolist() if hasattr(value, "tolist") else value
-    items = value if isinstance(value, list | tuple | range) else [value]
+    items: Any = value if isinstance(value, list | tuple | range) else [value]
     types = set(map(type, items))
     if not items:  # Only an array knows what it would hold.
         kind = {"i": _INTEGERS, "u": _INTEGERS, "b": _INTEGERS, "f": _FLOATS}.get(dtype, _BYTES)

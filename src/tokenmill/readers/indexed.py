@@ -93,8 +93,9 @@ class RecordFiles:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         for part in self._parts:  # In the same order, the copies land where they lay.
-            unpacked = isinstance(part, _File) and part.unpacked
-            if unpacked and self._indexed(part.path, part.kind).stamp != part.stamp:
+            if isinstance(part, int) or not part.unpacked:
+                continue
+            if self._indexed(part.path, part.kind).content_hash != part.content_hash:
                 raise _changed(part)
 
     @property

@@ -33,7 +33,8 @@ def write_tfrecords(
     with storage_errors(path):
         Path(paths[0]).parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        files: list[Any] = [stack.enter_context(atomic_write(each)) for each in paths]
+        stored = [stack.enter_context(atomic_write(each)) for each in paths]
+        files: list[Any] = stored
         if compress:  # With no name and no time in the header, equal records give equal files.
             files = [stack.enter_context(gzip.GzipFile("", "wb", 6, f, mtime=0)) for f in files]
         for number, record in enumerate(records):
@@ -42,6 +43,10 @@ def write_tfrecords(
             except DataError as error:
                 raise DataError(f"{path}, record {number + 1}: {error}") from None
             files[number % len(files)].write(frame(content))
+        for file, below in zip(files, stored, strict=True):  # A full disk must show before renames.
+            if compress:
+                file.close()
+            below.flush()
         if len(paths) > 1:
             # The first shard is renamed last. While it is missing, `name@N` is refused, so a kill
             # cannot leave old and new shards that pass for one set.
