@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/collate.py [FOLDER]
 
-fastNLP pins an old rich, so pip puts it into FOLDER, outside the environment.
+fastNLP needs an old rich and setuptools, so pip puts it into FOLDER, outside the environment.
 """
 
 import subprocess
@@ -23,14 +23,14 @@ BATCH_SIZE = 32
 NUM_ROWS = 200 * BATCH_SIZE
 FIELDS = ("input_ids", "token_type_ids", "attention_mask")
 MIN_SECONDS = 0.4
-PEER = ("fastNLP==1.0.1", "rich==11.2.0", "prettytable", "wcwidth", "commonmark", "colorama")
+PEER = "fastNLP==1.0.1 rich==11.2.0 setuptools<80 prettytable wcwidth commonmark colorama"
 
 Epoch = Callable[[], Iterable[dict]]
 
 
 def import_fastnlp(folder: Path) -> ModuleType:
     if not (folder / "fastNLP").exists():
-        install = ["pip", "install", "--quiet", "--no-deps", "--target", str(folder), *PEER]
+        install = ["pip", "install", "--quiet", "--no-deps", "--target", str(folder), *PEER.split()]
         subprocess.run([sys.executable, "-m", *install], check=True)
     sys.path.insert(0, str(folder))
     # Hidden, or it would import every framework that is installed.
@@ -78,13 +78,14 @@ def main() -> None:
         collator = library.Collator(backend)
         return lambda: map(collator, batches)
 
-    def loaded(library: ModuleType) -> Epoch:
+    def loaded(library: ModuleType, **options: None) -> Epoch:
         dataset = library.DataSet(columns)
-        return library.TorchDataLoader(dataset, batch_size=BATCH_SIZE, shuffle=True).__iter__
+        return library.TorchDataLoader(dataset, BATCH_SIZE, shuffle=True, **options).__iter__
 
     for backend, target in ("torch", 4), ("numpy", 1.2):
         compare(f"Collator to {backend}", collated(tm, backend), collated(peer, backend), target)
-    compare("A shuffled epoch through the torch loader", loaded(tm), loaded(peer), 10)
+    peer_epoch = loaded(peer, prefetch_factor=None)  # Today's torch refuses fastNLP's default.
+    compare("A shuffled epoch through the torch loader", loaded(tm), peer_epoch, 10)
 
 
 if __name__ == "__main__":

@@ -98,9 +98,14 @@ class Padding:
         if len(dtypes) == 1 and _INT64 not in dtypes:
             return cast(np.array(items, *dtypes), dtype, _OTHER_DTYPE)
         exact = [item.item() if isinstance(item, np.generic) else item for item in items]
-        array = cast(np.array(exact, object), dtype, _OTHER_DTYPE)
-        if self.dtype is None and dtype.kind == "f":
-            for position, (before, after) in enumerate(zip(exact, array.tolist(), strict=True)):
+        return self._joined(np.array(exact, object), dtype)
+
+    def _joined(self, values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """A row of `values` as the dtype of their field. Integers do not round unasked."""
+        array = cast(values, dtype, _OTHER_DTYPE)
+        if self.dtype is None and dtype.kind == "f" and values.dtype.kind != "f":
+            pairs = zip(values.tolist(), array.tolist(), strict=True)
+            for position, (before, after) in enumerate(pairs):
                 if isinstance(before, int) and before != after:
                     cause = f"beside floats, {before} would be rounded to {after:.0f}."
                     raise Misfit(f"{cause} Give set_pad a dtype.", position)
@@ -117,7 +122,7 @@ class Padding:
         natural, name = _promoted(dtypes), self.dtype
         dtype = self._target(natural)
         if name is None and self.framework and not isinstance(items[0], np.ndarray):
-            own = {dtype_name(kind) for kind in {item.dtype for item in items}}
+            own = {dtype_name(item.dtype) for item in items}
             if own in ({"float64"}, {BFLOAT16}):
                 dtype, name = natural, own.pop()
         shape = map(max, zip(*(array.shape for array in arrays), strict=True))
@@ -126,13 +131,12 @@ class Padding:
         for position, array in enumerate(arrays):
             try:
                 if array.dtype != dtype:
-                    if name is None and dtype.kind == "f" and array.dtype.kind in "iu":
-                        self._numbers([0.0, *array.ravel().tolist()], {int, dtype.type})
-                    array = cast(array.ravel(), dtype, _OTHER_DTYPE).reshape(array.shape)
+                    array = self._joined(array.ravel(), dtype).reshape(array.shape)
             except Misfit as misfit:
                 misfit.position = position
                 raise
-            stacked[(position, *map(slice, array.shape))] = array
+            corner: tuple[Any, ...] = (position, *map(slice, array.shape))
+            stacked[corner] = array
         return Padded(stacked, name)
 
     def _target(self, natural: np.dtype[Any]) -> np.dtype[Any]:
@@ -175,7 +179,7 @@ def _holder(lengths: Ints, position: int) -> int:
     return int(np.searchsorted(lengths.cumsum(), position, side="right"))
 
 
-def _is_array_type(kind: type) -> bool:
+def _is_array_type(kind: Any) -> bool:
     return issubclass(kind, np.ndarray) or is_tensor_type(kind)
 
 

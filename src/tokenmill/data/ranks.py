@@ -68,7 +68,8 @@ def _launched() -> Share:
             f"The environment sets WORLD_SIZE={world_size} but no RANK, so every process would "
             "read the same rows. Set RANK, or give rank and world_size."
         )
-    return Share(_variable("RANK", 0), world_size)
+    rank = _variable("RANK", 0)  # Importing OneFlow sets it to -1 in a lone process.
+    return Share(0 if (rank, world_size) == (-1, 1) else rank, world_size)
 
 
 def _variable(name: str, default: int) -> int:
