@@ -107,20 +107,27 @@ def test_wrong_arguments_are_refused():
             numbers().apply(**{"func": len, **arguments})
 
 
-SPAWNING = """
+SCRIPT = """
 import multiprocessing, tokenmill as tm
-multiprocessing.set_start_method("spawn", force=True)
+multiprocessing.set_start_method("{method}", force=True)
+class Odd(int): pass
 if {guard}:
-    step = 2
-    print(sum(tm.DataSet(dict(n=range(50000))).apply_field(lambda n: n % step, "n", num_proc=2)))
+    data, step = tm.DataSet(dict(n=range(20000))), 2
+    found = data.apply_field(lambda n: Odd(n) if n % step else n, "n", num_proc=2)
+    print(sum(type(each) is Odd for each in found), "are odd")
 """
 
 
 @pytest.mark.parametrize(
-    ("guard", "expected"), [("__name__ == '__main__'", "25000"), ("True", "before its first row")]
+    ("method", "guard", "expected"),
+    [
+        ("fork", "True", "10000 are odd"),
+        ("spawn", "__name__ == '__main__'", "10000 are odd"),
+        ("spawn", "True", "before its first row"),
+    ],
 )
-def test_spawned_workers_take_lambdas_or_say_what_is_wrong(tmp_path, guard, expected):
-    (tmp_path / "script.py").write_text(SPAWNING.format(guard=guard))
+def test_a_script_can_use_lambdas_and_its_own_classes(tmp_path, method, guard, expected):
+    (tmp_path / "script.py").write_text(SCRIPT.format(method=method, guard=guard))
     done = subprocess.run(
         [sys.executable, tmp_path / "script.py"], capture_output=True, text=True, timeout=120
     )

@@ -65,6 +65,13 @@ def test_a_handle_that_cannot_be_copied_is_kept():
     assert tm.DataSet({"a": [[lock]]})[0]["a"][0] is lock
 
 
+def test_a_row_of_a_tensor_is_copied_alone():
+    torch = pytest.importorskip("torch")
+    data = tm.DataSet({"a": torch.ones(100, 2, requires_grad=True) * 2})
+    data[0]["a"].zero_()
+    assert data[0]["a"].tolist() == [2, 2] and data[0]["a"].untyped_storage().nbytes() == 8
+
+
 def test_fields_and_rows_change():
     data = numbers(3).copy_field("n", "m").rename_field("n", "k").add_seq_len("ids")
     data.delete_field("ids").delete_instance(0).append({"k": 5, "m": 6, "seq_len": 7})

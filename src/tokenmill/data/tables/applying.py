@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from tokenmill.core.errors import ConfigError, DataError, did_you_mean, require_whole
@@ -105,8 +106,6 @@ class _Worker:
 
     def send_work(self) -> None:
         """Not as an argument: `start` would wait for ever on a process that dies reading it."""
-        import cloudpickle
-
         try:
             content = cloudpickle.dumps(self.work)
         except Exception as error:
@@ -187,20 +186,25 @@ def _serve(pipe: Any, current: Any, work: Work | None, inherited: list[Any]) -> 
             pipe.send((str(error), "\n" + printable(trace)))
 
 
-def _messages(work: Work, current: Any) -> Iterator[bytes]:
-    import cloudpickle
+def _pickled(value: object) -> bytes:
+    try:
+        return pickle.dumps(value)  # By name, so that a script's own classes arrive as themselves.
+    except Exception:
+        return cloudpickle.dumps(value)
 
+
+def _messages(work: Work, current: Any) -> Iterator[bytes]:
     for start in range(0, len(work.rows), _ROWS_PER_MESSAGE):
         rows, results = work.rows[start : start + _ROWS_PER_MESSAGE], []
         for row in rows:
             current.value = row
             results.append(work.result(row))
         try:
-            message = cloudpickle.dumps(results)
+            message = _pickled(results)
         except Exception:
             for row, result in zip(rows, results, strict=True):
                 try:
-                    cloudpickle.dumps(result)
+                    _pickled(result)
                 except Exception as error:
                     raise DataError(
                         f"{work.place(row)}: the result cannot be sent between processes: {error}. "

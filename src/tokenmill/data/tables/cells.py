@@ -51,12 +51,16 @@ def copied(cell: Any) -> Any:
         return cell
     if kind is list and _IMMUTABLE.issuperset(map(type, cell)):
         return cell.copy()
+    if kind in (list, tuple):
+        return kind(map(copied, cell))
+    if kind is dict:
+        return {key: copied(value) for key, value in cell.items()}
+    if hasattr(kind, "detach") and hasattr(kind, "clone"):
+        return cell.detach().clone()  # A deep copy of one row of a tensor copies all its rows.
     try:
         return copy.deepcopy(cell)
     except TypeError:
-        if kind in (list, tuple):
-            return kind(map(copied, cell))
-        return {key: copied(value) for key, value in cell.items()} if kind is dict else cell
+        return cell
 
 
 def copies(cells: Iterable[Any]) -> list[Any]:

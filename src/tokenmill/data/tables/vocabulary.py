@@ -39,8 +39,8 @@ class Vocabulary(Tabular):
         self.padding, self.unknown = padding, unknown
         self.word_count: Counter[Any] = Counter()
         self._trained: set[Any] = set()  # Seen at least once without `no_create_entry`.
-        self._words: list[Any] = list(self._specials)
-        self._ids = {word: index for index, word in enumerate(self._words)}
+        self._words = dict(enumerate(self._specials))
+        self._ids = {word: index for index, word in self._words.items()}
         self._stale = False
 
     def update(self, word_lst: Iterable[Any], no_create_entry: bool = False) -> Vocabulary:
@@ -102,8 +102,8 @@ class Vocabulary(Tabular):
         """Give ids to the words counted so far. Every lookup does this by itself."""
         if self._stale:
             for word in self._waiting():
-                self._ids[word] = len(self._words)
-                self._words.append(word)
+                index = self._ids[word] = len(self._words)
+                self._words[index] = word
             self._stale = False
         return self
 
@@ -136,8 +136,8 @@ class Vocabulary(Tabular):
         return MappingProxyType(self.build_vocab()._ids)
 
     @property
-    def idx2word(self) -> dict[int, Any]:
-        return {index: word for word, index in self}
+    def idx2word(self) -> Mapping[int, Any]:
+        return MappingProxyType(self.build_vocab()._words)
 
     @property
     def padding_idx(self) -> int | None:
@@ -178,8 +178,8 @@ class Vocabulary(Tabular):
             made = cls(**settings)
             rows = list(zip(*(columns[n] for n in ("word", "id", "count", "trained")), strict=True))
             words = {index: word for word, index, _, _ in rows if index is not None}
-            made._words = [words[index] for index in range(len(words))]
-            made._ids = {word: index for index, word in enumerate(made._words)}
+            made._words = {index: words[index] for index in range(len(words))}
+            made._ids = {word: index for index, word in made._words.items()}
             made.word_count = Counter({word: count for word, _, count, _ in rows if count})
             made._trained = {word for word, _, _, trained in rows if trained}
         return made
@@ -197,7 +197,7 @@ class Vocabulary(Tabular):
         return words[: max(self.max_size + len(self._specials) - len(self._words), 0)]
 
     def _grid(self) -> Grid:
-        words = self._words + self._waiting()  # Printing fixes no ids.
+        words = [*self._words.values(), *self._waiting()]  # Printing fixes no ids.
         return Grid(
             f"Vocabulary: {counted(len(words), 'word')}",
             ["id", "word", "count"],
