@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
 
@@ -43,16 +43,29 @@ class Foreign(Passes):
         super().__init__(length)
         self._sampler, self._batched = sampler, batched
         self._inner = getattr(sampler, "sampler", sampler)  # What torch's BatchSampler wraps.
-        self._told: int | None = None
+        self._told: int | None = 0  # The sampler's epoch as we left it; None if ours must win.
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
         self._told = None
 
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._told = None
+
+    @property
+    def _replicas(self) -> int:
+        """Among how many ranks the sampler shares the data itself, by torch's or Paddle's name."""
+        return getattr(self._inner, "num_replicas", getattr(self._inner, "nranks", 1))
+
     def _check(self, saved: Saved) -> None:
         if len(saved.stretches) > 1:
             raise damaged("a custom sampler has one stretch")
-        self._told = None
+        if saved.stretches and (ranks := saved.stretches[0].step_samples) != self._replicas:
+            raise DataError(
+                f"The state is of a custom sampler on {ranks} ranks, and this one is on "
+                f"{self._replicas}. Resume on {ranks}: only tokenmill's samplers can change that."
+            )
 
     def _count(self, dealing: Dealing) -> int:
         if not isinstance(self._sampler, Sized):
@@ -63,7 +76,7 @@ class Foreign(Passes):
         return full + bool(extra and not dealing.drop_last)
 
     def _steps(self, place: Place, dealing: Dealing) -> Iterator[Step]:
-        ranks = getattr(self._inner, "num_replicas", getattr(self._inner, "nranks", 1))
+        ranks = self._replicas
         if dealing.share.world_size not in (1, ranks):
             raise ConfigError(
                 f"{dealing.share.world_size} ranks would each read all of this "
@@ -72,7 +85,7 @@ class Foreign(Passes):
             )
         self._tell_epoch(place.epoch)
         if not place.stretches:
-            place.stretches.append(Stretch(step_samples=1, drop_last=False))
+            place.stretches.append(Stretch(step_samples=ranks, drop_last=False))
         # Each rank of a distributed sampler has its own indices, and any rank's state must serve.
         return self._read(dealing, place.samples, place.checksum, verify=ranks == 1)
 
@@ -81,9 +94,7 @@ class Foreign(Passes):
         if not hasattr(target, "set_epoch"):
             return
         # An epoch that the user set on the sampler itself stands.
-        if getattr(target, "epoch", None) in (self._told or 0, None, epoch) or (
-            self._told is None and epoch
-        ):
+        if self._told in (None, getattr(target, "epoch", self._told)):
             target.set_epoch(epoch)
             self._told = epoch
 

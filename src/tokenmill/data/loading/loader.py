@@ -205,7 +205,7 @@ class DataLoader:
             passes, dealing = self._current_passes(), self._dealing()
             whole = passes._begun or not passes._place.samples
             place, steps = passes._begin(dealing)
-            empty = True
+            empty, length = True, passes._length
             with closing(self._fetch(steps)) as batches:
                 for step, batch in batches:
                     if self._pinning:
@@ -214,6 +214,11 @@ class DataLoader:
                     self.cur_batch_indices, empty = step.indices.tolist(), False
                     yield batch
                     self._require_current(number)
+                    if len(self.dataset) != length:
+                        raise DataError(
+                            f"The data set went from {length} rows to {len(self.dataset)} during "
+                            "a pass. Add or remove rows between passes."
+                        )
             passes._finish(place)
             if not self.endless:
                 return

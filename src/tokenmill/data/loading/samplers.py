@@ -221,8 +221,8 @@ class BucketedBatchSampler(_ByLength):
 
 
 def _lengths(dataset: Any, length: str | Sequence[int]) -> Ints:
-    values = _field(dataset, length) if isinstance(length, str) else length
-    if not isinstance(values, Sized) or len(values) != len(dataset):
+    values: Any = _field(dataset, length) if isinstance(length, str) else length
+    if not hasattr(values, "__len__") or len(values) != len(dataset):
         raise ConfigError(
             f"length must name a field, or list one length for each of the {len(dataset)} rows."
         )
