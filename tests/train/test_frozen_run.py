@@ -1,10 +1,13 @@
+import json
+import shutil
 from dataclasses import replace
 
 import pytest
 from support import FROZEN
 
-from tokenmill import load_model
+from tokenmill import evaluate_run, load_model, run_experiment, trace
 from tokenmill.core.config import to_data
+from tokenmill.core.files import read_json
 from tokenmill.train.decoding import generate
 from tokenmill.train.language import LanguageModeling
 from tokenmill.train.run_folder import RunFolder
@@ -32,3 +35,23 @@ def test_a_stored_config_is_rebuilt_and_keys_added_since_are_no_change():
     old = RUN.read_record()
     assert isinstance(old.experiment(), LanguageModeling)
     assert replace(old, config=to_data(old.experiment())).changes_since(old) == {}
+
+
+def test_a_stored_run_keeps_its_evaluations_and_is_traced_and_resumed(tmp_path, monkeypatch):
+    """Three steps of Transformer-XL in fp16, with averaged weights, beside its corpus."""
+    monkeypatch.chdir(shutil.copytree(FROZEN / "run-v1-resumable", tmp_path / "copy"))
+    run = RunFolder("run")
+    decoding = {"prompts": "3 4", "max_new_tokens": 2, "temperature": 0}
+    assert evaluate_run(run.path, follow=True, **decoding) == []  # All is done already.
+    assert evaluate_run(run.path)[0].scores["valid"]["loss"] == 2.253414847634055
+    shutil.rmtree(run.evaluations)
+    assert evaluate_run(run.path)[0].scores["valid"]["loss"] == pytest.approx(2.253415, abs=1e-3)
+    assert [(x.path, x.line, x.start) for x in trace(run.path, 3)[0]] == [("count.jsonl", 2, 2)]
+
+    old = run.checkpoints.position(3)
+    run_experiment(run.read_record().experiment(), run.path, {"train.steps": 4})
+    new, line = run.checkpoints.position(4), json.loads(run.metrics.read_text().splitlines()[4])
+    assert (line["step"], line["loss_scale"]) == (4, 2048)
+    assert read_json(run.newest_checkpoint() / "loss_scale.json")["scale"] == 4096
+    assert new.health.recent[""] == (*old.health.recent[""], line["loss"])
+    assert new.data["sources"][0]["samples"] == 8
