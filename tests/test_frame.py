@@ -99,3 +99,10 @@ def test_without_torch_a_command_names_the_extra(call, tmp_path):
     assert done.stderr.startswith("error: torch is not installed")
     assert '".[train]"' in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["generate", "export", "load_model", "run_experiment"])
+def test_without_torch_a_function_names_the_extra(name):
+    code = f"import sys; sys.modules['torch'] = None; import tokenmill; tokenmill.{name}"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "MissingExtraError: torch is not installed" in done.stderr

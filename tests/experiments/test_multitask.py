@@ -124,3 +124,36 @@ def test_a_task_has_its_own_rate_and_inherits_the_rest(small):
 def test_tasks_that_do_not_fit_are_refused(small, change, message):
     with pytest.raises(ConfigError, match=message):
         tm.get_experiment(NAME, small | change).prepare()
+
+
+def test_a_step_is_traced_to_its_tasks_rows_across_a_change(small, tmp_path):
+    other = make_corpus(tmp_path, [f"another line, {number}" for number in range(400)]).path
+    keys = small | {"task_schedule.kind": "round_robin", "train.steps": 3}
+    tm.run_experiment(NAME, tmp_path / "run", keys)
+    keys |= {"train.steps": 4, "tasks.short.train.micro_batch_size": 1}
+    tm.run_experiment(NAME, tmp_path / "run", keys)  # Free, as in a run of one task.
+    keys |= {"train.steps": 6, "tasks.short.data.train": other}
+    tm.run_experiment(NAME, tmp_path / "run", keys, allow_change=True)
+
+    def spans(rows):
+        return [[(x.corpus.path, x.document, x.start, x.stop) for x in row] for row in rows]
+
+    tasks = tm.get_experiment(NAME, small).prepare().tasks
+    for step, task, turn in [(1, "long", 1), (2, "short", 1), (4, "short", 2), (5, "long", 3)]:
+        assert spans(tm.trace(tmp_path / "run", step)) == spans(tasks[task].batches.trace(turn))
+    assert tm.trace(tmp_path / "run", 6)[0][0].corpus.path == other
+    assert "up to 6" in run_cli("trace", tmp_path / "run", "--step", 7).stderr
+
+
+def test_another_split_of_a_task_starts_the_search_for_the_best_again(small, tmp_path):
+    tm.run_experiment(NAME, tmp_path, small | {"train.steps": 1})
+    keys = small | {"train.steps": 2, "data.split": "1,1,0", "train.lr": 9}
+    tm.run_experiment(NAME, tmp_path, keys, allow_change=True)
+    assert (tmp_path / "best").resolve().name == "step-00000002"
+
+
+def test_a_glm_among_several_tasks_fills_blanks(small, tmp_path):
+    glm = tm.get_experiment("lm.glm.Tiny", small | {"data.seq_length": 40, "train.steps": 2})
+    tm.run_experiment(tm.MultiTask(tasks={"a": glm, "b": glm}, train=glm.train), tmp_path)
+    filled = tm.generate(tmp_path, "line [MASK] says", max_new_tokens=2)
+    assert filled.endswith(" says") and "[MASK]" not in filled

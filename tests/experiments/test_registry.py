@@ -1,12 +1,14 @@
 import json
 import re
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support import run_cli, write_corpus
+from support import TOKENMILL, run_cli, write_corpus
 
+from tokenmill import load_model
 from tokenmill.core.config import from_data, to_data
 from tokenmill.core.config_text import parse_overrides, read_overrides, to_text
 from tokenmill.core.errors import ConfigError
@@ -147,3 +149,15 @@ def test_the_files_in_the_docs_train(own_registry):
     assert config["tasks"]["code"]["data"]["train"] == "code"
     assert train("toy.line.Fit", "--import=line.py")[1]["loss"] < 0.05
     assert "Data sets: Web, Code." in run_cli("experiments").stdout
+
+    export = ["export", "toy.line.Fit", "--output=line"]  # In a process that knows no such model.
+    subprocess.run([*TOKENMILL, *export, "--import=line.py"], check=True)
+    assert load_model("line").line.weight.item() == pytest.approx(2, abs=0.3)
+    config = Path("line/model.json")
+    config.write_text(config.read_text().replace('"line"', '"curve"'))
+    assert "pass --import FILE" in run_cli("generate", "line", "--prompt=a").stderr
+
+
+@pytest.mark.parametrize("command", [["generate", "--prompt=a"], ["eval"]], ids=str)
+def test_commands_that_load_a_run_import_first(own_registry, command):
+    assert "no module absent" in run_cli(*command, "run", "--import=absent").stderr

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -129,7 +130,7 @@ def test_a_supervised_row_is_a_prompt_with_one_blank(tmp_path, tokens, mask, inp
     assert batch.position_ids[0].tolist() == [[*range(sep), blank, blank], [0] * sep + [1, 2]]
 
 
-@pytest.mark.parametrize("family", ["gpt", "glm"])
+@pytest.mark.parametrize("family", ["gpt", "glm", "lstm"])
 def test_fine_tuning_takes_the_weights_and_the_shape_and_starts_at_step_1(
     tmp_path, corpora, family
 ):
@@ -140,6 +141,7 @@ def test_fine_tuning_takes_the_weights_and_the_shape_and_starts_at_step_1(
         "data.seq_length": 40,
         "train.steps": 1,
         "train.lr": 0,
+        "model.heads": 4,
     }
     tm.run_experiment(name, tmp_path / "next", {**settings, "model.init_from": first})
     line = json.loads((tmp_path / "next/metrics.jsonl").read_text().splitlines()[0])
@@ -162,3 +164,52 @@ def test_a_checkpoint_that_does_not_fit_is_refused_before_the_first_step(tmp_pat
         result = run_cli("train", f"lm.{name}.Tiny", "--run-dir", tmp_path / "next", *flags)
         assert (result.returncode, named in result.stderr) == (2, True), result.stderr
     assert not (tmp_path / "next" / "metrics.jsonl").exists()
+
+
+EVERY_KEY = {"seed": 1, "data.split": "8,2,0", "data.seq_length": 16, "data.batch_size": 4}
+EVERY_KEY |= {"model.layers": 2, "model.hidden": 16, "model.heads": 2, "model.dropout": 0.1}
+EVERY_KEY |= {"train.micro_batch_size": 3, "train.log_every": 1, "train.eval_every": 3}
+EVERY_KEY |= {"train.checkpoint_every": 2, "train.eval_batches": 1}
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [("gpt", "fp32"), ("llama", "bf16"), ("glm", "fp16"), ("xl", "bf16"), ("lstm", "fp32")],
+)
+def test_each_family_takes_every_common_key_and_resumes_bit_for_bit(
+    tmp_path, corpora, family, precision
+):
+    name, mixture = f"{family}.Tiny", f"3 {corpora['web']} 1 {corpora['held']}"
+    keys = {**EVERY_KEY, "train.precision": precision}
+    whole = losses(train(name, tmp_path, mixture, 4, **keys))
+    shutil.rmtree(tmp_path / "checkpoints/step-00000004")
+    shutil.rmtree(tmp_path / "checkpoints/step-00000003")
+    keys["train.activation_checkpointing"] = True
+    assert losses(train(name, tmp_path, mixture, 4, **keys)) == whole
+    paths = [row[0].corpus.path for row in tm.trace(tmp_path, 4)]
+    assert sorted(paths) == [corpora["held"]] + [corpora["web"]] * 3
+
+
+def test_mixed_streams_keep_their_rows(tmp_path, corpora):
+    web, held = corpora["web"], corpora["held"]
+    train("xl.Tiny", tmp_path, f"2 {web} 1 {held}", 1, **EVERY_KEY)
+    first, second = (tm.trace(tmp_path, step) for step in (1, 2))
+    assert [row[0].corpus.path for row in second] == [web, web, web, held]
+    for before, after in zip(first, second, strict=True):
+        assert (after[0].document, after[0].start) == (before[-1].document, before[-1].stop - 1)
+    for mixture, message in [
+        (f"99 {web} 1 {held}", r"gives them \[4, 0\]"),
+        (f"1 {web} 1 {held}", "batch_size was 3"),
+        (web, "batch_size was 3"),
+    ]:
+        with pytest.raises(tm.TokenmillError, match=message):
+            train("xl.Tiny", tmp_path, mixture, 2, allow_change=True, **EVERY_KEY)
+
+
+@pytest.mark.parametrize("family", ["gpt", "llama", "xl", "lstm", "glm"])
+def test_every_matrix_inherits_the_models_init(tmp_path, corpora, family):
+    init = {"model.init.method": "constant", "model.init.scale": 0.25, "train.lr": 0}
+    train(f"{family}.Tiny", tmp_path, corpora["web"], 1, **init)
+    weights = tm.load_model(tmp_path).state_dict()
+    matrices = [x for name, x in weights.items() if x.ndim > 1 and "bias" not in name]
+    assert len(matrices) > 2 and all((x == 0.25).all() for x in matrices)

@@ -6,6 +6,7 @@ import argparse
 import json
 from typing import TYPE_CHECKING
 
+from tokenmill.cli.experiment_flags import add_import_flag
 from tokenmill.cli.terminal import show
 from tokenmill.cli.tuning import tune_for_training
 
@@ -29,14 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--step", type=step, metavar="N", help='a checkpoint, or "best" (default: the newest)')
     add("--follow", action="store_true", help="take each checkpoint as it comes, to the run's end")
     add("--timeout", type=float, metavar="SECONDS", help="with --follow, wait no longer for one")
-    add(
-        "--import",
-        dest="imports",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="the module or file that defines the experiment's classes; may be repeated",
-    )
+    add_import_flag(parser)
     add("--json", action="store_true", help="print a line of JSON for each checkpoint")
     add = parser.add_argument_group("decoding").add_argument
     add("--decode", action="store_true", help="also decode the experiment's own prompts")
@@ -56,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
     from tokenmill.experiments.evaluator import evaluate_run
     from tokenmill.experiments.registry import import_modules
 
-    import_modules(args.imports)
+    import_modules(args.modules)
     evaluate_run(
         args.run_dir,
         sets=args.set,

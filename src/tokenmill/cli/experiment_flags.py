@@ -8,18 +8,22 @@ from pathlib import Path
 from tokenmill.core.errors import ConfigError
 
 
-def add_experiment_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "name", nargs="?", metavar="NAME", help="an experiment, such as lm.gpt.Tiny"
-    )
+def add_import_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--import",
         dest="modules",
         action="append",
         default=[],
         metavar="MODULE",
-        help="run this module or .py file first, for its experiments; may be repeated",
+        help="run this module or .py file first, for its experiments and models; may be repeated",
     )
+
+
+def add_experiment_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "name", nargs="?", metavar="NAME", help="an experiment, such as lm.gpt.Tiny"
+    )
+    add_import_flag(parser)
     parser.add_argument("--dataset", metavar="NAME", help="one of the experiment's named data sets")
     parser.add_argument(
         "--set",

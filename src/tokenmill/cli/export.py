@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+from tokenmill.cli.experiment_flags import add_import_flag
 from tokenmill.cli.terminal import show
 
 
@@ -15,10 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--heads", type=int, metavar="N", help="for an original GLM checkpoint that does not say"
     )
+    add_import_flag(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    from tokenmill.experiments.registry import import_modules
     from tokenmill.train.exporting import export
 
+    import_modules(args.modules)
     options = {"ema": args.ema, "tokenizer": args.tokenizer, "heads": args.heads}
     show(str(export(args.source, args.output, **options)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+from tokenmill.cli.experiment_flags import add_import_flag
 from tokenmill.cli.terminal import show
 
 _OPTIONS = (
@@ -25,10 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for name, parse, metavar, text in _OPTIONS:
         parser.add_argument(f"--{name.replace('_', '-')}", type=parse, metavar=metavar, help=text)
+    add_import_flag(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from tokenmill.core.errors import ConfigError, require_whole
+    from tokenmill.experiments.registry import import_modules
     from tokenmill.train.beams import BeamSearch
     from tokenmill.train.decoding import generate
 
@@ -38,4 +41,5 @@ def run(args: argparse.Namespace) -> None:
             raise ConfigError("--length-normalization ranks beams. Add --beams K, or leave it out.")
         require_whole(1, beams=args.beams)
         given["beams"] = BeamSearch(num_hyps_per_beam=args.beams, length_normalization=alpha)
+    import_modules(args.modules)
     show(generate(args.run_dir, args.prompt, **given))

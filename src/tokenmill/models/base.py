@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from tokenmill.core.config import require, require_counts
 from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.models.initializers import InitConfig
 from tokenmill.models.memory import Memory
 
 C = TypeVar("C", bound="LanguageModelConfig")
@@ -70,12 +71,19 @@ class LayeredConfig(LanguageModelConfig):
     hidden: int
     dropout: float = 0.0  # On embeddings, attention weights and each layer's outputs.
     init_std: float = 0.02
+    init: InitConfig | None = None  # Set: every matrix inherits it, in place of `init_std`.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_counts(self, "model", "layers", "hidden")
         require(0 <= self.dropout < 1, "model.dropout", self.dropout, "at least 0 and less than 1")
         require(self.init_std > 0, "model.init_std", self.init_std, "a number above 0")
+
+    def redraw(self, model: nn.Module) -> None:
+        """Draw the matrices of `model` as `init` says, if it is set."""
+        for name, weight in model.named_parameters():
+            if self.init is not None and weight.ndim > 1 and "bias" not in name:
+                self.init.fill(weight, name)
 
 
 class LanguageModel(Model, ABC):

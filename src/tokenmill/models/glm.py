@@ -40,6 +40,7 @@ class GLM(Transformer):
         self.block_positions = nn.Embedding(rows, config.hidden) if config.block_positions else None
         self.blocks, self.norm = gelu_stack(config)
         initialize(self, config.init_std, config.layers)
+        config.redraw(self)
 
     @property
     def position_limit(self) -> int:

@@ -26,6 +26,7 @@ class GPT(Transformer):
         self.positions = nn.Embedding(config._sizes()[1], config.hidden)
         self.blocks, self.norm = gelu_stack(config)
         initialize(self, config.init_std, config.layers)
+        config.redraw(self)
 
     def embed(self, input_ids: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensors]:
         return self.tokens(input_ids) + self.positions(position_ids), ()

@@ -124,6 +124,7 @@ class Llama(Transformer):
         self.norm = norm()
         self.head = None if config.tie_embeddings else nn.Linear(hidden, vocab_size, bias=False)
         initialize(self, config.init_std, config.layers)
+        config.redraw(self)
 
     @property
     def output_weight(self) -> Tensor:

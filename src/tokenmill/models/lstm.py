@@ -17,6 +17,7 @@ from tokenmill.models.memory import Memory
 @dataclass(frozen=True, kw_only=True)
 class LSTMConfig(LayeredConfig):
     init_std: float = 0.1  # Of the embeddings. The LSTM starts as torch has it.
+    heads: int | None = None  # No effect. It lets one set of overrides serve every family.
 
     def build(self) -> LSTM:
         return LSTM(self)
@@ -38,6 +39,7 @@ class LSTM(LanguageModel):
         )
         self.norm = nn.LayerNorm(config.hidden)
         nn.init.normal_(self.tokens.weight, std=config.init_std)
+        config.redraw(self)
 
     @property
     def output_weight(self) -> Tensor:

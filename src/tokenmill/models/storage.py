@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.core.config import load_config, save_config
-from tokenmill.core.errors import DataError, import_extra
+from tokenmill.core.errors import DataError, TokenmillError, import_extra
 from tokenmill.core.files import atomic_write, storage_errors
 from tokenmill.models import classifier, glm, gpt, llama, lstm, xl  # noqa: F401 - names the families.
 from tokenmill.models.base import Model, ModelConfig
@@ -43,7 +43,12 @@ def save_model(model: Model, folder: Path) -> None:
 
 
 def read_model_config(folder: Path) -> ModelConfig:
-    return load_config(folder / "model.json", ModelConfig, format=_FORMAT, version=_VERSION)  # type: ignore[type-abstract]
+    try:
+        return load_config(folder / "model.json", ModelConfig, format=_FORMAT, version=_VERSION)  # type: ignore[type-abstract]
+    except TokenmillError as error:
+        if "is unknown" not in str(error):
+            raise
+        raise type(error)(f"{error} If your own file defines it, pass --import FILE.") from None
 
 
 def read_model(folder: Path) -> Model:

@@ -70,6 +70,7 @@ class TransformerXL(Transformer):
         self.position_bias = nn.Parameter(torch.zeros_like(self.content_bias))
         self.blocks, self.norm = gelu_stack(config, RelativeAttention)
         initialize(self, config.init_std, config.layers)
+        config.redraw(self)
 
     @property
     def position_limit(self) -> None:

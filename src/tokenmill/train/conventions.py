@@ -35,7 +35,8 @@ class Conventions:
 def conventions_of(found: Pretrained, model: Model, tokenizer: Tokenizer | None) -> Conventions:
     if found.run:
         run = RunFolder(found.run)
-        record, phases = run.read_record(), read_phases(run.feeds)
+        record, task = run.read_record(), _task_of(found.path)
+        phases = read_phases(run.feeds if task is None else run.feeds_of(task))
         eod = record.special_ids.get("eod") if record else None
         objective = phases[-1].feed.objective if phases else {}
         return Conventions(end_ids=() if eod is None else (eod,), objective=objective)
@@ -51,6 +52,12 @@ def conventions_of(found: Pretrained, model: Model, tokenizer: Tokenizer | None)
         return Conventions()
     start = tokenizer.template()[0] if tokenizer else []
     return Conventions(start_ids=tuple(start), end_ids=_hub_end_ids(found.path))
+
+
+def _task_of(checkpoint: Path) -> str | None:
+    """Of several tasks, the first by name lies at the top of a checkpoint."""
+    path = checkpoint / "tasks.json"
+    return min(read_json(path)) if path.is_file() else None
 
 
 def _hub_end_ids(folder: Path) -> tuple[int, ...]:

@@ -18,8 +18,8 @@ from tokenmill.data.mixture_spec import parse_mixture
 from tokenmill.objectives.base import Objective
 from tokenmill.objectives.cloze import Cloze
 from tokenmill.train.corpus_data import CorpusData, InfillingData
+from tokenmill.train.experiment import Batches
 from tokenmill.train.feeds import Feed, FeedSource
-from tokenmill.train.interleaving import Interleaved
 from tokenmill.train.loop import Batch
 
 _log = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ class CorpusSets:
         ids, length = self.special_ids, data.supervised_seq_length or data.seq_length
         return Cloze(seq_length=length, cls_id=ids["cls"], mask_id=ids["mask"], sop_id=ids["sop"])
 
-    def batches(self) -> Loader | Interleaved:
+    def batches(self) -> Batches:
         return self.feed.batches(self._open, backend="torch", prefetch=self._data.prefetch)
 
     def fingerprints(self) -> dict[str, str]:

@@ -5,13 +5,10 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.files import StrPath
-from tokenmill.core.keys import derive_key
 from tokenmill.models.base import LanguageModel
 from tokenmill.models.pretrained import Pretrained, find_pretrained
 from tokenmill.tokenizers.base import Tokenizer
@@ -20,7 +17,10 @@ from tokenmill.train.continuation import Context, Decoder, require_known, withou
 from tokenmill.train.conventions import Conventions, conventions_of, tokenizer_of
 from tokenmill.train.filling import Filler
 from tokenmill.train.hardware import best_device
-from tokenmill.train.sampling import Sampling
+from tokenmill.train.sampling import Sampling, seeded_generator
+
+if TYPE_CHECKING:
+    import torch
 
 _log = logging.getLogger(__name__)
 _PROMPTS_AT_ONCE = 16
@@ -101,7 +101,7 @@ def _decode(
     results = []
     for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
         batch = prompts[start : start + _PROMPTS_AT_ONCE]
-        generators = [torch.Generator().manual_seed(derive_key(seed, "generate")) for _ in batch]
+        generators = [seeded_generator(seed) for _ in batch]
         if filler:
             results += filler.fill(batch, limit, generators)
         else:

@@ -54,6 +54,7 @@ class Job:
     driver: Driver
     batches: Batches
     feed: Feed | None = None  # How to make `batches` again, if they can be traced.
+    tasks: Mapping[str, Job] = field(default_factory=dict)  # Of several: each has its own feed.
     eval_sets: Mapping[str, Callable[[], Iterable[Batch]]]  # Each call gives the same batches.
     test_sets: Mapping[str, Callable[[], Iterable[Batch]]] = field(default_factory=dict)  # At end.
     decode_prompts: Callable[[], list[str]] | None = None  # What `eval --decode` continues.

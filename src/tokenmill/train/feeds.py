@@ -12,7 +12,9 @@ from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.data.loader import Loader
 from tokenmill.objectives.catalog import objective_from
+from tokenmill.objectives.streams import CausalStreams
 from tokenmill.train.interleaving import Interleaved
+from tokenmill.train.stacking import Stacked, rows_by_weight
 
 _FORMAT = "tokenmill run data"
 _VERSION = 1
@@ -46,12 +48,26 @@ class Feed:
 
     def batches(
         self, opened: Callable[[str], Corpus] = Corpus, **options: Any
-    ) -> Loader | Interleaved:
+    ) -> Loader | Interleaved | Stacked:
         """`opened` gives the corpus at a path, and `options` go to each loader."""
+        if len(self.sources) > 1 and isinstance(objective_from(self.objective), CausalStreams):
+            return Stacked([feed._loader(opened, options) for feed in self._by_source(opened)])
         main = self._loader(opened, options)
         if self.pool is None:
             return main
         return Interleaved(main, self.pool._loader(opened, options), self.pool_share)
+
+    def _by_source(self, opened: Callable[[str], Corpus]) -> list[Feed]:
+        weights = [
+            opened(x.path).num_tokens if x.weight is None else x.weight for x in self.sources
+        ]
+        return [
+            replace(self, sources=(replace(source, weight=None),), batch_size=rows)
+            for source, rows in zip(
+                self.sources, rows_by_weight(weights, self.batch_size), strict=True
+            )
+            if rows
+        ]
 
     def _loader(self, opened: Callable[[str], Corpus], options: dict[str, Any]) -> Loader:
         splits = [self._training_split(source, opened(source.path)) for source in self.sources]

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,19 @@ def read_losses(path: Path, eval_set: str | None) -> tuple[list[tuple[int, float
             if line.get("set") in curves and line.get("loss") is not None:
                 curves[line.get("set")].append((line["step"], line["loss"]))
     return tuple(curves.values())
+
+
+def read_tasks(path: Path, names: Collection[str]) -> dict[int, str]:
+    """Which of the tasks `names` each logged step has trained."""
+    tasks = {}
+    with storage_errors(path), suppress(FileNotFoundError), open(path, "rb") as file:
+        for text in file:
+            with suppress(ValueError, KeyError, TypeError):  # The run may be writing this line.
+                line = json.loads(text)
+                for name in names:
+                    if f"loss/{name}" in line and "set" not in line:
+                        tasks[line["step"]] = name
+    return tasks
 
 
 def json_numbers(values: Mapping[str, float]) -> dict[str, float | None]:

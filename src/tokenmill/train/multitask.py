@@ -97,6 +97,7 @@ class MultiTask(Experiment):
             config=replace(self, tasks=tasks),
             driver=_MultiDriver(drivers, rates, turns),
             batches=turns,
+            tasks=jobs,
             eval_sets=_named_sets({name: job.eval_sets for name, job in jobs.items()}),
             test_sets=_named_sets({name: job.test_sets for name, job in jobs.items()}),
             decode_prompts=first.decode_prompts,

@@ -23,7 +23,7 @@ from tokenmill.train.health import Health, WatchLoss
 from tokenmill.train.hooks import Report, SaveCheckpoint, ScoreAtEnd, Validate
 from tokenmill.train.loop import Hook, Step, run_loop
 from tokenmill.train.metrics import EventsFile, MetricsFile, read_losses
-from tokenmill.train.run_folder import RunFolder, RunRecord
+from tokenmill.train.run_folder import RunFolder, RunRecord, within_task
 from tokenmill.train.schedules import Switch, learning_rate
 from tokenmill.train.settings import TrainConfig
 from tokenmill.train.signals import Interruption
@@ -75,8 +75,10 @@ def _run(experiment: Experiment, folder: RunFolder, allow_change: bool) -> None:
 
 def _begin(job: Job, record: RunRecord, folder: RunFolder, done: int) -> None:
     folder.write_record(record)
-    if job.feed is not None:
-        record_feed(folder.feeds, job.feed, done + 1, job.batches.state_dict())
+    fed = {folder.feeds: job} | {folder.feeds_of(name): task for name, task in job.tasks.items()}
+    for path, each in fed.items():
+        if each.feed is not None:
+            record_feed(path, each.feed, done + 1, each.batches.state_dict())
     if done == 0:
         folder.write_tokenizer(job.tokenizer)
     else:
@@ -93,6 +95,7 @@ def _begin(job: Job, record: RunRecord, folder: RunFolder, done: int) -> None:
 def _train(job: Job, folder: RunFolder, start: Position, watched: str | None) -> None:
     """The hooks keep `start.best` and `start.health` up to date."""
     settings, best = job.config.train, start.best
+    traceable = all(each.feed is not None for each in job.tasks.values() or [job])
     with (
         closing(MetricsFile(folder.metrics, start.step)) as metrics,
         closing(EventsFile(folder.path, start.step)) as events,
@@ -109,7 +112,7 @@ def _train(job: Job, folder: RunFolder, start: Position, watched: str | None) ->
 
         hooks: list[Hook] = [
             report,
-            WatchLoss(start.health, settings, None if job.feed is None else folder.path),
+            WatchLoss(start.health, settings, folder.path if traceable else None),
             Validate(job.driver, job.eval_sets, report, settings, best, watched),
             ScoreAtEnd(job.driver, job.test_sets, report),
             SaveCheckpoint(save, settings, best, interruption),
@@ -143,7 +146,7 @@ def _carried_on(position: Position, record: RunRecord, settings: TrainConfig) ->
         switch = Switch(step=position.step, lr=lr)
     # Losses on other data, and scores of another kind, cannot be compared with the new ones.
     measured = ("data.", "train.best_", "train.eval_batches")
-    keys = {k: x for k, x in flatten(record.config).items() if k.startswith(measured)}
+    keys = {k: x for k, x in flatten(record.config).items() if within_task(k).startswith(measured)}
     basis = f"{derive_key(repr(sorted((keys | record.fingerprints).items()))):x}"
     if basis != position.basis:
         position = replace(position, best=Best(), health=Health(skipped=position.health.skipped))

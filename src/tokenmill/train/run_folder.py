@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -35,6 +36,11 @@ FREE_KEYS = (
     "train.max_spike_steps",
     "train.max_skipped_steps",
 )
+
+
+def within_task(key: str) -> str:
+    """`data.train` for `tasks.web.data.train`: a task's keys follow the rules of a lone run's."""
+    return re.sub(r"^tasks\.\w+\.", "", key)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,11 +80,12 @@ class RunRecord:
     def changes_since(self, old: RunRecord) -> dict[str, tuple[Any, Any]]:
         """The differences that make this another experiment than `old`."""
         # A derived value is judged by the keys it follows, and data by content, not by path.
-        exempt = {*FREE_KEYS, *(set(old.derived) & set(self.derived)), *self.fingerprints}
+        exempt = {*(set(old.derived) & set(self.derived)), *self.fingerprints}
         before = old.config
         with suppress(ConfigError):  # A key that was added since then had its default.
             before = to_data(old.experiment())
         changes = diff(before, self.config)
+        exempt |= {key for key in changes if within_task(key) in FREE_KEYS}
         contents = diff(old.fingerprints, self.fingerprints)
         changes = {k: pair for k, pair in changes.items() if k not in exempt or k in contents}
         return changes | {f"{key} (its content)": pair for key, pair in contents.items()}
@@ -103,6 +110,9 @@ class RunFolder:
         busy = f"another process is training in {self.path}. Stop it, or use another run folder."
         with exclusive(self.path / ".lock", busy):
             yield
+
+    def feeds_of(self, task: str) -> Path:
+        return self.path / f"data-{task}.json"
 
     def has_begun(self) -> bool:
         return self._config.exists()

@@ -10,6 +10,11 @@ from torch import Tensor
 
 from tokenmill.core.config import require
 from tokenmill.core.errors import require_whole
+from tokenmill.core.keys import derive_key
+
+
+def seeded_generator(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_key(seed, "generate"))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import logging
+from bisect import bisect_left
+from collections.abc import Sequence
 from pathlib import Path
 
 from tokenmill.core.errors import DataError, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.data.source import Piece
 from tokenmill.train.feeds import read_phases
-from tokenmill.train.metrics import last_step
+from tokenmill.train.metrics import last_step, read_tasks
 from tokenmill.train.run_folder import RunFolder
 
 _log = logging.getLogger(__name__)
@@ -19,7 +21,8 @@ def trace(run_dir: StrPath, step: int) -> list[list[Piece]]:
     """For each row of the global batch of `step`, its pieces, as `Loader.trace` gives them."""
     require_whole(1, step=step)
     run = RunFolder(run_dir)
-    phases = [phase for phase in read_phases(run.feeds) if phase.first_step <= step]
+    feeds, steps = _turns(run, step)
+    phases = [phase for phase in read_phases(feeds) if phase.first_step <= step]
     if not phases:
         raise DataError(
             f"{Path(run_dir)} records no corpus for step {step}. Give the --run-dir of a run that "
@@ -30,4 +33,18 @@ def trace(run_dir: StrPath, step: int) -> list[list[Piece]]:
     phase = phases[-1]
     batches = phase.feed.batches()
     batches.load_state_dict(phase.state)
-    return batches.trace(batches.step + 1 + step - phase.first_step)
+    return batches.trace(batches.step + len(steps) - bisect_left(steps, phase.first_step))
+
+
+def _turns(run: RunFolder, step: int) -> tuple[Path, Sequence[int]]:
+    """The record of the data that `step` read, and the steps through `step` that read from it."""
+    record = run.read_record()
+    if record is None or record.config.get("kind") != "multitask":
+        return run.feeds, range(1, step + 1)
+    tasks = read_tasks(run.metrics, record.config["tasks"])
+    if step not in tasks:
+        raise DataError(
+            f"{run.path} has not logged step {step}, so its task is not known. Give a step up to "
+            f"{max(tasks, default=0)}."
+        )
+    return run.feeds_of(tasks[step]), [n for n in tasks if n <= step and tasks[n] == tasks[step]]

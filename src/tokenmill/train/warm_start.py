@@ -9,15 +9,12 @@ from typing import Any
 from tokenmill.core.config import to_data
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.base import LanguageModelConfig
+from tokenmill.models.lstm import LSTMConfig
 from tokenmill.tokenizers.base import Tokenizer
 
 _SHAPE = ("layers", "hidden", "heads", "kv_heads", "inner", "vocab_size", "max_positions")
-_OURS = (
-    "init_from",
-    "dropout",
-    "init_std",
-    "mem_length",
-)  # They describe the run, not the weights.
+# These describe the run, not the weights.
+_OURS = ("init_from", "dropout", "init_std", "init", "mem_length")
 
 
 def with_its_shape(config: LanguageModelConfig, given: Collection[str]) -> LanguageModelConfig:
@@ -66,6 +63,8 @@ def _same_family(config: LanguageModelConfig, theirs: Any) -> Any:
 
 
 def _check_shape(config: LanguageModelConfig, theirs: Any, names: Collection[str]) -> None:
+    if isinstance(config, LSTMConfig):  # It takes the key, but has no heads.
+        names = set(names) - {"heads"}
     differing = [
         f"model.{name}={getattr(theirs, name)}, not {value}"
         for name in _SHAPE

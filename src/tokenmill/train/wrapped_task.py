@@ -20,7 +20,6 @@ class WrappedTask(Task):
         self.task = task
         self.model = task.model
         self.per_token = task.per_token
-        self.per_token = task.per_token
         self.step: int | None = None  # None in evaluation.
 
     def check(self, batch: Batch) -> None:
