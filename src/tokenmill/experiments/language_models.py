@@ -53,14 +53,15 @@ def lstm_tiny() -> LanguageModeling:
 def glm_tiny() -> LanguageModeling:
     """GLM, which fills blanks, small enough for a CPU."""
     data, model = InfillingData(**_TINY_DATA), GLMConfig(**_TINY_MODEL)
-    return LanguageModeling(data=data, model=model, train=_TINY_TRAIN)
+    # Only a fifth of a row's tokens have loss, so it needs more steps than the others.
+    return LanguageModeling(data=data, model=model, train=override(_TINY_TRAIN, {"steps": 2000}))
 
 
 @experiment("lm.glm.TinyMixed")
 def glm_tiny_mixed() -> LanguageModeling:
     """lm.glm.Tiny on the 10B model's mixture of words, sentences and continuations."""
     data = InfillingData(**_TINY_DATA, blanks=blanks_of("10b"))
-    return LanguageModeling(data=data, model=glm_tiny().model, train=_TINY_TRAIN)
+    return LanguageModeling(data=data, model=glm_tiny().model, train=glm_tiny().train)
 
 
 @experiment("lm.gpt.Small")
