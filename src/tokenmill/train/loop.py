@@ -28,15 +28,17 @@ class Weight:
     trained: bool
 
 
-class Driver(Protocol):
+class Stepper(Protocol):
+    def train_step(self, batch: Batch, step: int, lr: float) -> Update:
+        """One update. Its randomness depends on the seed and `step` alone."""
+
+
+class Driver(Stepper, Protocol):
     """A model and its optimizer, in one framework and on one layout of devices.
 
     It may also have `observe(step, set_name, scores)`, which is called after each validation, and
     `weights()`, which lists each `Weight` for the table of parameters.
     """
-
-    def train_step(self, batch: Batch, step: int, lr: float) -> Update:
-        """One update. Its randomness depends on the seed and `step` alone."""
 
     def before_evaluation(self) -> None:
         """Called before the first batch of each set."""
@@ -74,7 +76,7 @@ Hook = Callable[[Step], None]
 
 
 def run_loop(
-    driver: Driver,
+    driver: Stepper,
     batches: Iterator[Batch],
     schedule: Callable[[int], float],
     hooks: Sequence[Hook],
