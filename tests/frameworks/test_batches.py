@@ -1,9 +1,12 @@
 """Each backend against the framework itself.
 
-TOKENMILL_FRAMEWORK names the one to test. Without it: those that share the main environment.
+TOKENMILL_FRAMEWORK names the one to test; the default is torch, which then starts the others that
+share its environment.
 """
 
 import os
+import subprocess
+import sys
 from importlib import import_module
 
 import numpy as np
@@ -23,6 +26,11 @@ SUBSTITUTES = {
 }
 
 
+@pytest.fixture
+def backend():
+    return os.environ.get("TOKENMILL_FRAMEWORK", "torch")
+
+
 def pad(backend, cells, **setting):
     return tm.Collator(backend).set_pad("_single", **setting)(cells)
 
@@ -31,7 +39,7 @@ def contents(tensor):
     return dtype_name(tensor.dtype), to_numpy(tensor).tolist()
 
 
-def check_a_nested_batch(backend):
+def test_a_nested_batch(backend):
     samples = [
         {"src": {"ids": [1, 2], "weights": [0.5]}, "keep": True, "text": "a", "none": []},
         {"src": {"ids": [3], "weights": []}, "keep": False, "text": "b", "none": []},
@@ -48,7 +56,7 @@ def check_a_nested_batch(backend):
     assert contents(batch["src"]["ids"] + batch["src"]["ids"])[1] == [[2, 4], [6, -200]]
 
 
-def check_every_integer_type_keeps_its_values(backend):
+def test_every_integer_type_keeps_its_values(backend):
     for name in (name for name in NAMES if "int" in name):
         becomes = SUBSTITUTES.get(backend, {}).get(name, name)
         largest = min(np.iinfo(name).max, np.iinfo(becomes).max)
@@ -58,7 +66,7 @@ def check_every_integer_type_keeps_its_values(backend):
                 pad(backend, [np.array([value], name) for value in (0, largest + 1)])
 
 
-def check_a_named_dtype_is_given_or_refused(backend):
+def test_a_named_dtype_is_given_or_refused(backend):
     lacking = {*SUBSTITUTES.get(backend, ()), *(["float64"] if backend == "jax" else [])}
     if backend in ("jittor", "oneflow"):
         lacking.add("bfloat16")
@@ -70,7 +78,7 @@ def check_a_named_dtype_is_given_or_refused(backend):
             assert contents(pad(backend, [[1], []], dtype=name)) == (name, [[1], [0]])
 
 
-def check_its_own_tensors_and_dtypes_are_taken(backend):
+def test_its_own_tensors_and_dtypes_are_taken(backend):
     for name in "int32", "float32", *(["bfloat16"] if backend in ("paddle", "jax") else []):
         short, long = (pad(backend, values, dtype=name) for values in ([1], [2, 3]))
         assert contents(pad(backend, [short, long])) == (name, [[1, 0], [2, 3]])
@@ -78,8 +86,8 @@ def check_its_own_tensors_and_dtypes_are_taken(backend):
         assert contents(pad(backend, [4], dtype=short.dtype)) == (name, [4])
 
 
-def check_the_corpus_loader(backend, folder):
-    corpus = write_corpus(folder / "corpus", [list(range(60_000, 60_040))], 60_040, eod=0)
+def test_the_corpus_loader(backend, tmp_path):
+    corpus = write_corpus(tmp_path / "corpus", [list(range(60_000, 60_040))], 60_040, eod=0)
     ours, plain = (
         next(tm.Loader(corpus, tm.Causal(4), batch_size=2, backend=name))
         for name in (backend, "numpy")
@@ -92,7 +100,7 @@ def check_the_corpus_loader(backend, folder):
         assert total == plain.input_ids.sum()
 
 
-def check_64_bits(backend):
+def test_64_bits(backend):
     if backend != "jax":
         assert contents(pad(backend, [2**62 + 1])) == ("int64", [2**62 + 1])
         assert contents(pad(backend, [0.1], dtype=float)) == ("float64", [0.1])
@@ -107,12 +115,15 @@ def check_64_bits(backend):
         config.update("jax_enable_x64", False)
 
 
-# One test for each framework, so that only one of the test processes pays for its import.
-@pytest.mark.parametrize("backend", os.getenv("TOKENMILL_FRAMEWORK", "torch paddle jax").split())
-def test_batches_in_a_real_framework(backend, tmp_path):
-    check_a_nested_batch(backend)
-    check_every_integer_type_keeps_its_values(backend)
-    check_a_named_dtype_is_given_or_refused(backend)
-    check_its_own_tensors_and_dtypes_are_taken(backend)
-    check_64_bits(backend)
-    check_the_corpus_loader(backend, tmp_path)
+@pytest.mark.skipif("TOKENMILL_FRAMEWORK" in os.environ, reason="one framework was chosen")
+@pytest.mark.parametrize("name", ["paddle", "jax"])
+def test_all_of_this_in_another_framework(name, tmp_path):
+    # A process of its own: Paddle takes over signals, and JAX's threads make later forks unsafe.
+    options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / name}"]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, __file__],
+        env={**os.environ, "TOKENMILL_FRAMEWORK": name},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -1,8 +1,9 @@
 """One field's values, nested to any depth, as one array padded at the end of every axis."""
 
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import iadd
 from typing import Any, NamedTuple
 
@@ -38,6 +39,8 @@ class Padding:
 
     def of_cells(self, cells: list[Any]) -> Padded:
         """A `Misfit` has the position of its cell."""
+        if (array := self._of_id_lists(cells)) is not None:
+            return Padded(array, self.dtype)
         levels: list[Ints] = []
         try:
             array, dtype = self._descend(cells, levels)
@@ -71,6 +74,21 @@ class Padding:
             array = cast(array, dtype, _OTHER_DTYPE)
         np.putmask(array, beyond, self._filler(array))
         return Padded(array, self.dtype)
+
+    def _of_id_lists(self, cells: list[Any]) -> Ints | None:
+        """The common case in half the time: each list of ints is written as its finished row."""
+        first = cells[0]
+        if type(first) is not list or not first or type(first[0]) is not int:
+            return None
+        if self.dtype not in (None, "int64") or set(map(type, cells)) != {list}:
+            return None
+        width = max(map(len, cells))
+        try:
+            tail = _packer(1)(self.value) * width
+            rows = [_packer(len(cell))(*cell) + tail[8 * len(cell) :] for cell in cells]
+        except (struct.error, TypeError):
+            return None
+        return np.frombuffer(bytearray().join(rows), _INT64).reshape(len(cells), width)
 
     def _descend(self, items: list[Any], levels: list[Ints]) -> Padded:
         """The innermost items, stacked. `levels` gains the lengths of the lists around them."""
@@ -156,14 +174,17 @@ class Padding:
             ) from None
 
 
+@lru_cache(maxsize=4096)
+def _packer(count: int) -> Callable[..., bytes]:
+    """It checks and converts integers in one pass, several times as fast as `np.array`."""
+    return struct.Struct(f"{count}q").pack
+
+
 def _integers(items: list[Any]) -> Ints | None:
-    """`struct` checks and converts in one pass, several times as fast as `np.array`."""
-    array = np.empty(len(items), np.int64)
     try:
-        struct.pack_into(f"{len(items)}q", array.data, 0, *items)
+        return np.frombuffer(bytearray(_packer(len(items))(*items)), _INT64)
     except (struct.error, TypeError):
         return None
-    return array
 
 
 def _spread(items: NDArray[Any], lengths: Ints, filler: Any) -> NDArray[Any]:
