@@ -210,7 +210,7 @@ class LRSchedCallback(_Watching):
 
 
 class WarmupCallback(Callback):
-    """Raises the rate over `warmup` updates (below 1: that share of all), then holds or lowers it."""
+    """Raises the rate over `warmup` updates (below 1: a share), then holds or lowers it."""
 
     def __init__(self, warmup: float = 0.1, schedule: str = "constant") -> None:
         _require_choice("schedule", schedule, "constant", "linear")

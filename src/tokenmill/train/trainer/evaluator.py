@@ -78,6 +78,8 @@ class Evaluator:
     def _scores(self, loader: Any, title: str, limit: int | None) -> Iterator[tuple[str, Any]]:
         for metric in self.metrics.values():
             metric.reset()
+        if hasattr(loader, "for_evaluation"):  # Each sample once, and the loader keeps its place.
+            loader = loader.for_evaluation()
         losses = []
         for number, batch in enumerate(islice(loader, limit), 1):
             with reporting_rows(f"batch {number} of {title}", batch_rows(loader)):

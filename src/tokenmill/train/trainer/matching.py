@@ -126,7 +126,7 @@ def loss_weight(batch: Any, output: Mapping[Any, Any]) -> float:
 
 
 def _samples(batch: Any) -> int | None:
-    if len(shape := getattr(batch, "shape", ())):
+    if len(shape := getattr(batch, "shape", [])):
         return int(shape[0])
     if isinstance(batch, list | tuple) or named(batch) is not None:
         return next(filter(None, map(_samples, numbered(batch).values())), None)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.collate.backends import to_numpy
 from tokenmill.core.errors import ConfigError, DataError, did_you_mean
 
 _ENCODINGS = ("bio", "bmes", "bmeso", "bioes")
@@ -98,7 +99,11 @@ class ClassifyFPreRecMetric(_FScore):
     def update(self, pred: Any, target: Any, seq_len: Any = None) -> None:
         guesses, truths, counted = _aligned(pred, target, seq_len)
         guesses, truths = guesses[counted], truths[counted]
-        for kind, ids in ("guessed", guesses), ("true", truths), ("right", truths[guesses == truths]):
+        for kind, ids in (
+            ("guessed", guesses),
+            ("true", truths),
+            ("right", truths[guesses == truths]),
+        ):
             for index, count in Counter(ids.tolist()).items():
                 self.counts[kind, self._label(index)] += count
 
@@ -159,11 +164,7 @@ def _ratio(part: float, whole: float) -> float:
 
 
 def _array(value: Any) -> NDArray[Any]:
-    if not hasattr(value, "numpy"):
-        return np.asarray(value)
-    if "bfloat16" in str(value.dtype):  # NumPy has no such type.
-        value = value.astype("float32") if hasattr(value, "astype") else value.float()
-    return (value.detach().cpu() if hasattr(value, "is_cuda") else value).numpy()
+    return to_numpy(value) if hasattr(value, "dtype") else np.asarray(value)
 
 
 def _aligned(pred: Any, target: Any, seq_len: Any) -> tuple[NDArray[Any], ...]:

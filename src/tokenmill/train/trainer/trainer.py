@@ -59,12 +59,16 @@ class Trainer:
         self.optimizers = _listed(optimizers)
         self.driver = open_driver(driver, model, self.optimizers, device, fp16)
         if not self.optimizers or not all(hasattr(each, "step") for each in self.optimizers):
-            raise ConfigError(f"optimizers is {optimizers!r}. Give an optimizer, or a list of them.")
+            raise ConfigError(
+                f"optimizers is {optimizers!r}. Give an optimizer, or a list of them."
+            )
         check_loader(train_dataloader, "train_dataloader")
         self.n_epochs, self.n_batches = n_epochs, None if n_batches == -1 else n_batches
         require_whole(1, n_epochs=n_epochs, accumulation_steps=accumulation_steps)
         if self.n_batches is not None:
             require_whole(1, n_batches=n_batches)
+        elif getattr(train_dataloader, "endless", False):
+            raise ConfigError("train_dataloader is endless, so no epoch would end. Set n_batches.")
         if not callable(evaluate_every) and (type(evaluate_every) is not int or not evaluate_every):
             raise ConfigError(
                 f"evaluate_every is {evaluate_every!r}. "
@@ -114,7 +118,9 @@ class Trainer:
         elif batches is not None:
             epochs, rest = self.n_epochs, 0
         else:
-            raise ConfigError("The schedule needs an end, but the loader has no len. Set n_batches.")
+            raise ConfigError(
+                "The schedule needs an end, and the loader has no len. Set n_batches."
+            )
         return epochs * math.ceil((batches or 0) / size) + math.ceil(rest / size)
 
     def run(self, num_eval_sanity_batch: int = 2, resume_from: StrPath | None = None) -> None:
@@ -242,7 +248,9 @@ class Trainer:
         if self._epoch.ended:
             self._epoch = self._place = None
             self.cur_epoch_idx += 1
-            _log.info("Epoch %d ended at step %d, loss %.4f.", self.cur_epoch_idx, step.number, self.loss)
+            _log.info(
+                "Epoch %d ended at step %d, loss %.4f.", self.cur_epoch_idx, step.number, self.loss
+            )
             self._emit("on_train_epoch_end")
         every = self.evaluate_every
         if self.evaluator is not None and (

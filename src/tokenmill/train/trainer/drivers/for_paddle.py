@@ -39,7 +39,9 @@ class Driver(Framework):
 
     def _weights(self) -> list[Any]:
         entries = [entry for optimizer in self.optimizers for entry in optimizer._parameter_list]
-        return [w for entry in entries for w in (entry["params"] if type(entry) is dict else [entry])]
+        return [
+            w for entry in entries for w in (entry["params"] if type(entry) is dict else [entry])
+        ]
 
     def gradients(self) -> list[Any]:
         return [weight.grad for weight in self._weights() if weight.grad is not None]
