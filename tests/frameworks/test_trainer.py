@@ -203,3 +203,20 @@ def test_evaluation_weighs_the_loss_and_restores_the_mode(kit, training):
     for loader in kit.loader(9, drop_last=True), numpy_batches:
         assert tm.Evaluator(model, loader).run() == {"loss": pytest.approx(expected, rel=1e-5)}
     assert (model.is_training() if kit.name == "jittor" else model.training) == training
+
+
+def test_paddles_own_loader_resumes_to_the_same_losses(kit, tmp_path):
+    if kit.name != "paddle":
+        pytest.skip("only Paddle's loader shuffles on a thread")
+
+    def run(*callbacks, resume_from=None):
+        model, losses = kit.model(), Losses()
+        rows = [{"x": x, "y": x.sum()} for x in X]
+        loader = kit.library.io.DataLoader(rows, batch_size=4, shuffle=True)
+        optimizer = kit.optimizer("SGD", model)
+        trainer = tm.Trainer(model, loader, optimizer, n_epochs=3, callbacks=[losses, *callbacks])
+        trainer.run(resume_from=resume_from)
+        return losses.seen
+
+    losses = run(tm.CheckpointCallback(tmp_path, every_n_batches=10))
+    assert run(resume_from=tmp_path) == losses[10:]

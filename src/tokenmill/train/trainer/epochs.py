@@ -68,15 +68,14 @@ class Epoch:
                 f"The checkpoint is of a loader with {saved['length']} batches, and this one has "
                 f"{self._length}. Build it as it was: only a tm.DataLoader can change batch size."
             )
-        seed(-1)
+        seed(0)
         if not self._resumable and hasattr(getattr(loader, "generator", None), "manual_seed"):
             loader.generator.manual_seed(np.random.randint(2**31))
         self._batches = iter(loader)
         for index in range(0 if self._resumable else self.taken):
-            seed(index)
-            next(self._batches, None)
+            self._read(index)
         self._state = saved["loader"] if saved else None
-        self._next = self._read()
+        self._next = self._read(self.taken)
         if self._next is None:
             raise DataError(
                 f"The training loader has no batch {self.taken + 1} in epoch {number + 1}. "
@@ -95,14 +94,15 @@ class Epoch:
             self.taken += 1
             if self._resumable and len(group) == count:
                 self._state = self._loader.state_dict()
-            self._next = self._read()
+            self._next = self._read(self.taken)
         return group
 
     def state(self) -> dict[str, Any]:
         return {"taken": self.taken, "loader": self._state, "length": self._length}
 
-    def _read(self) -> Fetched | None:
-        self._seed(self.taken)
+    def _read(self, index: int) -> Fetched | None:
+        if index:  # The first was seeded before `iter`: a Paddle thread may be shuffling by now.
+            self._seed(index)
         try:
             batch = next(self._batches)
         except StopIteration:

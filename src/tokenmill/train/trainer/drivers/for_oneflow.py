@@ -7,6 +7,7 @@ from typing import Any
 import oneflow
 from numpy.typing import NDArray
 
+from tokenmill.core.keys import derive_key
 from tokenmill.train.trainer.drivers.base import Framework
 
 
@@ -25,6 +26,9 @@ class Driver(Framework):
 
     def _seed(self, key: int) -> None:
         oneflow.manual_seed(key)
+        for position, module in enumerate(self._modules()):  # Each Dropout has its own generator.
+            if hasattr(getattr(module, "generator", None), "manual_seed"):
+                module.generator.manual_seed(derive_key(key, position))
 
     def gradients(self) -> list[Any]:
         return [w.grad for group in self._groups() for w in group.parameters if w.grad is not None]

@@ -44,7 +44,13 @@ class Driver(Framework):
         ]
 
     def gradients(self) -> list[Any]:
-        return [weight.grad for weight in self._weights() if weight.grad is not None]
+        gradients = [weight.grad for weight in self._weights() if weight.grad is not None]
+        if any(gradient.is_selected_rows() for gradient in gradients):
+            raise ConfigError(
+                "Paddle cannot scale sparse gradients, as clipping and accumulation need. "
+                "Build the Embedding with sparse=False."
+            )
+        return gradients
 
     def zero_grad(self) -> None:
         for optimizer in self.optimizers:
