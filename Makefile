@@ -40,6 +40,7 @@ test-oneflow: $(ONEFLOW_VENV)/oneflow.installed
 
 test-tools: $(VENV)/dev.installed
 	$(BIN)/python tests/punkt_data.py
+	$(BIN)/python tests/s3_server.py
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff format --check .
