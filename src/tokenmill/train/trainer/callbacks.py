@@ -169,7 +169,7 @@ class CheckpointCallback(_Watching):
         self._passing = [old for old in self._passing if old in best] + [step] * (not periodic)
         save = trainer.save_checkpoint if self._save_object == "trainer" else trainer.save_model
         save(self._store.folder(step))
-        for old in stale:
+        for old in stale if trainer.driver.ranks.rank == 0 else ():
             trainer._between_steps(partial(discard_folder, self._store.folder(old)))
 
     def on_save_checkpoint(self, trainer: Trainer) -> Any:

@@ -28,6 +28,23 @@ def check_loader(loader: Any, title: str) -> None:
         )
 
 
+def shares_itself_out(loader: Any) -> bool:
+    """Whether another library's loader has a sampler such as torch's `DistributedSampler`."""
+    samplers = (getattr(loader, name, None) for name in ("sampler", "batch_sampler"))
+    return any(getattr(sampler, "num_replicas", 1) > 1 for sampler in samplers)
+
+
+def require_shared_out(loader: Any) -> None:
+    """On several ranks, each must get batches of its own, and equally many."""
+    if hasattr(loader, "for_evaluation"):
+        loader.training = True
+    elif not shares_itself_out(loader):
+        raise ConfigError(
+            "Every rank would train on all of train_dataloader. Give a tm.DataLoader, or a loader "
+            "with a DistributedSampler."
+        )
+
+
 def batch_rows(loader: Any) -> list[int] | None:
     rows = loader.get_batch_indices() if hasattr(loader, "get_batch_indices") else None
     return None if rows is None else list(rows)

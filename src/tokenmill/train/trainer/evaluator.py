@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -10,7 +11,12 @@ from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.train.loop import Sums, weighted_means
 from tokenmill.train.trainer.drivers import open_driver
 from tokenmill.train.trainer.drivers.base import Framework
-from tokenmill.train.trainer.epochs import batch_rows, check_loader, reporting_rows
+from tokenmill.train.trainer.epochs import (
+    batch_rows,
+    check_loader,
+    reporting_rows,
+    shares_itself_out,
+)
 from tokenmill.train.trainer.matching import (
     Matched,
     ModelCall,
@@ -19,6 +25,7 @@ from tokenmill.train.trainer.matching import (
     loss_weight,
     numbered,
 )
+from tokenmill.train.trainer.metrics import Metric
 
 
 class Evaluator:
@@ -69,6 +76,7 @@ class Evaluator:
         if limit is not None:
             require_whole(1, num_eval_batch_per_dl=limit)
         results = {}
+        self.driver.ranks.share_buffers(self.model)
         with self.driver.evaluating():
             for name, loader in self._loaders.items():
                 for key, value in self._scores(loader, _title(name), limit):
@@ -78,12 +86,21 @@ class Evaluator:
     def _scores(self, loader: Any, title: str, limit: int | None) -> Iterator[tuple[str, Any]]:
         for metric in self.metrics.values():
             metric.reset()
-        if hasattr(loader, "for_evaluation"):  # Each sample once, and the loader keeps its place.
-            loader = loader.for_evaluation()
+        loader, shared = self._reading(loader, title)
         losses = []
         for number, batch in enumerate(islice(loader, limit), 1):
             with reporting_rows(f"batch {number} of {title}", batch_rows(loader)):
                 losses.append(self._evaluate(batch))
+        if shared:
+            own = losses, [metric.counts for metric in self.metrics.values()]
+            parts, counts = zip(*self.driver.ranks.gathered(own), strict=True)
+            losses = [loss for part in parts for loss in part]
+            for metric, tallies in zip(
+                self.metrics.values(), zip(*counts, strict=True), strict=True
+            ):
+                metric.counts = Counter()
+                for tally in tallies:
+                    metric.counts.update(tally)
         if not losses:
             raise DataError(f"No batch came from {title}. Check its data set and drop_last.")
         if not self.metrics:
@@ -96,6 +113,22 @@ class Evaluator:
                 yield f"{key}#{name}", value.tolist() if hasattr(value, "tolist") else value
             metric.reset()
 
+    def _reading(self, loader: Any, title: str) -> tuple[Any, bool]:
+        """What to read so that each sample counts once, and whether ranks share it out."""
+        several = self.driver.ranks.world_size > 1
+        if not hasattr(loader, "for_evaluation"):
+            if several and shares_itself_out(loader):
+                raise ConfigError(
+                    f"The sampler of {title} repeats samples to even out the ranks. "
+                    "Give a tm.DataLoader, or a loader of the whole set."
+                )
+            return loader, False
+        loader = loader.for_evaluation()  # A twin, so the loader keeps its place.
+        if several and not all(map(_only_counts, self.metrics.values())):
+            loader.rank, loader.world_size = 0, 1
+            return loader, False
+        return loader, several
+
     def _evaluate(self, batch: Any) -> Sums:
         batch = self.driver.move(adapted(batch, self._input_mapping))
         with self.driver.autocast():
@@ -105,6 +138,11 @@ class Evaluator:
         if self.metrics or not (weight := loss_weight(batch, output)):
             return {"loss": (0.0, 0.0)}
         return {"loss": (output["loss"].item() * weight, weight)}
+
+
+def _only_counts(metric: Any) -> bool:
+    """Whether its state is its `counts`. One that resets anything else cannot be merged."""
+    return isinstance(metric, Metric) and type(metric).reset is Metric.reset
 
 
 def _title(name: str | None) -> str:

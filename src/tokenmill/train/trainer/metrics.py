@@ -29,6 +29,8 @@ class Metric:
 
 
 class Accuracy(Metric):
+    """The share of predictions that equal their targets."""
+
     def update(self, pred: Any, target: Any, seq_len: Any = None) -> None:
         guesses, truths, counted = _aligned(pred, target, seq_len)
         self.counts.update(right=int((guesses == truths)[counted].sum()), all=int(counted.sum()))

@@ -16,7 +16,7 @@ from tokenmill.core.keys import derive_key
 from tokenmill.train.loop import Batch, Step, run_loop
 from tokenmill.train.trainer.callbacks import Monitor, monitored
 from tokenmill.train.trainer.drivers import open_driver
-from tokenmill.train.trainer.epochs import Epoch, check_loader, length
+from tokenmill.train.trainer.epochs import Epoch, check_loader, length, require_shared_out
 from tokenmill.train.trainer.evaluator import Evaluator
 from tokenmill.train.trainer.events import Callback, check_callback
 from tokenmill.train.trainer.matching import ModelCall, Renaming
@@ -63,6 +63,8 @@ class Trainer:
                 f"optimizers is {optimizers!r}. Give an optimizer, or a list of them."
             )
         check_loader(train_dataloader, "train_dataloader")
+        if self.driver.ranks.world_size > 1:
+            require_shared_out(train_dataloader)
         self.n_epochs, self.n_batches = n_epochs, None if n_batches == -1 else n_batches
         require_whole(1, n_epochs=n_epochs, accumulation_steps=accumulation_steps)
         if self.n_batches is not None:
@@ -97,7 +99,7 @@ class Trainer:
         call = ModelCall(model, train_fn, ("train_step",), output_mapping, by_name)
         self._updater = Updater(self, call, input_mapping)
 
-        self.seed = self.driver.draw_seed() if seed is None else seed
+        self.seed = self.driver.ranks.gathered(self.driver.draw_seed() if seed is None else seed)[0]
         self.cur_epoch_idx = 0  # Also the number of whole epochs done.
         self.global_forward_batches = self.global_steps = 0
         self.loss: float | None = None  # Of the latest update.
@@ -180,7 +182,7 @@ class Trainer:
         self.driver.set_rates(state["rates"])
 
     def save_model(self, folder: StrPath) -> None:
-        write_state(Path(folder), {"model": self.model.state_dict()}, self.driver)
+        self._write(Path(folder), {"model": self.model.state_dict()})
 
     def load_model(self, folder: StrPath) -> None:
         """Take the weights of a saved model or of a checkpoint."""
@@ -196,7 +198,12 @@ class Trainer:
             "place": self._place,
             "callbacks": {name: c.on_save_checkpoint(self) for name, c in self._named_callbacks()},
         }
-        write_state(folder, state, self.driver)
+        self._write(folder, state)
+
+    def _write(self, folder: Path, state: dict[str, Any]) -> None:
+        if self.driver.ranks.rank == 0:
+            write_state(folder, state, self.driver)
+        self.driver.ranks.gathered(None)  # No rank goes on to read it before it is whole.
 
     def _named_callbacks(self) -> Iterator[tuple[str, Callback]]:
         kinds = _kinds(self.callbacks)

@@ -21,7 +21,8 @@ class Updater:
     def train_step(self, batch: Batch, step: int, lr: float) -> Update:
         """The gradient is that of one batch made of the group. `lr` multiplies the rates."""
         trainer, driver, group = self._trainer, self._trainer.driver, batch["group"]
-        trainer._reseed("step", step)
+        ranks = driver.ranks
+        trainer._reseed("step", step, *[ranks.rank] * (ranks.rank > 0))
         driver.zero_grad()
         unit = total = weights = 0.0
         for position, (inputs, rows) in enumerate(group, 1):
@@ -41,6 +42,10 @@ class Updater:
             trainer.global_forward_batches += 1
             if position < len(group):
                 trainer._emit("on_train_batch_end")
+        if ranks.world_size > 1:
+            total, weights = map(sum, zip(*ranks.gathered((total, weights)), strict=True))
+            driver.sum_over_ranks(unit / weights if weights else 0.0)
+            unit = weights
         trainer.loss = total / weights if weights else 0.0
         if weights:
             driver.finish_gradients(unit / weights)

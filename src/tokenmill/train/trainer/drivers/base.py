@@ -14,7 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.collate.backends import converter
-from tokenmill.core.errors import DataError
+from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.data.ranks import find_share
+from tokenmill.train.trainer.drivers.ranks import Ranks
 
 
 class Framework(ABC):
@@ -26,6 +28,10 @@ class Framework(ABC):
         self.model, self.optimizers, self.fp16 = model, optimizers, fp16
         self._convert = converter(self.name)
         self._place_model(device)
+        self.ranks = self._join() if find_share(None, None).world_size > 1 else Ranks()
+
+    def _join(self) -> Ranks:
+        raise ConfigError(f"Several ranks were launched, but {self.name} trains on one. Use torch.")
 
     @abstractmethod
     def _place_model(self, device: Any) -> None:
@@ -89,6 +95,11 @@ class Framework(ABC):
         """Called once between a step's last `backward` and whatever reads the gradients."""
         if factor != 1:
             self.scale_gradients(factor)
+
+    def sum_over_ranks(self, factor: float) -> None:
+        """Scale this rank's gradients, then add those of all others."""
+        self.scale_gradients(factor)
+        self.ranks.sum_gradients([w for group in self._groups() for w in group["params"]])
 
     def gradient_norm(self) -> float:
         return math.sqrt(sum((grad * grad).sum().item() for grad in self.gradients()))

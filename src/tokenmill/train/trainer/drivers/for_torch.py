@@ -1,8 +1,9 @@
-"""torch, on one device."""
+"""torch, on one device for each process."""
 
 from __future__ import annotations
 
 import math
+import os
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.train.trainer.drivers.base import Framework
+from tokenmill.train.trainer.drivers.torch_ranks import TorchRanks
 
 
 class Driver(Framework):
@@ -19,6 +21,8 @@ class Driver(Framework):
     tensor_type = torch.Tensor
 
     def _place_model(self, device: Any) -> None:
+        if device == "cuda" and os.environ.get("LOCAL_RANK", "").isdigit():
+            device = int(os.environ["LOCAL_RANK"])
         if device is None:
             self.device = next(self.model.parameters(), torch.empty(0)).device
         else:
@@ -28,6 +32,9 @@ class Driver(Framework):
             except (RuntimeError, AssertionError) as error:
                 raise ConfigError(f"device={device!r} cannot be used: {error}") from None
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=self.fp16)
+
+    def _join(self) -> TorchRanks:
+        return TorchRanks(self.model, self.device, share_weights=bool(self.optimizers))
 
     def _place(self, tensor: Any) -> Any:
         return tensor.to(self.device)
