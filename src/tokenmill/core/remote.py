@@ -14,10 +14,12 @@ import os
 import re
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 from tokenmill.core.errors import ConfigError, StorageError, TokenmillError, import_extra
 from tokenmill.core.files import StrPath
+from tokenmill.core.keys import digest
 
 _log = logging.getLogger(__name__)
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
@@ -54,6 +56,29 @@ def absolute(path: StrPath) -> str:
     return os.fspath(path) if is_url(path) else os.path.abspath(path)
 
 
+def exists(path: str) -> bool:
+    """For a URL, whether an object has that name; else whether anything local has."""
+    return stat(path) is not None if is_url(path) else os.path.lexists(path)
+
+
+def is_file(path: str) -> bool:
+    return stat(path) is not None if is_url(path) else os.path.isfile(path)
+
+
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenmill")
+    return Path(os.environ.get("TOKENMILL_CACHE") or usual).expanduser().absolute()
+
+
+def working_path(path: str) -> Path:
+    """Where this machine prepares what goes to `path`. A local path is its own."""
+    if not is_url(path):
+        return Path(path)
+    folder, _, name = path.rpartition("/")
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
+    return cache_folder() / "work" / digest(endpoint, folder) / name
+
+
 def setting(name: str, default: float) -> float:
     """A number from the environment."""
     text = os.environ.get(name) or default
@@ -76,7 +101,7 @@ def filesystem(url: str) -> tuple[Any, str]:
         # A client does not survive a fork, and reads the environment only once.
         key = os.getpid(), *sorted(x for x in os.environ.items() if x[0].startswith("AWS_"))
         if key not in _filesystems:
-            _filesystems[key] = _s3(fsspec.config.conf.get("s3", {}))
+            _filesystems.setdefault(key, _s3(fsspec.config.conf.get("s3", {})))
         return _filesystems[key], _filesystems[key]._strip_protocol(url)
     try:
         return fsspec.core.url_to_fs(url, use_listings_cache=False)
@@ -176,6 +201,19 @@ def stat(url: str) -> Stat | None:
     return _stat(info) if info and info["type"] == "file" else None
 
 
+def require_object(url: str) -> Stat:
+    if (found := stat(url)) is None:
+        raise StorageError(f"{url}: no such object or bucket. Check the URL.")
+    return found
+
+
+def require_folder(url: str) -> None:
+    """Fail if an object store has no such bucket. Other file systems make folders as needed."""
+    fs, path = filesystem(url)
+    if "s3" in fs.protocol:
+        retried(url, lambda: fs.call_s3("list_objects_v2", Bucket=path, MaxKeys=1))
+
+
 def listing(folder: str, *, deep: bool = False) -> dict[str, Stat]:
     """The objects in `folder` by their names in it, from all pages; if `deep`, at any depth."""
     fs, path = filesystem(folder)
@@ -226,17 +264,15 @@ def remove(url: str) -> None:
     _unless_missing(url, lambda: fs.rm_file(path))
 
 
-def open_object(url: str) -> IO[bytes]:
-    """A seekable file that reads by ranges, and fails if the object is replaced meanwhile."""
-    return io.BufferedReader(_Ranges(url), 1 << 20)
+def open_file(path: str) -> IO[bytes]:
+    """A local file, or an object: that is read by ranges, and fails if it is replaced meanwhile."""
+    return io.BufferedReader(_Ranges(path), 1 << 20) if is_url(path) else open(path, "rb")
 
 
 class _Ranges(io.RawIOBase):
     def __init__(self, url: str) -> None:
         self._url, self._position = url, 0
-        if (found := stat(url)) is None:
-            raise StorageError(f"{url}: no such object or bucket. Check the URL.")
-        self._stat = found
+        self._stat = require_object(url)
 
     def readable(self) -> bool:
         return True
@@ -247,6 +283,11 @@ class _Ranges(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = (0, self._position, self._stat.size)[whence] + offset
         return self._position
+
+    def readall(self) -> bytes:
+        content = bytearray(max(self._stat.size - self._position, 0))
+        self.readinto(content)
+        return bytes(content)
 
     def readinto(self, buffer: Any) -> int:
         start, stop = self._position, min(self._position + len(buffer), self._stat.size)

@@ -7,17 +7,20 @@ import copy
 import operator
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tokenmill.core import remote
 from tokenmill.core.arrays import Bytes, Ints, Tokens
 from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.core.keys import digest
 from tokenmill.corpus.index import Index, damaged
 from tokenmill.corpus.origins import Origin
+from tokenmill.corpus.remote_shards import fetched_tokenizer
 from tokenmill.corpus.selection import Selection
 from tokenmill.corpus.split_files import load_permutation, save_permutation, save_text
 from tokenmill.corpus.splits import SPLIT_NAMES, glm_split_ranges, split_ranges
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class Corpus:
-    """A corpus on disk, named by its path without `.bin`; a bare Megatron pair opens too.
+    """A corpus, named by its path or URL without `.bin`; a bare Megatron pair opens too.
 
     `corpus[d]` is document d as an array of ids. Underneath, a corpus is one stream of tokens
     with its documents end to end, and a split is a view of some of them. The files are mapped,
@@ -38,11 +41,11 @@ class Corpus:
     def __init__(self, path: StrPath, *, in_memory: bool = False) -> None:
         self.path = os.fspath(path)
         stem, extension = os.path.splitext(self.path)
-        if extension in (".bin", ".idx", ".json") and not os.path.exists(f"{self.path}.idx"):
+        if extension in (".bin", ".idx", ".json") and not remote.exists(f"{self.path}.idx"):
             self.path = stem
         self.name = os.path.basename(self.path)
         self.store = Store(self.path, in_memory)
-        self._location = os.path.abspath(self.path)
+        self._location = remote.absolute(self.path)
         self._select(range(self.store.num_documents))
         self.parent: Corpus | None = None  # The corpus that this is a view of.
         # The parent, split string and part, if this is a split by Megatron's rule.
@@ -235,9 +238,13 @@ class Corpus:
         from tokenmill.tokenizers.loading import load_tokenizer
 
         folder = f"{self._location}.tokenizer"
-        if not os.path.isdir(folder):
+        entry = self.store.manifest and self.store.manifest.tokenizer
+        assert entry
+        far = remote.is_url(folder)
+        if not far and not os.path.isdir(folder):
             raise DataError(f"{folder} is missing. Copy it along with the corpus's other files.")
-        tokenizer = load_tokenizer(folder)
+        with fetched_tokenizer(folder, entry) if far else nullcontext(folder) as local:
+            tokenizer = load_tokenizer(local)
         expected = self.tokenizer_fingerprint, self.vocab_size
         if (tokenizer.fingerprint, tokenizer.vocab_size) != expected:
             raise damaged(folder, "it is not the tokenizer that the manifest describes")
@@ -258,7 +265,7 @@ class Corpus:
 
         if not self.store.has_files:
             return self.parent.verify() if self.parent is not None else verify(self)
-        same_folder = os.path.abspath(self.path) == self._location
+        same_folder = remote.absolute(self.path) == self._location
         return verify(Corpus(self.path if same_folder else self._location))
 
     # The stream, for loaders. Arguments and results are int64 arrays.
@@ -299,6 +306,12 @@ class Corpus:
         if not self.store.has_mask:
             return None
         return self.store.read(_MASK, *self._ranges(starts, stops))
+
+    def request(self, starts: Ints, stops: Ints) -> None:
+        """Start to fetch ranges that will be read soon, if they are remote."""
+        if self.store.remote:
+            for column in (_TOKENS, _MASK) if self.store.has_mask else (_TOKENS,):
+                self.store.request(column, *self._ranges(starts, stops))
 
     def _ranges(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
         if ((starts < 0) | (stops < starts) | (stops > self.num_tokens)).any():

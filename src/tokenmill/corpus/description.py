@@ -103,7 +103,7 @@ def _sizes(corpus: Corpus) -> Iterator[tuple[Ints, Ints]]:
     """The tokens and the sequences in each of the corpus's documents, run by run."""
     own = corpus.documents if isinstance(corpus.documents, range) else np.sort(corpus.documents)
     first = 0
-    for run in corpus.store.runs():
+    for run in corpus.store.runs(tokens=False):
         start, stop = bisect_left(own, first), bisect_left(own, first + len(run))
         if start == len(own):
             return

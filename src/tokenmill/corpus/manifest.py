@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 import xxhash
 
+from tokenmill.core import remote
 from tokenmill.core.errors import DataError
 from tokenmill.core.files import StrPath, storage_errors
 from tokenmill.corpus.index import damaged
@@ -95,20 +96,20 @@ class _Version(msgspec.Struct):
 def read_manifest(corpus_path: str) -> Manifest | None:
     """The manifest, or None for a bare pair, beside which `CORPUS.json` may be anyone's file."""
     path = f"{corpus_path}.json"
-    if not os.path.isfile(path):
+    if not remote.is_file(path):
         return None
-    with storage_errors(path), open(path, "rb") as file:
+    with storage_errors(path), remote.open_file(path) as file:
         head = file.read(128)
-        if FORMAT.encode() not in head and not os.path.exists(f"{corpus_path}.origins"):
+        if FORMAT.encode() not in head and not remote.exists(f"{corpus_path}.origins"):
             return None
         return parse_manifest(head + file.read(), path)
 
 
 def manifest_stamp(file: StrPath) -> str | None:
     """Tells one manifest from another, readable or not. None if there is none."""
-    if not os.path.isfile(file):
+    if not remote.is_file(file := os.fspath(file)):
         return None
-    with storage_errors(file), open(file, "rb") as opened:
+    with storage_errors(file), remote.open_file(file) as opened:
         return xxhash.xxh3_128_hexdigest(opened.read())
 
 

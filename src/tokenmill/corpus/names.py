@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import re
 
+from tokenmill.core import remote
+
 _SHARD = re.compile(r"(.*)(-\d{5,})", re.DOTALL)
 
 
@@ -17,6 +19,8 @@ def _stems(files: list[str], extension: str) -> set[str]:
 
 
 def _listed(folder: str) -> list[str]:
+    if remote.is_url(folder):
+        return list(remote.listing(folder))
     return os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
 
 

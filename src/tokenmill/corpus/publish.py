@@ -6,9 +6,11 @@ import os
 import shutil
 from pathlib import Path
 
+from tokenmill.core import remote
 from tokenmill.core.files import sync_folder
 from tokenmill.corpus.manifest import parse_manifest
 from tokenmill.corpus.names import own_shard_suffixes
+from tokenmill.corpus.upload import upload
 from tokenmill.corpus.writer import STAGED_MANIFEST, STAGED_TOKENIZER, staged_file
 
 _CLEARED = "cleared"  # In the stage, once all that lies at the path belongs to the new corpus.
@@ -20,6 +22,8 @@ def publish(stage: Path, path: str) -> None:
     Megatron knows no manifest, so a single pair's commit is its `.idx`. That of shards is the
     manifest. Shards that the manifest lists and the stage lacks are an earlier build's, and stay.
     """
+    if remote.is_url(path):
+        return upload(stage, path)
     manifest, folder = stage / STAGED_MANIFEST, os.path.dirname(path) or "."
     if manifest.exists():
         shards = list(enumerate(parse_manifest(manifest.read_bytes(), str(manifest)).shards))

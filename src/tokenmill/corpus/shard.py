@@ -32,6 +32,13 @@ class Shard:
         load = read_file if in_memory else map_file
         self._open(prefix, entry, {end: load(f"{prefix}.{end}") for end in extensions}, in_memory)
 
+    @staticmethod
+    def of_arrays(prefix: str, entry: ShardEntry | None, files: dict[str, Any]) -> Shard:
+        """A shard whose files are not mapped."""
+        shard = object.__new__(Shard)
+        shard._open(prefix, entry, files, True)
+        return shard
+
     def _open(
         self, prefix: str, entry: ShardEntry | None, files: dict[str, Bytes], in_memory: bool
     ) -> None:
@@ -46,7 +53,9 @@ class Shard:
             raise damaged(f"{prefix}.idx", "its counts are not those of the manifest")
         dtype = self.index.dtype
         self.tokens: Tokens = self._sized("bin", self.num_tokens * dtype.itemsize).view(dtype)
-        self.mask = self._sized("mask", self.num_tokens) if "mask" in self.files else None
+        self.mask: Bytes | None = None
+        if "mask" in self.files:
+            self.mask = self._sized("mask", self.num_tokens).view(np.uint8)
         self.lines: Ints | None = None
         if "origins" in self.files:
             self.lines = self._sized("origins", 8 * self.num_documents).view("<i8")
@@ -67,8 +76,11 @@ class Shard:
     def token_offsets(self, documents: Ints) -> Ints:
         return self.index.sequence_offsets(self.index.boundaries[documents])
 
-    def runs(self) -> Iterator[Documents]:
-        """All documents in order, in runs of bounded size. Checks the index on the way."""
+    def runs(self, *, tokens: bool = True) -> Iterator[Documents]:
+        """All documents in order, in runs of bounded size. Checks the index on the way.
+
+        Without `tokens` the runs hold only their sizes, and no token is fetched.
+        """
         index = self.index
         for first in range(0, self.num_documents, _RUN_DOCUMENTS):
             bounds = np.array(index.boundaries[first : first + _RUN_DOCUMENTS + 1])
@@ -76,7 +88,7 @@ class Shard:
                 cause = f"documents {first:,} to {first + len(bounds) - 2:,} are out of order"
                 raise damaged(f"{self.prefix}.idx", cause)
             for start, stop in run_edges(index.sequence_offsets(bounds), _RUN_TOKENS):
-                run = self._run(first + start, bounds[start : stop + 1])
+                run = self._run(first + start, bounds[start : stop + 1], tokens)
                 yield run
                 self._release(run.tokens, run.mask)
             self._release(*self.files.values())
@@ -89,7 +101,7 @@ class Shard:
     def document(self, number: int) -> Documents:
         return self._run(number, np.array(self.index.boundaries[number : number + 2]))
 
-    def _run(self, first: int, bounds: Ints) -> Documents:
+    def _run(self, first: int, bounds: Ints, with_tokens: bool = True) -> Documents:
         index = self.index
         sequences = slice(bounds[0], bounds[-1])
         lengths = index.lengths[sequences].astype(np.int64)
@@ -104,7 +116,7 @@ class Shard:
             last = first + len(bounds) - 2
             cause = f"the sequences of documents {first:,} to {last:,} do not lie end to end"
             raise damaged(f"{self.prefix}.idx", cause)
-        tokens = slice(offsets[0], offsets[-1])
+        tokens = slice(offsets[0], offsets[-1]) if with_tokens else slice(0)
         count = len(bounds) - 1
         return Documents(
             self.tokens[tokens],

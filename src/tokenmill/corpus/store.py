@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tokenmill.core import remote
 from tokenmill.core.arrays import Ints, offsets_of, ranges_of
 from tokenmill.core.errors import DataError, did_you_mean
 from tokenmill.core.keys import digest
@@ -19,6 +20,7 @@ from tokenmill.corpus.documents import Documents, join_hashes
 from tokenmill.corpus.index import damaged
 from tokenmill.corpus.manifest import read_manifest
 from tokenmill.corpus.names import corpora_in, own_shard_suffixes
+from tokenmill.corpus.remote_shards import open_shards
 from tokenmill.corpus.shard import Shard
 
 # A bare pair has no stored hash. Up to this size it is read whole; past it, it is sampled.
@@ -31,7 +33,10 @@ class Store:
         self.path, self.in_memory = path, in_memory
         self.has_files = True  # False once the copy in memory is the only one.
         self.manifest = manifest = read_manifest(path)
-        if manifest:
+        self.remote = remote.is_url(path) and not in_memory  # Whether reads may need the network.
+        if remote.is_url(path) and (manifest or remote.exists(f"{path}.idx")):
+            self.shards = open_shards(path, manifest, in_memory)
+        elif manifest:
             self.shards = [Shard(path + each.suffix, each, in_memory) for each in manifest.shards]
         elif os.path.exists(f"{path}.idx"):
             self.shards = [Shard(path, None, in_memory)]
@@ -82,8 +87,20 @@ class Store:
         sequences = ranges_of(offsets_of(counts)[documents], counts[documents])
         return self.sequence_lengths(range(self.num_documents))[sequences]
 
+    def request(self, column: Callable[[Shard], Any], starts: Ints, stops: Ints) -> None:
+        """Start to fetch the ranges of a remote store's column, side by side."""
+        edges = self.first_tokens
+        firsts = np.searchsorted(edges[1:-1], starts, side="right")
+        lasts = np.searchsorted(edges[1:-1], stops, side="right")
+        for owner in set(ranges_of(firsts, lasts + 1 - firsts).tolist()):
+            low, high = edges[owner : owner + 2]
+            own = (np.minimum(np.maximum(at, low), high) - low for at in (starts, stops))
+            column(self.shards[owner]).request(*own)
+
     def read(self, column: Callable[[Shard], Any], starts: Ints, stops: Ints) -> NDArray[Any]:
         """A copy of the ranges of a per-token column, end to end."""
+        if self.remote:
+            self.request(column, starts, stops)
         first = column(self.shards[0])
         if len(self.shards) == 1:
             pieces = [first[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
@@ -100,9 +117,9 @@ class Store:
                 owner += 1
         return np.concatenate(pieces)
 
-    def runs(self) -> Iterator[Documents]:
+    def runs(self, *, tokens: bool = True) -> Iterator[Documents]:
         for shard in self.shards:
-            yield from shard.runs()
+            yield from shard.runs(tokens=tokens)
 
     @cached_property
     def fingerprint(self) -> str:

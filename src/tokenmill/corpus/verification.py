@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xxhash
 
+from tokenmill.core import remote
 from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import DataError
 from tokenmill.core.files import storage_errors
@@ -76,7 +77,8 @@ def _whole(corpus: Corpus) -> Corpus:
 
 def _checked_runs(corpus: Corpus) -> Iterator[Documents]:
     for number, shard in enumerate(corpus.store.shards):
-        files = shard.entry.files if shard.entry and corpus.store.has_files else {}
+        unchecked = corpus.store.has_files and not corpus.store.remote  # Fetching checks a chunk.
+        files = shard.entry.files if shard.entry and unchecked else {}
         widths = {"bin": corpus.dtype.itemsize, "mask": 1}
         for end in files.keys() - widths:
             _refuse(corpus, _file_problems(corpus, f"{shard.prefix}.{end}", files[end], number))
@@ -119,12 +121,12 @@ def _summed_files(corpus: Corpus) -> Iterator[tuple[str, FileSums, int | None]]:
 def _file_problems(
     corpus: Corpus, path: str, sums: FileSums, shard: int | None, chunks: range | None = None
 ) -> Iterator[str]:
-    if not os.path.isfile(path):
+    if not remote.is_file(path):
         yield f"{path} is missing"
         return
     # Read, not mapped: a bad sector is then an error with a message, and not a SIGBUS.
-    with storage_errors(path), open(path, "rb") as file:
-        if (size := os.fstat(file.fileno()).st_size) != sums.size:
+    with storage_errors(path), remote.open_file(path) as file:
+        if (size := file.seek(0, os.SEEK_END)) != sums.size:
             yield f"{path} has {size:,} bytes, and the manifest says {sums.size:,}"
             return
         for chunk in range(_chunks(size)) if chunks is None else chunks:
@@ -147,7 +149,7 @@ def _affected(corpus: Corpus, shard: int, extension: str, start: int, last: int)
         documents = corpus.documents_at(store.first_tokens[shard] + ends // width)
     elif extension == "origins":
         documents = store.first_documents[shard] + ends // 8
-    elif extension == "idx" and store.shards[shard].num_documents:
+    elif extension == "idx" and store.shards[shard].num_documents and not store.remote:
         documents = _indexed_by(corpus, shard, start, last)
     else:
         return ""

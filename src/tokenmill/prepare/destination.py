@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing, contextmanager
 import msgspec
 from msgspec.structs import replace
 
+from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError, TokenmillError
 from tokenmill.core.files import exclusive, storage_errors
 from tokenmill.corpus.corpus import Corpus
@@ -30,13 +31,24 @@ def claim(prefix: str, paths: list[str], *, overwrite: bool) -> Iterator[Destina
     """Lock the corpora at `paths`, which start with `prefix`, and end a swap that a kill broke."""
     if not os.path.basename(prefix):
         raise ConfigError(f"The output prefix {prefix!r} has no name. Write it like {prefix}web.")
+    if remote.is_url(prefix):
+        _require_bucket(prefix)
     with _sigterm_as_interrupt(), storage_errors(prefix), ExitStack() as held:
-        os.makedirs(os.path.dirname(prefix) or ".", exist_ok=True)
+        remote.working_path(f"{prefix}.partial").parent.mkdir(parents=True, exist_ok=True)
         for path in dict.fromkeys([prefix, *paths]):
             busy = f"Another build is writing {path}. Wait for it, or use another prefix."
-            held.enter_context(exclusive(f"{path}.tokenmill-lock", busy))
+            held.enter_context(exclusive(remote.working_path(f"{path}.tokenmill-lock"), busy))
         journal = held.enter_context(closing(Journal(prefix)))
         yield Destination(prefix, paths, journal, overwrite)
+
+
+def _require_bucket(prefix: str) -> None:
+    """Find a wrong bucket or wrong keys before the work, not after it."""
+    scheme, _, rest = prefix.partition("://")
+    if "/" not in rest:
+        raise ConfigError(f"The output prefix {prefix!r} has no name. Write it like {prefix}/web.")
+    if bucket := rest.partition("/")[0]:
+        remote.require_folder(f"{scheme}://{bucket}")
 
 
 class _Terminated(KeyboardInterrupt):
@@ -151,7 +163,7 @@ class Destination:
 def _up_to_date(path: str, call: Call) -> bool:
     """False if the place is free. Raises if anything else than this call's corpus is in it."""
     ends = (".idx", ".bin", ".json", ".tokenizer", ".origins", ".mask", "-00000.origins")
-    found = [path + end for end in ends if os.path.lexists(path + end)]
+    found = [path + end for end in ends if remote.exists(path + end)]
     if not found or (found == [path + ends[-1]] and foreign_shard_suffixes(path)):
         return False
     advice = "Pass --overwrite to replace it, or use another prefix."

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
+from tokenmill.core import remote
 from tokenmill.core.errors import DataError
 from tokenmill.core.files import atomic_write
 from tokenmill.corpus.summed import sync_files
@@ -44,7 +45,7 @@ class Entry(msgspec.Struct, frozen=True):
 
 class Journal:
     def __init__(self, output_prefix: str) -> None:
-        self.folder = Path(f"{output_prefix}.partial")
+        self.folder = remote.working_path(f"{output_prefix}.partial")
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="tokenmill-journal")
         self._saving: Future[None] | None = None
         self._next_save = 0.0

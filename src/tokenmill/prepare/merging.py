@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.corpus.corpus import Corpus
@@ -98,7 +99,7 @@ def _call(
         return _THE_OUTPUT if same and source.whole else source.stamp()
 
     return Call(
-        [StampedInput(os.path.abspath(source.path), stamp(source)) for source in sources],
+        [StampedInput(remote.absolute(source.path), stamp(source)) for source in sources],
         {} if shard_tokens is None else {"shard_tokens": shard_tokens},
         tokenizer.fingerprint if tokenizer else None,
         command="merge",

@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import storage_errors
 from tokenmill.core.text import excerpt
@@ -30,16 +31,25 @@ class FileInput:
         self.name = self.path = STDIN
         self.size: int | None = None
         self._options = options
-        if name != "-":
+        if remote.is_url(name):
+            self.name = self.path = name
+            self.size = remote.require_object(name).size
+        elif name != "-":
             self.name, self.path = name, os.path.abspath(name)
             with storage_errors(name):
                 status = os.stat(name)
             self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
 
     def stamp(self) -> str | None:
-        """Size and time, and a hash of three pages, for tools that set the time back."""
+        """Size and time, and a hash of three pages, for tools that set the time back.
+
+        For an object, its size and ETag.
+        """
         if self.size is None:
             return None
+        if remote.is_url(self.path):
+            found = remote.require_object(self.path)
+            return f"{found.size}-{found.version}"
         with storage_errors(self.name), open_bytes(self.path) as file:
             status = os.fstat(file.fileno())
             last = max(status.st_size - _PROBE_BYTES, 0)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import errno
+import fnmatch
 import glob
 import logging
 import os
 import re
 from collections.abc import Iterator
 
+from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, StorageError, did_you_mean
 from tokenmill.core.files import storage_errors
 from tokenmill.core.text import excerpt
@@ -66,8 +68,11 @@ def shard_names(name: str) -> list[str]:
 def _expanded(name: str) -> list[str]:
     left_out: list[str] = []
     paths: list[str] = []
-    for match in _matches(name):
-        paths += _walk(match, left_out, set()) if os.path.isdir(match) else [match]
+    if remote.is_url(name):
+        paths = _objects(name, left_out)
+    else:
+        for match in _matches(name):
+            paths += _walk(match, left_out, set()) if os.path.isdir(match) else [match]
     if left_out:
         more = f" and {len(left_out) - 5:,} more" if len(left_out) > 5 else ""
         _log.warning(
@@ -88,11 +93,9 @@ def _matches(name: str) -> list[str]:
     if len(name) < 4096 and "\0" not in name:
         if os.path.lexists(pattern := os.path.expanduser(name)):
             return [pattern]
-        if shards := _SHARDS.fullmatch(pattern):
-            count = "?????" if shards[2] == "*" else f"{int(shards[2]):05d}"
-            pattern = f"{shards[1]}-?????-of-{count}{shards[3]}"
-        found = sorted(glob.glob(pattern, recursive=True), key=lambda path: path.split(os.sep))
-        if shards:
+        matches = glob.glob(_as_glob(pattern), recursive=True)
+        found = sorted(matches, key=lambda path: path.split(os.sep))
+        if _SHARDS.fullmatch(pattern):
             _require_every_shard(name, found)
     if not found:
         shown = name if len(name) < 300 and name.isprintable() and name else excerpt(name)
@@ -102,6 +105,46 @@ def _matches(name: str) -> list[str]:
             "strings in a list are paths: pass texts as iter(texts).)"
         )
     return found
+
+
+def _as_glob(name: str) -> str:
+    if not (shards := _SHARDS.fullmatch(name)):
+        return name
+    count = "?????" if shards[2] == "*" else f"{int(shards[2]):05d}"
+    return f"{shards[1]}-?????-of-{count}{shards[3]}"
+
+
+def _objects(url: str, left_out: list[str]) -> list[str]:
+    """What the same name would mean on a disk, in the same order, from one listing."""
+    if remote.is_file(url):
+        return [url]
+    parts = _as_glob(url.rstrip("/")).split("/")
+    fixed = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts))
+    if fixed < 3:
+        raise ConfigError(f"{url} has a pattern in the name of its bucket. Name one bucket.")
+    folder, found = "/".join(parts[:fixed]), []
+    for names in sorted(name.split("/") for name in remote.listing(folder, deep=True)):
+        if (below := _below_match(parts[fixed:], names)) is not None:
+            skipped = any(map(_NOT_DATA.fullmatch, below))
+            (left_out if skipped else found).append("/".join([folder, *names]))
+    if not found and not left_out:
+        raise StorageError(f"{url}: no object matches. Check the URL.")
+    if _SHARDS.fullmatch(url):
+        _require_every_shard(url, found)
+    return found
+
+
+def _below_match(pattern: list[str], names: list[str]) -> list[str] | None:
+    """The names that follow the longest match of `pattern`; None if there is no match."""
+    if not pattern:
+        return names
+    visible = bool(names) and (not names[0].startswith(".") or pattern[0].startswith("."))
+    if pattern[0] == "**":
+        deeper = _below_match(pattern, names[1:]) if visible else None
+        return _below_match(pattern[1:], names) if deeper is None else deeper
+    if visible and fnmatch.fnmatchcase(names[0], pattern[0]):
+        return _below_match(pattern[1:], names[1:])
+    return None
 
 
 def _require_every_shard(name: str, paths: list[str]) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import IO
 
+from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError
 from tokenmill.readers import records
 from tokenmill.readers.records import Damage
@@ -28,7 +29,7 @@ _MARKS = (
 
 def open_bytes(path: str) -> AbstractContextManager[IO[bytes]]:
     if path != STDIN:
-        return open(path, "rb")
+        return remote.open_file(path)
     if sys.stdin is None or sys.stdin.isatty():
         raise ConfigError(
             "The input - is stdin, but nothing is piped in. Pipe data or name a file."
