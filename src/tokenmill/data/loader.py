@@ -11,6 +11,7 @@ from tokenmill.core.files import StrPath
 from tokenmill.core.nested import NestedMap
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.data.arguments import schedule_of, sources_of
+from tokenmill.data.fetch_ahead import FetchAhead
 from tokenmill.data.mixture import MixturePlan
 from tokenmill.data.plan import Draw, Plan, Request
 from tokenmill.data.prefetch import Prefetcher, pinned, require_pinning
@@ -80,8 +81,9 @@ class Loader(TorchIterable):
             scatter=scatter,
         )
         self._plan = _plan(order, self._request)
-        # A bare pair knows no special ids, so another corpus speaks for it.
         corpora = [source.corpus for source in sources]
+        self._fetch_ahead = FetchAhead(corpora)
+        # A bare pair knows no special ids, so another corpus speaks for it.
         self._reference = next((c for c in corpora if c.tokenizer_fingerprint), corpora[0])
         self._builder = objective.builder(self._reference)
         self._earlier: tuple[Objective, Builder] | None = None  # For steps before a change.
@@ -152,7 +154,10 @@ class Loader(TorchIterable):
 
     def _batch_or_none(self, step: int) -> NestedMap | None:
         draw = self._plan.draw(step)
-        return None if draw is None else self._build(draw)
+        if draw is None:
+            return None
+        self._fetch_ahead(self._plan, step, draw)
+        return self._build(draw)
 
     def _build(self, draw: Draw) -> NestedMap:
         builder = self._builder

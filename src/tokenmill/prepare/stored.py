@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import numpy as np
 
+from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import StrPath
 from tokenmill.core.keys import digest
@@ -26,6 +27,8 @@ Runs = Iterator[tuple[Documents, str | None]]  # Each with the input that it cam
 
 
 def _file_stamps(paths: list[str]) -> str:
+    if remote.is_url(paths[0]):
+        return digest(list(map(remote.stat, paths)))
     return digest([(status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)])
 
 

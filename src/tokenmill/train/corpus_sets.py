@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.splits import split_weights
@@ -68,7 +69,7 @@ class CorpusSets:
             self.feed = replace(self.feed, pool=self._pool(data), pool_share=data.supervised_share)
 
     def _sources(self, mixture: str) -> tuple[FeedSource, ...]:
-        named = [(os.path.abspath(path), weight) for path, weight in parse_mixture(mixture)]
+        named = [(remote.absolute(path), weight) for path, weight in parse_mixture(mixture)]
         return tuple(
             FeedSource(path=path, fingerprint=self._open(path).fingerprint, weight=weight)
             for path, weight in named

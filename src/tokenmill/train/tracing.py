@@ -12,6 +12,7 @@ from tokenmill.core.files import StrPath
 from tokenmill.data.source import Piece
 from tokenmill.train.feeds import read_phases
 from tokenmill.train.metrics import last_step, read_tasks
+from tokenmill.train.remote_run import fetch_run
 from tokenmill.train.run_folder import RunFolder
 
 _log = logging.getLogger(__name__)
@@ -20,12 +21,12 @@ _log = logging.getLogger(__name__)
 def trace(run_dir: StrPath, step: int) -> list[list[Piece]]:
     """For each row of the global batch of `step`, its pieces, as `Loader.trace` gives them."""
     require_whole(1, step=step)
-    run = RunFolder(run_dir)
+    run = RunFolder(fetch_run(run_dir))
     feeds, steps = _turns(run, step)
     phases = [phase for phase in read_phases(feeds) if phase.first_step <= step]
     if not phases:
         raise DataError(
-            f"{Path(run_dir)} records no corpus for step {step}. Give the --run-dir of a run that "
+            f"{run_dir} records no corpus for step {step}. Give the --run-dir of a run that "
             "trained on corpora."
         )
     if step > (reached := last_step(run.metrics)) + 1:
