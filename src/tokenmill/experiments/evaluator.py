@@ -11,6 +11,7 @@ from typing import Any, Literal
 from tokenmill.core.config import require
 from tokenmill.core.errors import ConfigError, DataError, TokenmillError
 from tokenmill.core.files import StrPath
+from tokenmill.core.remote import is_url
 from tokenmill.experiments.registry import experiment_names
 from tokenmill.train.run import memory_errors
 from tokenmill.train.run_folder import RunFolder
@@ -46,6 +47,11 @@ def evaluate_run(
     if decoding and not decode:
         raise ConfigError(f"{next(iter(decoding))} is for decoding. Add --decode, or leave it out.")
     experiment_names()  # Imports the built-in config classes.
+    if is_url(run_dir):
+        raise ConfigError(
+            f"eval writes into the run's folder, and {run_dir} is a URL. "
+            "Copy the run to a local folder."
+        )
     folder = RunFolder(os.path.abspath(run_dir))
     scorer: Scorer | None = None
 

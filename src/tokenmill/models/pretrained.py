@@ -13,6 +13,7 @@ import torch
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import StrPath, read_json
 from tokenmill.models.base import Model, ModelConfig
+from tokenmill.models.fetched_run import fetch_run
 from tokenmill.models.foreign_files import download, read_hub_weights
 from tokenmill.models.glm import GLMConfig
 from tokenmill.models.glm_names import from_glm_names
@@ -101,6 +102,7 @@ class Pretrained:
 
 def find_pretrained(name_or_folder: StrPath, *, weights: bool = True) -> Pretrained:
     """A path that exists is never taken for a hub name. `weights` says what to download."""
+    name_or_folder = fetch_run(name_or_folder, existing=True)
     name = os.fspath(name_or_folder)
     path = Path(os.path.expanduser(name))
     if not name or not os.path.exists(path):

@@ -6,156 +6,60 @@ each checkpoint, on one rank. For a local run, neither does anything.
 
 from __future__ import annotations
 
-import fcntl
 import os
-import re
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Literal
 
 import msgspec
-import xxhash
 
 from tokenmill.core import remote
-from tokenmill.core.errors import ConfigError, DataError, TokenmillError
-from tokenmill.core.files import StrPath, atomic_write, storage_errors
+from tokenmill.core.errors import TokenmillError
+from tokenmill.models.fetched_run import (
+    CHECKPOINT,
+    COMMIT,
+    SOURCE,
+    Commit,
+    fetch_run,
+    file_hash,
+    locked,
+    note_commit,
+    parse_commit,
+    run_files,
+    seen_commit,
+)
 
-_COMMIT = "mirror.json"  # At the URL. It goes up last, and only what it lists counts.
-_SEEN = ".mirror.json"  # In the working folder: the commit that it last sent or fetched.
-_SOURCE = ".url"
-_CHECKPOINT = re.compile(r"checkpoints/step-\d+/.*")
-# No part starts with a dot, so a commit cannot point outside its folder.
-_Name = Annotated[str, msgspec.Meta(pattern=r"\A[^./][^/]*(/(?!\.\.?(/|\Z))[^/]+)*\Z")]
-
-
-class _Commit(msgspec.Struct, frozen=True):
-    files: dict[_Name, str]  # With the XXH3-128 of each.
-    best: Annotated[str, msgspec.Meta(pattern=r"\Acheckpoints/step-\d+\Z")] | None = None
-    format: Literal["tokenmill run mirror"] = "tokenmill run mirror"
-    version: Literal[1] = 1
-
-
-def fetch_run(run_dir: StrPath) -> StrPath:
-    """The local folder of a run, brought up to date if another machine has trained since."""
-    if not remote.is_url(run_dir):
-        return run_dir
-    url = os.fspath(run_dir).rstrip("/")
-    folder = remote.working_path(url)
-    with _locked(folder):
-        content = remote.read_if_present(f"{url}/{_COMMIT}")
-        if content is None and (found := remote.listing(url, deep=True)):
-            raise ConfigError(
-                f"{url} holds {min(found)} but no {_COMMIT}, so it is not a run that tokenmill "
-                "mirrored. Use another URL, or copy it to a local folder and name that."
-            )
-        if content != _seen(folder):
-            _fetch(url, folder, _parsed(content, url))
-            _note(folder, content)
-        (folder / _SOURCE).write_text(url)
-    return folder
+__all__ = ["fetch_run", "mirror_run"]
 
 
 def mirror_run(folder: Path) -> None:
     """Send what is new in a folder that `fetch_run` gave, then drop the checkpoints it dropped."""
-    if not (folder / _SOURCE).exists():
+    if not (folder / SOURCE).exists():
         return
-    with _locked(folder):
-        url = (folder / _SOURCE).read_text()
+    with locked(folder):
+        url = (folder / SOURCE).read_text()
         if remote.working_path(url).resolve() != folder.resolve():  # A copy is a local run.
             return
-        content = remote.read_if_present(f"{url}/{_COMMIT}")
-        if content != _seen(folder):
+        content = remote.read_if_present(f"{url}/{COMMIT}")
+        if content != seen_commit(folder):
             raise TokenmillError(
                 f"{url} was changed by another machine while this one trained. Stop one of them, "
                 "then run this again: it goes on from what the URL holds."
             )
         if content is None:
-            _commit(url, folder, _Commit({}))  # Marks the folder as a run's, whatever follows.
-        old, files = _parsed(content, url).files, {}
-        for name in _names(folder):
-            fixed = _CHECKPOINT.fullmatch(name) and name in old
-            files[name] = old[name] if fixed else _hash(folder / name)
+            _commit(url, folder, Commit({}))  # Marks the folder as a run's, whatever follows.
+        old, files = parse_commit(content, url).files, {}
+        for name in run_files(folder):
+            fixed = CHECKPOINT.fullmatch(name) and name in old
+            files[name] = old[name] if fixed else file_hash(folder / name)
             if files[name] != old.get(name):
                 remote.upload(folder / name, f"{url}/{name}")
         link = folder / "best"
-        _commit(url, folder, _Commit(files, os.readlink(link) if link.is_symlink() else None))
+        _commit(url, folder, Commit(files, os.readlink(link) if link.is_symlink() else None))
         for name in remote.listing(url, deep=True).keys() - files.keys():
-            if name in old or _CHECKPOINT.fullmatch(name):
+            if name in old or CHECKPOINT.fullmatch(name):
                 remote.remove(f"{url}/{name}")
 
 
-def _fetch(url: str, folder: Path, commit: _Commit) -> None:
-    (folder / "best").unlink(missing_ok=True)
-    for name in set(_names(folder)) - commit.files.keys():
-        (folder / name).unlink()
-        with suppress(OSError):
-            os.removedirs((folder / name).parent)  # Only those that are now empty.
-    for name, expected in commit.files.items():
-        if (path := folder / name).exists() and _hash(path) == expected:
-            continue
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with remote.open_file(f"{url}/{name}") as source, atomic_write(path) as file:
-            shutil.copyfileobj(source, file, 16 << 20)
-        # Logs and settings may be newer than the commit, as they are after any kill.
-        if _CHECKPOINT.fullmatch(name) and _hash(path) != expected:
-            raise DataError(
-                f"{url}/{name} fails its checksum. Restore it, or use a new run folder."
-            )
-    if commit.best:
-        with suppress(OSError):  # Some file systems have no links.
-            (folder / "best").symlink_to(commit.best)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The ranks of one machine take turns."""
-    with storage_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with open(folder / ".mirror.lock", "ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
-
-
-def _names(folder: Path) -> list[str]:
-    """The run's files, without locks and unfinished writes."""
-    paths = (Path(at, name) for at, _, names in os.walk(folder) for name in names)
-    names = (path.relative_to(folder).as_posix() for path in paths if not path.is_symlink())
-    return sorted(name for name in names if not re.search(r"^\.|\.partial(/|$)", name))
-
-
-def _hash(path: Path) -> str:
-    hasher = xxhash.xxh3_128()
-    with open(path, "rb") as file:
-        while piece := file.read(1 << 20):
-            hasher.update(piece)
-    return hasher.hexdigest()
-
-
-def _parsed(content: bytes | None, url: str) -> _Commit:
-    try:
-        return _Commit({}) if content is None else msgspec.json.decode(content, type=_Commit)
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise DataError(
-            f"{url}/{_COMMIT} is damaged, or of a later version ({error}). Restore it, or upgrade "
-            "tokenmill."
-        ) from None
-
-
-def _commit(url: str, folder: Path, commit: _Commit) -> None:
+def _commit(url: str, folder: Path, commit: Commit) -> None:
     content = msgspec.json.format(msgspec.json.encode(commit), indent=1) + b"\n"
-    remote.write(f"{url}/{_COMMIT}", content)
-    _note(folder, content)
-
-
-def _seen(folder: Path) -> bytes | None:
-    return (folder / _SEEN).read_bytes() if (folder / _SEEN).exists() else None
-
-
-def _note(folder: Path, content: bytes | None) -> None:
-    if content is None:
-        (folder / _SEEN).unlink()
-    else:
-        with atomic_write(folder / _SEEN) as file:
-            file.write(content)
+    remote.write(f"{url}/{COMMIT}", content)
+    note_commit(folder, content)

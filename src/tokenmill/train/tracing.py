@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 def trace(run_dir: StrPath, step: int) -> list[list[Piece]]:
     """For each row of the global batch of `step`, its pieces, as `Loader.trace` gives them."""
     require_whole(1, step=step)
-    run = RunFolder(fetch_run(run_dir))
+    run = RunFolder(fetch_run(run_dir, existing=True))
     feeds, steps = _turns(run, step)
     phases = [phase for phase in read_phases(feeds) if phase.first_step <= step]
     if not phases:

@@ -1,0 +1,124 @@
+"""The local copy of a run folder at a URL, and the commit that says what the run holds."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+import xxhash
+
+from tokenmill.core import remote
+from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.files import StrPath, atomic_write, storage_errors
+
+COMMIT = "mirror.json"  # At the URL. It goes up last, and only what it lists counts.
+_SEEN = ".mirror.json"  # In the working folder: the commit that it last sent or fetched.
+SOURCE = ".url"
+CHECKPOINT = re.compile(r"checkpoints/step-\d+/.*")
+# No part starts with a dot, so a commit cannot point outside its folder.
+_Name = Annotated[str, msgspec.Meta(pattern=r"\A[^./][^/]*(/(?!\.\.?(/|\Z))[^/]+)*\Z")]
+
+
+class Commit(msgspec.Struct, frozen=True):
+    files: dict[_Name, str]  # With the XXH3-128 of each.
+    best: Annotated[str, msgspec.Meta(pattern=r"\Acheckpoints/step-\d+\Z")] | None = None
+    format: Literal["tokenmill run mirror"] = "tokenmill run mirror"
+    version: Literal[1] = 1
+
+
+def fetch_run(run_dir: StrPath, *, existing: bool = False) -> StrPath:
+    """The local folder of a run, brought up to date if another machine has trained since."""
+    if not remote.is_url(run_dir):
+        return run_dir
+    url = os.fspath(run_dir).rstrip("/")
+    folder = remote.working_path(url)
+    with locked(folder):
+        content = remote.read_if_present(f"{url}/{COMMIT}")
+        if content is None and (found := remote.listing(url, deep=True)):
+            raise ConfigError(
+                f"{url} holds {min(found)} but no {COMMIT}, so it is not a run that tokenmill "
+                "mirrored. Use another URL, or copy it to a local folder and name that."
+            )
+        if content is None and existing:
+            raise DataError(f"{url} is not a run folder. Give the --run-dir of a training run.")
+        if content != seen_commit(folder):
+            _fetch(url, folder, parse_commit(content, url))
+            note_commit(folder, content)
+        (folder / SOURCE).write_text(url)
+    return folder
+
+
+def _fetch(url: str, folder: Path, commit: Commit) -> None:
+    (folder / "best").unlink(missing_ok=True)
+    for name in set(run_files(folder)) - commit.files.keys():
+        (folder / name).unlink()
+        with suppress(OSError):
+            os.removedirs((folder / name).parent)  # Only those that are now empty.
+    for name, expected in commit.files.items():
+        if (path := folder / name).exists() and file_hash(path) == expected:
+            continue
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with remote.open_file(f"{url}/{name}") as source, atomic_write(path) as file:
+            shutil.copyfileobj(source, file, 16 << 20)
+        # Logs and settings may be newer than the commit, as they are after any kill.
+        if CHECKPOINT.fullmatch(name) and file_hash(path) != expected:
+            raise DataError(
+                f"{url}/{name} fails its checksum. Restore it, or use a new run folder."
+            )
+    if commit.best:
+        with suppress(OSError):  # Some file systems have no links.
+            (folder / "best").symlink_to(commit.best)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The ranks of one machine take turns."""
+    with storage_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with open(folder / ".mirror.lock", "ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+
+def run_files(folder: Path) -> list[str]:
+    """The run's files, without locks and unfinished writes."""
+    paths = (Path(at, name) for at, _, names in os.walk(folder) for name in names)
+    names = (path.relative_to(folder).as_posix() for path in paths if not path.is_symlink())
+    return sorted(name for name in names if not re.search(r"^\.|\.partial(/|$)", name))
+
+
+def file_hash(path: Path) -> str:
+    hasher = xxhash.xxh3_128()
+    with open(path, "rb") as file:
+        while piece := file.read(1 << 20):
+            hasher.update(piece)
+    return hasher.hexdigest()
+
+
+def parse_commit(content: bytes | None, url: str) -> Commit:
+    try:
+        return Commit({}) if content is None else msgspec.json.decode(content, type=Commit)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise DataError(
+            f"{url}/{COMMIT} is damaged, or of a later version ({error}). Restore it, or upgrade "
+            "tokenmill."
+        ) from None
+
+
+def seen_commit(folder: Path) -> bytes | None:
+    return (folder / _SEEN).read_bytes() if (folder / _SEEN).exists() else None
+
+
+def note_commit(folder: Path, content: bytes | None) -> None:
+    if content is None:
+        (folder / _SEEN).unlink()
+    else:
+        with atomic_write(folder / _SEEN) as file:
+            file.write(content)
