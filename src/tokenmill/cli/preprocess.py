@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--on-bad-record", choices=["fail", "skip"], default="fail", help="(default: fail)")
     add("--workers", type=int, metavar="N", help="threads (default: enough for every core)")
     add("--engine", choices=["auto", "reference"], default="auto", help="both give the same ids")
+    add("--ray-address", metavar="ADDRESS", help="build on Ray: HOST:PORT, auto, or local")
     add("--shard-tokens", type=int, metavar="N", help="start a new shard after N tokens")
     add("--append-to-corpus", dest="append", action="store_true", help="add to an existing corpus")
     add("--overwrite", action="store_true", help="replace a corpus that exists")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tokenmill.core import remote
 from tokenmill.corpus.manifest import parse_manifest
+from tokenmill.corpus.multipart import staged_uploads
 from tokenmill.corpus.names import own_shard_suffixes
 from tokenmill.corpus.writer import STAGED_MANIFEST, STAGED_TOKENIZER, staged_file
 
@@ -28,9 +29,12 @@ def upload(stage: Path, url: str) -> None:
         for end in shard.files
     }
     staged = {target: file for target, file in listed.items() if file.exists()}
+    pending = staged_uploads(stage)
     if not (stage / _CLEARED).exists():
-        _clear(url, listed.keys() - staged.keys())
+        _clear(url, listed.keys() - staged.keys() - pending.keys())
         (stage / _CLEARED).touch()
+    for each in pending.values():
+        each.complete()
     for file in (stage / STAGED_TOKENIZER).glob("*"):
         staged[f"{url}.tokenizer/{file.name}"] = file
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import logging
-import os
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from tokenmill.core import remote
 from tokenmill.core.errors import DataError, require_whole
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.prepare.appending import append_job
@@ -32,7 +32,7 @@ def build(job: Job, prefix: str, *, engine: str, overwrite: bool, append: bool) 
     paths = job.recipe.corpus_paths(prefix)
     with claim(prefix, paths, overwrite=overwrite) as place:
         ran = place.completed[1].engine if place.completed else None
-        if append and any(os.path.lexists(p + end) for p in paths for end in (".json", ".idx")):
+        if append and any(remote.exists(p + end) for p in paths for end in (".json", ".idx")):
             ran = _append(job, place, engine) or ran
         elif not place.just_completed(job.call):
             replacing = overwrite and not append
@@ -57,6 +57,14 @@ def _run(job: Job, place: Destination, bases: list[Corpus], engine: str) -> str:
     if engine == REFERENCE:
         entry = replace(entry, engine=REFERENCE)
     try:
+        if job.cluster:
+            from tokenmill.prepare.cluster.driver import ClusterStaging
+
+            prefix = place.paths[0].removesuffix(job.recipe.corpus_paths("")[0])
+            staging = ClusterStaging(job.cluster(), job, place.journal, entry, prefix)
+            place.commit(ran := staging.run())
+            staging.clean_up()
+            return ran
         ran = Staging(job, place.journal, replace(entry, state="running"), bases).run()
     except EngineMismatch as mismatch:
         place.journal.remove()

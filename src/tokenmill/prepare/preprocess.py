@@ -5,8 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
+from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.prepare.blocks import BlockTokenizer
@@ -17,7 +21,7 @@ from tokenmill.prepare.layouts.presets import PRESETS
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.staging import Job, Progress
 from tokenmill.prepare.threads import thread_count
-from tokenmill.readers.inputs import find_inputs
+from tokenmill.readers.inputs import FileInput, find_inputs
 from tokenmill.readers.options import ReadOptions
 from tokenmill.readers.records import Input
 from tokenmill.tokenizers.base import Tokenizer, text_problem
@@ -53,6 +57,7 @@ def preprocess(
     on_bad_record: str = "fail",
     workers: int | None = None,
     engine: str = "auto",
+    ray_address: str | None = None,
     shard_tokens: int | None = None,
     append: bool = False,
     overwrite: bool = False,
@@ -111,11 +116,35 @@ def preprocess(
         workers=thread_count(workers),
         progress=progress,
     )
-    return build(job, os.fspath(output_prefix), engine=engine, overwrite=overwrite, append=append)
+    prefix = os.fspath(output_prefix)
+    with ExitStack() as held:
+        if ray_address is not None:
+            from tokenmill.prepare.cluster.connection import connect
+
+            _check_for_ray(job, prefix, append)
+            cluster = cache(lambda: held.enter_context(connect(ray_address, workers)))
+            job = replace(job, cluster=cluster)  # A corpus that is up to date needs no cluster.
+        return build(job, prefix, engine=engine, overwrite=overwrite, append=append)
+
+
+def _check_for_ray(job: Job, prefix: str, append: bool) -> None:
+    for source, stamped in zip(job.inputs, job.call.inputs, strict=True):
+        if stamped.stamp is None or not isinstance(source, FileInput):
+            raise ConfigError(
+                f"Ray's workers cannot read the input {source.name}, which only this process has. "
+                "Write it to a file that they see, or leave out --ray-address."
+            )
+    if remote.is_url(prefix) and not prefix.startswith("s3://"):
+        raise ConfigError(f"Ray cannot write to {prefix}. Give a shared path or an s3:// URL.")
+    if append:
+        raise ConfigError(
+            "--append-to-corpus does not run on Ray. Leave out --ray-address, or build under "
+            "another prefix and use `tokenmill merge`."
+        )
 
 
 def _check_paths(sources: list[Input], prefix: str, recipe: Recipe) -> None:
-    names = "|".join(re.escape(os.path.abspath(path)) for path in recipe.corpus_paths(prefix))
+    names = "|".join(re.escape(remote.absolute(path)) for path in recipe.corpus_paths(prefix))
     own = re.compile(f"({names})(-[0-9]+)?[.](bin|idx|json|origins|mask|tokenizer/.*)")
     for source in sources:
         if own.fullmatch(source.path):

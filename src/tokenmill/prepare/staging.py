@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -29,8 +29,11 @@ from tokenmill.readers.records import BLOCK_BYTES, BadRecord, Block, Input, Posi
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.engines import REFERENCE, ReferenceEngine, fastest_engine
 
+if TYPE_CHECKING:
+    from tokenmill.prepare.cluster.connection import Cluster
+
 _log = logging.getLogger(__name__)
-_SKIPS_SHOWN = 10
+SKIPS_SHOWN = 10
 
 
 class Progress(NamedTuple):
@@ -52,6 +55,7 @@ class Job:
     call: Call
     workers: int
     progress: Callable[[Progress], None] | None
+    cluster: Callable[[], Cluster] | None = None  # Connects to Ray, if the build runs there.
 
 
 class _Done(NamedTuple):
@@ -73,6 +77,45 @@ def _died(who: str, error: BaseException) -> TokenmillError:
     return TokenmillError(f"{who} {cause}, then run this again to continue.")
 
 
+def changed(source: Input) -> DataError:
+    return DataError(f"{source.name} changed during the build. Run this again when it is complete.")
+
+
+def no_documents(job: Job, counts: Counter[str]) -> DataError:
+    names = job.inputs[0].name + (" or the other inputs" if len(job.inputs) > 1 else "")
+    bad, unwanted = counts["skipped_records"], counts["filtered_out"]
+    cause = f": {bad:,} were bad and {unwanted:,} filtered out" if bad or unwanted else ""
+    return DataError(f"There are no documents in {names}{cause}. Check the input.")
+
+
+def finish(job: Job, writer: CorpusWriter, counts: Counter[str]) -> None:
+    writer.finish(
+        job.tokenizer,
+        special_ids=special_ids(job.recipe, job.tokenizer),
+        build=msgspec.to_builtins(job.call),
+        counts=counts,
+        framing=job.call.framing,
+    )
+
+
+class BadRecords:
+    """Fails at the first bad record, or logs the first few."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._skips_shown = recipe, 0
+
+    def report(self, source: Input, bad: list[BadRecord]) -> None:
+        if bad and self._recipe.on_bad_record == "fail":
+            raise DataError(
+                f"{source.name}, line {bad[0].line}: {bad[0].cause}. Fix it, or pass "
+                "--on-bad-record skip to skip and count such records."
+            )
+        for line, cause in bad[: SKIPS_SHOWN - self._skips_shown]:
+            self._skips_shown += 1
+            last = " Further skips are only counted." if self._skips_shown == SKIPS_SHOWN else ""
+            _log.warning("Skipped %s, line %d: %s.%s", source.name, line, cause, last)
+
+
 class Staging:
     def __init__(self, job: Job, journal: Journal, entry: Entry, bases: list[Corpus]) -> None:
         self._bases = bases  # The corpora that an append extends.
@@ -81,7 +124,7 @@ class Staging:
         self._counts = [Counter(counts) for counts in entry.counts]
         self._writers: list[CorpusWriter] = []
         self._whole = True  # False while the corpora hold different numbers of blocks.
-        self._skips_shown = 0
+        self._bad_records = BadRecords(job.recipe)
 
     def run(self) -> str:
         """Stage every corpus and name the engine. After an error, what a rerun can use stays."""
@@ -124,9 +167,7 @@ class Staging:
             for block in source.blocks(job.keys, start, job.optional_keys):
                 yield number, block
             if source.stamp() != job.call.inputs[number].stamp:
-                raise DataError(
-                    f"{source.name} changed during the build. Run this again when it is complete."
-                )
+                raise changed(source)
             start = Position()
 
     def _write_all(self, tokenize: BlockTokenizer) -> None:
@@ -156,24 +197,13 @@ class Staging:
 
     def _write(self, done: _Done) -> None:
         source, tokenized = self._job.inputs[done.input], done.tokenized
-        self._report(source, tokenized.bad)
+        self._bad_records.report(source, tokenized.bad)
         self._whole = False
         for number, writer in enumerate(self._writers):
             writer.add(tokenized.documents[number], source.path)
             self._counts[number] += tokenized.counts[number]
         self._entry = replace(self._entry, input=done.input, position=done.stop)
         self._whole = True
-
-    def _report(self, source: Input, bad: list[BadRecord]) -> None:
-        if bad and self._job.recipe.on_bad_record == "fail":
-            raise DataError(
-                f"{source.name}, line {bad[0].line}: {bad[0].cause}. Fix it, or pass "
-                "--on-bad-record skip to skip and count such records."
-            )
-        for line, cause in bad[: _SKIPS_SHOWN - self._skips_shown]:
-            self._skips_shown += 1
-            last = " Further skips are only counted." if self._skips_shown == _SKIPS_SHOWN else ""
-            _log.warning("Skipped %s, line %d: %s.%s", source.name, line, cause, last)
 
     def _snapshot(self) -> tuple[Entry, list[Path]]:
         snapshots = [writer.snapshot() for writer in self._writers]
@@ -191,18 +221,8 @@ class Staging:
             self._journal.save(replace(entry, state="failed" if failed else "running"), files)
 
     def _finish(self) -> None:
-        job = self._job
         if self._new_documents == 0:
-            names = job.inputs[0].name + (" or the other inputs" if len(job.inputs) > 1 else "")
-            bad, unwanted = (self._counts[0][n] for n in ("skipped_records", "filtered_out"))
-            cause = f": {bad:,} were bad and {unwanted:,} filtered out" if bad or unwanted else ""
-            raise DataError(f"There are no documents in {names}{cause}. Check the input.")
+            raise no_documents(self._job, self._counts[0])
         self._whole = False
         for writer, counts in zip(self._writers, self._counts, strict=True):
-            writer.finish(
-                job.tokenizer,
-                special_ids=special_ids(job.recipe, job.tokenizer),
-                build=msgspec.to_builtins(job.call),
-                counts=counts,
-                framing=job.call.framing,
-            )
+            finish(self._job, writer, counts)

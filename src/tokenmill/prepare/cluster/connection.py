@@ -1,0 +1,162 @@
+"""Reaches a Ray cluster or starts an embedded one, and runs tasks on it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from tokenmill.core.errors import ConfigError, TokenmillError, import_extra
+
+Result = TypeVar("Result")
+_CONNECT_SECONDS = 10
+_ANSWER_SECONDS = 300
+_RETRIES = 3
+_TASKS_PER_CPU = 4
+_EMBEDDED_STORE_BYTES = 256 << 20  # It holds the tokenizer and little else.
+
+
+@contextmanager
+def connect(address: str, workers: int | None) -> Iterator[Cluster]:
+    """A connection that the program has made itself is used as it is, and stays open."""
+    ray: Any = import_extra("ray", "ray")
+    with ExitStack() as held:
+        if not ray.is_initialized():
+            held.enter_context(patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0"))
+            if address == "local":
+                _keep_to_this_machine(held)
+                options = {
+                    "num_cpus": workers,
+                    "include_dashboard": False,
+                    "object_store_memory": _EMBEDDED_STORE_BYTES,
+                }
+            else:
+                _knock(address)
+                options = {}
+            held.callback(ray.shutdown)
+            try:
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+            except (OSError, RuntimeError, ValueError) as error:
+                raise _unreachable(address, error) from None
+        yield Cluster(ray, workers)
+
+
+def _keep_to_this_machine(held: ExitStack) -> None:
+    """Listen on loopback, and ask no outside host anything.
+
+    Ray finds its address by the route to a public name server, and its API server asks the clouds'
+    metadata services who hosts it, even with the dashboard and usage statistics off.
+    """
+    held.enter_context(patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
+    held.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+    held.enter_context(patch("ray._private.node.Node.start_api_server"))
+
+
+def _knock(address: str) -> None:
+    """Ray itself would try for many minutes."""
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if not parts.hostname or parts.port is None:
+            raise ValueError("no host or no port")
+    except ValueError:
+        raise ConfigError(f"ray_address is {address!r}. Give HOST:PORT, auto or local.") from None
+    try:
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise _unreachable(address, error) from None
+
+
+def _unreachable(address: str, error: Exception) -> TokenmillError:
+    return TokenmillError(
+        f"Cannot reach Ray at {address} ({error}). Give the address that `ray start --head` "
+        "printed, or local."
+    )
+
+
+class Cluster:
+    def __init__(self, ray: Any, workers: int | None) -> None:
+        self._ray, self._workers = ray, workers
+        self._remotes: dict[Callable[..., Any], Any] = {}
+
+    def share(self, value: object) -> Any:
+        """An argument for tasks, which get it pickled: each node fetches it once."""
+        try:
+            return self._ray.put(self._ray.cloudpickle.dumps(value))
+        except TypeError as error:
+            raise ConfigError(
+                f"The filter or the tokenizer cannot be sent to Ray's workers ({error}). "
+                "Name the filter as MODULE:FUNCTION."
+            ) from None
+
+    def on_each_node(self, function: Callable[..., Result], *arguments: Any) -> dict[str, Result]:
+        """The result on each node that has CPUs, by a name for messages."""
+        affinity = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+        remote, tasks = self._ray.remote(num_cpus=0, max_retries=_RETRIES)(function), {}
+        for node in self._ray.nodes():
+            if node["Alive"] and node["Resources"].get("CPU"):
+                here = remote.options(scheduling_strategy=affinity(node["NodeID"], soft=False))
+                name = f"{node['NodeManagerAddress']} ({node['NodeID'][:8]})"
+                tasks[name] = here.remote(*arguments)
+        if not tasks:
+            raise TokenmillError("No node of the Ray cluster has a CPU. Start a worker node.")
+        return {name: self._result(task, _ANSWER_SECONDS) for name, task in tasks.items()}
+
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        result: Result = self._result(self._submit(function, arguments))
+        return result
+
+    def in_order(
+        self, function: Callable[..., Result], calls: Iterable[tuple[Any, ...]]
+    ) -> Generator[Result, None, None]:
+        """Like `starmap`, with a bounded number of tasks under way. Closing it ends them.
+
+        One slow task holds up the results behind it, but not the work.
+        """
+        most = self._workers or _TASKS_PER_CPU * int(self._ray.cluster_resources().get("CPU", 1))
+        waiting: deque[Any] = deque()
+        running: set[Any] = set()
+        try:
+            for arguments in calls:
+                if len(running) >= most:
+                    running = set(self._ray.wait(list(running), fetch_local=False)[1])
+                waiting.append(self._submit(function, arguments))
+                running.add(waiting[-1])
+                while waiting[0] not in running:
+                    yield self._result(waiting.popleft())
+            while waiting:
+                result = self._result(waiting[0])
+                running.discard(waiting.popleft())
+                yield result
+        finally:
+            for task in running:
+                self._ray.cancel(task, force=True)
+            if running:  # The caller may now remove the folder that they write to.
+                self._ray.wait(list(running), num_returns=len(running), timeout=_CONNECT_SECONDS)
+
+    def _submit(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        if function not in self._remotes:
+            self._remotes[function] = self._ray.remote(num_cpus=1, max_retries=_RETRIES)(function)
+        return self._remotes[function].remote(*arguments)
+
+    def _result(self, task: Any, seconds: float | None = None) -> Any:
+        errors = self._ray.exceptions
+        try:
+            return self._ray.get(task, timeout=seconds)
+        except errors.RayTaskError as error:
+            if isinstance(error.cause, TokenmillError):
+                raise error.cause from None
+            cause = f"{type(error.cause).__name__}: {error.cause}"
+        except errors.RayError as error:
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise TokenmillError(
+            f"A Ray worker died of {cause.rstrip('.')}. Remove the cause, then run this again to "
+            "continue."
+        )

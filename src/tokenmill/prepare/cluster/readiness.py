@@ -1,0 +1,55 @@
+"""Checks, before any work, that each node has tokenmill and sees the inputs and the output."""
+
+from __future__ import annotations
+
+import pickle
+import uuid
+from collections.abc import Callable
+
+from tokenmill import __version__
+from tokenmill.core.errors import ConfigError, TokenmillError
+from tokenmill.prepare.cluster.connection import Cluster
+from tokenmill.prepare.cluster.storage import Storage
+from tokenmill.prepare.staging import Job
+
+_SHARE = "Put it on a file system that every node mounts at this path, or at an s3:// URL."
+
+
+def check_nodes(cluster: Cluster, job: Job, storage: Storage, folder: str) -> None:
+    for node, version in cluster.on_each_node(_version_task()).items():
+        if version != __version__:
+            found = f"tokenmill {version}" if version else "no tokenmill"
+            raise ConfigError(
+                f"The Ray node {node} has {found}. Install tokenmill {__version__} on every node."
+            )
+    mark, content = f"{folder}/mark", uuid.uuid4().bytes
+    storage.write(mark, [content])
+    inputs = cluster.share((job.inputs, [each.stamp for each in job.call.inputs]))
+    for node, problem in cluster.on_each_node(_problem, inputs, storage, mark, content).items():
+        if problem:
+            raise ConfigError(f"The Ray node {node} {problem}")
+
+
+def _version_task() -> Callable[[], str | None]:
+    def version() -> str | None:  # Nested, so that it travels whole to a node without tokenmill.
+        try:
+            return str(__import__("tokenmill").__version__)
+        except ImportError:
+            return None
+
+    return version
+
+
+def _problem(inputs: bytes, storage: Storage, mark: str, content: bytes) -> str | None:
+    for source, stamp in zip(*pickle.loads(inputs), strict=True):
+        try:
+            if source.stamp() != stamp:
+                return f"has another file in the place of the input {source.path}. {_SHARE}"
+        except TokenmillError as error:
+            return f"cannot see the input {source.path} ({error}) {_SHARE}"
+    try:
+        cause = "" if storage.read(mark) == content else "It has another folder there."
+        storage.write(f"{mark}-answer", [content])
+    except TokenmillError as error:
+        cause = str(error)
+    return f"cannot use the output's folder ({cause}) {_SHARE}" if cause else None
