@@ -59,7 +59,8 @@ class S3Server:
             process = subprocess.Popen(
                 [WEED, f"-logdir={self.folder}", *arguments, "-ip.bind=127.0.0.1"],
                 cwd=self.folder,
-                env={"HOME": str(self.folder)},
+                # One volume at a time: the master holds back any second one for 15 s.
+                env={"HOME": str(self.folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"},
                 stdout=log,
                 stderr=log,
             )
@@ -127,6 +128,9 @@ class S3Server:
                 if self._storage:
                     self._storage.kill()
                     self._storage.wait()
+                for port in self._ports:  # SeaweedFS has no setting for where these go.
+                    for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                        leftover.unlink()
 
 
 @pytest.fixture(scope="module")
