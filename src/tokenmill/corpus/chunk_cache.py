@@ -53,7 +53,8 @@ class ChunkCache:
             full = 2 * len(self._pending) * CHUNK_BYTES >= min(self.limit, 4 << 30)
             if full or chunk.name in self._pending or (self.folder / chunk.name).exists():
                 return
-            self._pending[chunk.name] = future = Future()
+            future: Future[Bytes] = Future()
+            self._pending[chunk.name] = future
             self._queue.put((chunk, future))
             if self._threads < min(DOWNLOADS, len(self._pending)):
                 self._threads += 1  # Daemons, so that a dead store cannot hold up the exit.

@@ -122,7 +122,8 @@ def _objects(url: str, left_out: list[str]) -> list[str]:
     fixed = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts))
     if fixed < 3:
         raise ConfigError(f"{url} has a pattern in the name of its bucket. Name one bucket.")
-    folder, found = "/".join(parts[:fixed]), []
+    folder = "/".join(parts[:fixed])
+    found: list[str] = []
     for names in sorted(name.split("/") for name in remote.listing(folder, deep=True)):
         if (below := _below_match(parts[fixed:], names)) is not None:
             skipped = any(map(_NOT_DATA.fullmatch, below))
