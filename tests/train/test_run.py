@@ -265,7 +265,8 @@ def test_a_busy_or_foreign_folder_and_several_ranks_are_refused(corpus, run, mon
     assert "not a run" in train(corpus, run, code=2)
     assert "not a run folder" in run_cli("generate", str(run), "--prompt", "a").stderr
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "one process only" in train(corpus, run, code=2)
+    monkeypatch.setenv("RANK", "0")
+    assert "Start them with torchrun" in train(corpus, run, code=2)
 
 
 def test_a_diverging_run_stops_before_it_saves(corpus, run):

@@ -24,11 +24,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
+    tune_for_training()
+    from tokenmill.parallel.ranks import AnotherRankError, joined
+
+    try:
+        with joined():
+            _train(args)
+    except AnotherRankError as error:
+        return error.exit_code
+    return 0
+
+
+def _train(args: argparse.Namespace) -> None:
     name, overrides = chosen_name(args), chosen_overrides(args)
     if name is None:
         raise ConfigError("no experiment is named. Give one that `tokenmill experiments` lists.")
-    tune_for_training()
     from tokenmill.experiments.registry import get_experiment, import_modules, run_experiment
 
     import_modules(args.modules)

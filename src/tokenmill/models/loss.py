@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,18 @@ def summed_cross_entropy(
     `hidden` is [..., width] and `weight` [vocabulary, width]. Positions whose mask is 0 cost
     nothing, and their targets may be anything.
     """
+    return chunked_loss(_ChunkedCrossEntropy.apply, hidden, weight, targets, loss_mask, chunk_rows)
+
+
+def chunked_loss(
+    loss: Callable[..., Tensor],
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    loss_mask: Tensor,
+    chunk_rows: int | None = None,
+) -> Tensor:
+    """Call `loss` with the positions that count, as flat rows in the type to compute in."""
     kept = loss_mask.flatten().nonzero().squeeze(1)
     if chunk_rows is None:  # Equal chunks: a short last one would cost a whole pass over `weight`.
         budget = _CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS
@@ -37,7 +50,7 @@ def summed_cross_entropy(
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     with torch.autocast(device, enabled=False):
-        return _ChunkedCrossEntropy.apply(
+        return loss(
             rows.to(dtype),
             weight,
             targets.flatten()[kept],

@@ -13,6 +13,7 @@ from tokenmill.core.errors import DataError, TokenmillError, import_extra
 from tokenmill.core.files import atomic_write, storage_errors
 from tokenmill.models import classifier, glm, gpt, llama, lstm, xl  # noqa: F401 - names the families.
 from tokenmill.models.base import Model, ModelConfig
+from tokenmill.models.pieces import join_pieces, pieces_folder
 
 _FORMAT = "tokenmill model"
 _VERSION = 1
@@ -25,7 +26,18 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) ->
         file.write(content)
 
 
+def has_tensors(path: Path) -> bool:
+    return path.exists() or pieces_folder(path).is_dir()
+
+
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    """The tensors of a safetensors file, or of the pieces that several ranks wrote for it."""
+    if not path.exists() and pieces_folder(path).is_dir():
+        return join_pieces(pieces_folder(path), _read_file)
+    return _read_file(path)
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
     library = import_extra("safetensors", "train")
     with storage_errors(path):
         content = path.read_bytes()
@@ -37,8 +49,12 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise DataError(f"{path} is damaged ({error}). Restore it{other}.") from None
 
 
+def save_model_config(config: ModelConfig, folder: Path) -> None:
+    save_config(folder / "model.json", config, format=_FORMAT, version=_VERSION)
+
+
 def save_model(model: Model, folder: Path) -> None:
-    save_config(folder / "model.json", model.config, format=_FORMAT, version=_VERSION)
+    save_model_config(model.config, folder)
     write_tensors(folder / "model.safetensors", model.state_dict())
 
 
@@ -61,11 +77,15 @@ def read_model(folder: Path) -> Model:
 
 def load_weights(model: Model, folder: Path) -> None:
     """Give `model` the saved weights, which must be of its own shape."""
+    model.load_state_dict(read_weights(model, folder))
+
+
+def read_weights(model: Model, folder: Path) -> dict[str, Tensor]:
     path = folder / "model.safetensors"
     saved = read_tensors(path)
     advice = "Keep the model's sizes, or train in a new run folder."
     require_shapes(saved, model.state_dict(), path, advice)
-    model.load_state_dict(saved)
+    return saved
 
 
 def require_shapes(

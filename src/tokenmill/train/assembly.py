@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tokenmill.core.errors import ConfigError
+from tokenmill.parallel.ranks import current_ranks
 from tokenmill.train.experiment import Experiment
 from tokenmill.train.tasks import Task
 from tokenmill.train.theta import WithTheta
@@ -26,12 +27,19 @@ class TaskDriver(TorchDriver):
             )
         if config.compile:  # Inside the wrappers, which read the step and would compile at each.
             task.compile()
+        wrapped = self._wrapped(task, experiment)
+        super().__init__(wrapped, replace(config, compile=False), experiment.seed)
+
+    def _wrapped(self, task: Task, experiment: Experiment) -> Task:
         # Theta comes first: a functional call cannot restore a model that it reaches by two names.
-        task = WithTheta(task, experiment.theta, placement, experiment.seed)
-        task = WithChecks(task, experiment.checks)
-        super().__init__(task, replace(config, compile=False), experiment.seed)
+        task = WithTheta(task, experiment.theta, experiment.placement, experiment.seed)
+        return WithChecks(task, experiment.checks)
 
 
 def make_driver(task: Task, experiment: Experiment) -> TaskDriver:
     """The driver that trains `task` as `experiment`, a resolved config, says."""
-    return TaskDriver(task, experiment)
+    if (ranks := current_ranks()).size == 1:
+        return TaskDriver(task, experiment)
+    from tokenmill.train.parallel_driver import ParallelDriver
+
+    return ParallelDriver(task, experiment, ranks)

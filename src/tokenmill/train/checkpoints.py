@@ -13,6 +13,7 @@ from typing import Any
 
 from tokenmill.core.config import load_config, save_config
 from tokenmill.core.files import storage_errors, sync_folder
+from tokenmill.parallel.ranks import current_ranks
 from tokenmill.train.best import Best
 from tokenmill.train.health import Health
 from tokenmill.train.loop import Driver
@@ -79,11 +80,22 @@ class Checkpoints:
         return self.root / f"step-{step:08d}"
 
     def save(self, driver: Driver, position: Position, keep: int, best: int | None = None) -> None:
-        """Add a checkpoint, and only then remove all but the newest `keep` and that of `best`."""
+        """Add a checkpoint, and only then remove all but the newest `keep` and that of `best`.
+
+        Every rank calls this. Rank 0 makes the folder, and names it once all have written.
+        """
+        ranks = current_ranks()
+        if not ranks.leads:
+            ranks.wait()
+            driver.save(_partial(self.folder(position.step)))
+            ranks.wait()
+            return
         for leftover in self.root.glob(".step-*.partial"):
             shutil.rmtree(leftover, ignore_errors=True)
         with atomic_folder(self.folder(position.step)) as folder:
+            ranks.wait()
             driver.save(folder)
+            ranks.wait()
             save_config(folder / "state.json", position, format=_FORMAT, version=_VERSION)
         self._link_best(best)
         for step in self.steps()[:-keep]:

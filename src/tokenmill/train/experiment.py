@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from tokenmill.core.checks import ChecksConfig
 from tokenmill.core.errors import require_whole
+from tokenmill.parallel.settings import ParallelConfig
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.train.feeds import Feed
 from tokenmill.train.loop import Batch, Driver
@@ -25,6 +26,7 @@ class Experiment(ABC):
     theta: ThetaConfig = field(default_factory=ThetaConfig)
     checks: ChecksConfig = field(default_factory=ChecksConfig)
     placement: PlacementConfig = field(default_factory=PlacementConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
 
     def __post_init__(self) -> None:
         require_whole(0, seed=self.seed)

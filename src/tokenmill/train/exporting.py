@@ -11,7 +11,13 @@ from tokenmill.models.base import Model
 from tokenmill.models.hub_configs import hub_config
 from tokenmill.models.hub_names import to_hub_names
 from tokenmill.models.pretrained import Pretrained, find_pretrained
-from tokenmill.models.storage import read_tensors, require_shapes, save_model, write_tensors
+from tokenmill.models.storage import (
+    has_tensors,
+    read_tensors,
+    require_shapes,
+    save_model,
+    write_tensors,
+)
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.train.checkpoints import atomic_folder
@@ -66,7 +72,7 @@ def export(
 
 def _take_averages(model: Model, found: Pretrained) -> None:
     path = found.path / "task.safetensors"
-    saved = read_tensors(path) if path.is_file() else {}
+    saved = read_tensors(path) if has_tensors(path) else {}
     averages = {k.removeprefix(_AVERAGES): x for k, x in saved.items() if k.startswith(_AVERAGES)}
     if not averages:
         raise ConfigError(f"{found.path} holds no moving averages. Leave out --ema.")

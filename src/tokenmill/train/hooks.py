@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 
+from tokenmill.parallel.ranks import current_ranks
 from tokenmill.train.best import Best
 from tokenmill.train.evaluation import Sets, describe_scores, score_sets
 from tokenmill.train.loop import Driver, Step
@@ -62,6 +63,22 @@ class Report:
     def sync(self) -> None:
         self._metrics.sync()
         self._events.sync()
+
+
+class NoReport(Report):
+    """For every rank but the first."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __call__(self, step: Step) -> None:
+        pass
+
+    def evaluation(self, step: Step, name: str, scores: Mapping[str, float]) -> None:
+        pass
+
+    def sync(self) -> None:
+        pass
 
 
 def _heading(step: Step) -> str:
@@ -120,11 +137,14 @@ class SaveCheckpoint:
         self._saved_at = time.monotonic()
 
     def __call__(self, step: Step) -> None:
-        leaving = self.interruption.received is not None and not step.is_last
+        seconds = self.config.checkpoint_seconds
+        overdue = seconds is not None and time.monotonic() - self._saved_at >= seconds
+        # Each rank has its own clock and gets its own signals, but all must save together.
+        seen = current_ranks().gather((self.interruption.received or 0, overdue))
+        received = max(number for number, _ in seen)
+        leaving = received > 0 and not step.is_last
         is_best = self.config.keep_best and self.best.step == step.number
-        self._owed |= step.due(self.config.checkpoint_every)
-        if self.config.checkpoint_seconds is not None:
-            self._owed |= time.monotonic() - self._saved_at >= self.config.checkpoint_seconds
+        self._owed |= step.due(self.config.checkpoint_every) or any(late for _, late in seen)
         # While the loss is not finite, a new checkpoint would only push out a sound one.
         sound = math.isfinite(step.metrics["loss"])
         if leaving or is_best or step.is_last or (self._owed and sound):
@@ -132,4 +152,5 @@ class SaveCheckpoint:
             self._owed, self._saved_at = False, time.monotonic()
         if leaving:
             logger.info("Saved step %d. The same command goes on from there.", step.number)
+            self.interruption.received = received
             self.interruption.leave()

@@ -14,6 +14,7 @@ from tokenmill.core.config import kind, require
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import read_json, write_json
 from tokenmill.core.keys import derive_key
+from tokenmill.parallel.ranks import current_ranks
 from tokenmill.train.assembly import TaskDriver, make_driver
 from tokenmill.train.experiment import Batches, Experiment, Job
 from tokenmill.train.loop import Batch, Sums, Update, Weight
@@ -81,6 +82,12 @@ class MultiTask(Experiment):
         return tasks
 
     def prepare(self) -> Job:
+        layouts = [each.parallel for each in (self, *self.tasks.values())]
+        if current_ranks().size > 1 and any(layout.splits_weights for layout in layouts):
+            raise ConfigError(
+                "several tasks need whole weights on each rank. Unset parallel.shard and "
+                "parallel.tensor."
+            )
         jobs = {name: _prepare(name, task) for name, task in self.inherited().items()}
         drivers = self._drivers(jobs)
         turns = _Turns({name: job.batches for name, job in jobs.items()}, self)
@@ -236,7 +243,8 @@ class _MultiDriver:
         for task, driver in self.drivers.items():
             self._folder(folder, task).mkdir(exist_ok=True)
             driver.save(self._folder(folder, task))
-        write_json(folder / "tasks.json", sorted(self.drivers))
+        if current_ranks().leads:
+            write_json(folder / "tasks.json", sorted(self.drivers))
 
     def load(self, folder: Path) -> None:
         saved = read_json(path) if (path := folder / "tasks.json").exists() else []

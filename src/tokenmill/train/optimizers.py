@@ -45,9 +45,13 @@ def trained_weights(
 
 def build_optimizer(weights: list[nn.Parameter], config: TrainConfig) -> torch.optim.Optimizer:
     decay = config.weight_decay if config.optimizer in ("adamw", "adafactor") else 0.0
+    # One fused update cannot take weights that are split over different ranks.
+    kinds: dict[tuple[bool, object], list[nn.Parameter]] = {}
+    for w in weights:
+        kinds.setdefault((_is_matrix(w), getattr(w, "device_mesh", None)), []).append(w)
     groups: list[dict[str, Any]] = [
-        {"params": [w for w in weights if _is_matrix(w)], "weight_decay": decay},
-        {"params": [w for w in weights if not _is_matrix(w)], "weight_decay": 0.0},
+        {"params": some, "weight_decay": decay if is_matrix else 0.0}
+        for (is_matrix, _), some in kinds.items()
     ]
     if config.optimizer == "adafactor":
         return torch.optim.Adafactor(groups)

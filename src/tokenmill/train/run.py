@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -13,6 +12,7 @@ from tokenmill.core.config import describe_changes, flatten
 from tokenmill.core.errors import ConfigError, TokenmillError
 from tokenmill.core.files import atomic_write
 from tokenmill.core.keys import derive_key
+from tokenmill.parallel.ranks import Ranks, current_ranks, joined
 from tokenmill.train.best import Best, watched_set
 from tokenmill.train.checkpoints import Position
 from tokenmill.train.evaluation import set_names
@@ -20,7 +20,7 @@ from tokenmill.train.experiment import Experiment, Job
 from tokenmill.train.feeds import record_feed
 from tokenmill.train.figures import loss_curve, parameter_table
 from tokenmill.train.health import Health, WatchLoss
-from tokenmill.train.hooks import Report, SaveCheckpoint, ScoreAtEnd, Validate
+from tokenmill.train.hooks import NoReport, Report, SaveCheckpoint, ScoreAtEnd, Validate
 from tokenmill.train.loop import Hook, Step, run_loop
 from tokenmill.train.metrics import EventsFile, MetricsFile, read_losses
 from tokenmill.train.run_folder import RunFolder, RunRecord, within_task
@@ -32,8 +32,8 @@ logger = logging.getLogger(__name__)
 
 
 def run(experiment: Experiment, folder: RunFolder, *, allow_change: bool) -> None:
-    with memory_errors():
-        _run(experiment, folder, allow_change)
+    with joined() as ranks, memory_errors():
+        _run(experiment, folder, allow_change, ranks)
 
 
 @contextmanager
@@ -50,27 +50,40 @@ def memory_errors() -> Iterator[None]:
         ) from error
 
 
-def _run(experiment: Experiment, folder: RunFolder, allow_change: bool) -> None:
-    if (ranks := os.environ.get("WORLD_SIZE") or "1") != "1":
+def _run(experiment: Experiment, folder: RunFolder, allow_change: bool, ranks: Ranks) -> None:
+    if ranks.size == 1 and (tensor := experiment.parallel.tensor) > 1:
         raise ConfigError(
-            f"WORLD_SIZE is {ranks}, but training runs on one process only. "
-            "Start it without torchrun, or unset WORLD_SIZE."
+            f"parallel.tensor={tensor} needs several ranks, and this is one process. Start it "
+            f"with torchrun --nproc-per-node {tensor}, or set parallel.tensor=1."
         )
     job = experiment.prepare()
     record, settings = RunRecord.of(experiment, job), job.config.train
     watched = watched_set(settings, set_names(job.eval_sets))
-    with folder.locked():
+    with folder.locked() if ranks.leads else nullcontext():
+        ranks.wait()
+        if not folder.path.is_dir():
+            raise ConfigError(
+                f"rank {ranks.rank} does not see {folder.path}. Put the run folder on a file "
+                "system that all ranks share."
+            )
         start = _carried_on(_resume(job, record, folder, allow_change), record, settings)
+        if len(steps := set(ranks.gather(start.step))) > 1:
+            raise ConfigError(
+                f"the ranks find different checkpoints in {folder.path}, of the steps "
+                f"{sorted(steps)}. Put the run folder on a file system that all ranks share."
+            )
         if start.step >= settings.steps:
             message = "%s is at step %d already. Raise train.steps to go on."
             logger.info(message, folder.path, start.step)
         elif start.best.has_stalled(settings):
             message = "%s stopped early at step %d. Raise train.early_stop_steps to go on."
             logger.info(message, folder.path, start.step)
-        else:
+        elif ranks.leads:
             _begin(job, record, folder, start.step)
             _train(job, folder, start, watched)
             _sum_up(folder, start, settings, watched)
+        else:
+            _train(job, folder, start, watched)
 
 
 def _begin(job: Job, record: RunRecord, folder: RunFolder, done: int) -> None:
@@ -90,6 +103,23 @@ def _begin(job: Job, record: RunRecord, folder: RunFolder, done: int) -> None:
         if done == 0:
             logger.info("%s", table)
     logger.info("Training %s.", job.summary)
+    if (size := current_ranks().size) > 1:
+        layout = job.config.parallel
+        kind = "sharded" if layout.shard else "data-parallel"
+        message = "On %d ranks: %d %s by %d tensor-parallel."
+        logger.info(message, size, size // layout.tensor, kind, layout.tensor)
+
+
+@contextmanager
+def _reporting(folder: RunFolder, done: int, every: int) -> Iterator[Report]:
+    if not current_ranks().leads:
+        yield NoReport()
+        return
+    with (
+        closing(MetricsFile(folder.metrics, done)) as metrics,
+        closing(EventsFile(folder.path, done)) as events,
+    ):
+        yield Report(metrics, events, every)
 
 
 def _train(job: Job, folder: RunFolder, start: Position, watched: str | None) -> None:
@@ -97,11 +127,9 @@ def _train(job: Job, folder: RunFolder, start: Position, watched: str | None) ->
     settings, best = job.config.train, start.best
     traceable = all(each.feed is not None for each in job.tasks.values() or [job])
     with (
-        closing(MetricsFile(folder.metrics, start.step)) as metrics,
-        closing(EventsFile(folder.path, start.step)) as events,
+        _reporting(folder, start.step, settings.log_every) as report,
         Interruption() as interruption,
     ):
-        report = Report(metrics, events, settings.log_every)
 
         def save(step: Step) -> None:
             report.sync()
@@ -109,6 +137,11 @@ def _train(job: Job, folder: RunFolder, start: Position, watched: str | None) ->
             position = replace(start, step=step.number, data=data, lr=lr)
             kept = best.step if settings.keep_best else None
             folder.checkpoints.save(job.driver, position, settings.keep_checkpoints, kept)
+            if current_ranks().leads:
+                from tokenmill.train.remote_run import mirror_run  # Late, since it loads torch.
+
+                mirror_run(folder.path)
+            current_ranks().wait()  # Once a rank has left, its launcher may end rank 0.
 
         hooks: list[Hook] = [
             report,

@@ -21,6 +21,8 @@ _FORMAT = "tokenmill run"
 _VERSION = 1
 
 FREE_KEYS = (
+    "parallel.shard",
+    "parallel.tensor",
     "train.steps",
     "train.micro_batch_size",
     "train.log_every",

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from tokenmill.models.base import Model
 from tokenmill.train.loop import Batch
 
+MEMORY = "memory/"  # Starts the name of each carried tensor whose first axis is the batch's rows.
+
 
 class Task(nn.Module, ABC):
     """A model with its loss and other weighted metrics."""

@@ -11,9 +11,7 @@ from tokenmill.models.loss import summed_cross_entropy
 from tokenmill.models.memory import Memory
 from tokenmill.objectives.infilling.objective import BlankInfilling
 from tokenmill.train.loop import Batch
-from tokenmill.train.tasks import Task
-
-_MEMORY = "memory/"
+from tokenmill.train.tasks import MEMORY, Task
 
 
 class _Past:
@@ -88,6 +86,10 @@ class PredictTokens(Task):
 
         def scored(mask: Tensor) -> tuple[Tensor, Tensor]:
             weight = self.model.output_weight
+            if hasattr(weight, "device_mesh"):  # Imported late: one process needs no DTensor.
+                from tokenmill.parallel.vocabulary import split_cross_entropy
+
+                return split_cross_entropy(hidden, weight, batch["targets"], mask), mask.sum()
             return summed_cross_entropy(hidden, weight, batch["targets"], mask), mask.sum()
 
         if self.training or "mode" not in batch:
@@ -106,11 +108,11 @@ class PredictTokens(Task):
         self._evaluated = _Past()
 
     def carried(self) -> dict[str, Tensor]:
-        return {_MEMORY + name: tensor for name, tensor in self._trained.whole().items()}
+        return {MEMORY + name: tensor for name, tensor in self._trained.whole().items()}
 
     def restore(self, carried: dict[str, Tensor]) -> None:
-        own = {name: tensor for name, tensor in carried.items() if name.startswith(_MEMORY)}
-        self._trained = _Past({name.removeprefix(_MEMORY): own[name] for name in own})
+        own = {name: tensor for name, tensor in carried.items() if name.startswith(MEMORY)}
+        self._trained = _Past({name.removeprefix(MEMORY): own[name] for name in own})
 
 
 def check_ids(low: int, high: int, vocab_size: int, source: str) -> None:

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tokenmill.core.config import load_config, save_config
 from tokenmill.core.errors import ConfigError, DataError
-from tokenmill.models.storage import load_weights, read_tensors, save_model, write_tensors
+from tokenmill.models.storage import (
+    has_tensors,
+    read_tensors,
+    read_weights,
+    save_model_config,
+    write_tensors,
+)
 from tokenmill.train.evaluation import with_perplexities
 from tokenmill.train.hardware import DTYPES, best_device, choose_precision, keyed_randomness
 from tokenmill.train.loop import Batch, Sums, Update, Weight, summed, weighted_means
@@ -32,7 +38,7 @@ class TorchDriver:
     def __init__(self, task: Task, config: TrainConfig, seed: int) -> None:
         self.device = best_device()
         self.precision = choose_precision(config.precision, self.device)
-        self._task = task.to(self.device)
+        self._task = self._on_device(task)
         self._config = config
         self._seed = seed
         self._parameters = dict(task.model.named_parameters())
@@ -51,6 +57,9 @@ class TorchDriver:
         if config.activation_checkpointing:
             task.model.checkpoint_activations = True
 
+    def _on_device(self, task: Task) -> Task:
+        return task.to(self.device)
+
     def weights(self) -> list[Weight]:
         return [
             Weight(name, tuple(weight.shape), name in self._trained)
@@ -64,7 +73,7 @@ class TorchDriver:
         with _compiler_errors():
             metrics = self._accumulate(batch, step)
         if self._config.l1 or self._config.l2:
-            metrics["penalty"] = add_penalties(self._trained.values(), self._config)
+            metrics["penalty"] = self._penalize()
         norm = self._clip()
         if math.isfinite(metrics["loss"] + norm):
             for group in self._optimizer.param_groups:
@@ -88,6 +97,13 @@ class TorchDriver:
         # One divisor for the whole batch: a mean of micro-batch means would weigh targets unevenly.
         weight = self._task.loss_weight(batch) or 1.0
         scale = 1.0 if self._scale is None else self._scale.scale
+        metrics = self._backward(batch, step, weight, scale)
+        if self._scale is not None:
+            for gradient in self._gradients():
+                gradient.div_(scale)
+        return metrics
+
+    def _backward(self, batch: Batch, step: int, weight: float, scale: float) -> dict[str, float]:
         # Frozen by leaving them out, not by a flag: another task may share and train them.
         some = len(self._trained) < len(self._parameters)
         inputs = list(self._trained.values()) if some else None
@@ -97,10 +113,10 @@ class TorchDriver:
                 sums = self._forward(rows)
                 torch.autograd.backward(sums["loss"][0] / weight * scale, inputs=inputs)
             parts.append(sums)
-        if self._scale is not None:
-            for gradient in self._gradients():
-                gradient.div_(scale)
-        return weighted_means(map(_to_floats, parts))
+        return weighted_means(map(to_floats, parts))
+
+    def _penalize(self) -> float:
+        return add_penalties(self._trained.values(), self._config)
 
     def _clear_broken_state(self) -> None:
         """Memory that holds a NaN would spoil every later step."""
@@ -116,8 +132,11 @@ class TorchDriver:
         self._task.check(batch)
         self._task.eval()
         with _compiler_errors():
-            sums = summed(_to_floats(self._forward(r)) for r in self._micro_batches(batch, None))
+            sums = self._scored(batch)
         return with_perplexities(sums) if self._task.per_token else sums
+
+    def _scored(self, batch: Batch) -> Sums:
+        return summed(to_floats(self._forward(r)) for r in self._micro_batches(batch, None))
 
     def _micro_batches(self, batch: Batch, step: int | None) -> Iterator[Batch]:
         rows = len(next(iter(batch.values())))
@@ -126,10 +145,12 @@ class TorchDriver:
             self._task.before_rows(step, range(start, min(start + size, rows)))
             yield {key: value[start : start + size].to(self.device) for key, value in batch.items()}
 
-    def _forward(self, rows: Batch) -> dict[str, tuple[Tensor, Tensor]]:
+    def _forward(
+        self, rows: Batch, wrapper: nn.Module | None = None
+    ) -> dict[str, tuple[Tensor, Tensor]]:
         mixed = self.precision != "fp32"
         with torch.autocast(self.device.type, DTYPES[self.precision] if mixed else None, mixed):
-            return self._task(rows)
+            return (self._task if wrapper is None else wrapper)(rows)
 
     def _gradients(self) -> list[Tensor]:
         return [weight.grad for weight in self._trained.values() if weight.grad is not None]
@@ -142,39 +163,64 @@ class TorchDriver:
             torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm, foreach=True)
         return float(norm)
 
+    @property
+    def _leads(self) -> bool:
+        """Whether this process writes what all ranks have alike."""
+        return True
+
+    def _write(self, path: Path, tensors: Mapping[str, Tensor]) -> None:
+        write_tensors(path, tensors)
+
+    def _like(self, saved: Tensor, weight: Tensor) -> Tensor:
+        """A whole tensor from a checkpoint, laid out as `weight` is."""
+        return saved
+
+    def _carried(self) -> dict[str, Tensor]:
+        return self._task.carried()
+
+    def _restore(self, carried: dict[str, Tensor]) -> None:
+        self._task.restore({name: value.to(self.device) for name, value in carried.items()})
+
     def save(self, folder: Path) -> None:
-        save_model(self._task.model, folder)
+        if self._leads:
+            save_model_config(self._task.model.config, folder)
+        self._write(folder / "model.safetensors", self._task.model.state_dict())
         moments = {
             f"{name}/{slot}": value
             for name, parameter in self._parameters.items()
             for slot, value in self._optimizer.state.get(parameter, {}).items()
             if value is not None
         }
-        write_tensors(folder / "optimizer.safetensors", moments)
-        if carried := self._task.carried():
-            write_tensors(folder / "task.safetensors", carried)
+        self._write(folder / "optimizer.safetensors", moments)
+        if carried := self._carried():
+            self._write(folder / "task.safetensors", carried)
         if self._task_weights:
             own = {name: weight.detach() for name, weight in self._task_weights.items()}
-            write_tensors(folder / "task_weights.safetensors", own)
-        if self._scale is not None:
+            self._write(folder / "task_weights.safetensors", own)
+        if self._scale is not None and self._leads:
             path = folder / "loss_scale.json"
             save_config(path, self._scale, format=_SCALE_FORMAT, version=_SCALE_VERSION)
 
     def load(self, folder: Path) -> None:
         """Restore weights and optimizer state. The optimizer's settings stay the config's."""
-        load_weights(self._task.model, folder)
-        if (carried := folder / "task.safetensors").exists():
-            self._task.restore({k: v.to(self.device) for k, v in read_tensors(carried).items()})
+        self._load_model(folder)
+        if has_tensors(carried := folder / "task.safetensors"):
+            self._restore(read_tensors(carried))
         if self._task_weights:
             own = read_tensors(path := folder / "task_weights.safetensors")
             for name, weight in self._task_weights.items():
                 if name not in own or own[name].shape != weight.shape:
                     raise DataError(f"{path} has no {name} of this shape. Use a new run folder.")
-                weight.detach().copy_(own[name])
+                weight.detach().copy_(self._like(own[name], weight))
         self._load_optimizer(folder / "optimizer.safetensors")
         dynamic = self._scale is not None and self._config.loss_scale_window is not None
         if dynamic and (path := folder / "loss_scale.json").exists():
             self._scale = load_config(path, LossScale, format=_SCALE_FORMAT, version=_SCALE_VERSION)
+
+    def _load_model(self, folder: Path) -> None:
+        model = self._task.model
+        saved, own = read_weights(model, folder), model.state_dict()
+        model.load_state_dict({name: self._like(x, own[name]) for name, x in saved.items()})
 
     def _load_optimizer(self, path: Path) -> None:
         saved, kind = read_tensors(path), self._config.optimizer
@@ -189,7 +235,8 @@ class TorchDriver:
             if (weight := self._trained.get(name)) is not None:
                 on_cpu = slot == "step" and kind == "adafactor"
                 device = value.device if on_cpu else weight.device
-                self._optimizer.state[weight][slot] = value.to(device, copy=True)
+                placed = value if slot == "step" else self._like(value, weight)
+                self._optimizer.state[weight][slot] = placed.to(device, copy=True)
 
 
 @contextmanager
@@ -205,5 +252,5 @@ def _compiler_errors() -> Iterator[None]:
         ) from error
 
 
-def _to_floats(sums: dict[str, tuple[Tensor, Tensor]]) -> Sums:
+def to_floats(sums: dict[str, tuple[Tensor, Tensor]]) -> Sums:
     return {name: (value.item(), weight.item()) for name, (value, weight) in sums.items()}

@@ -1,0 +1,33 @@
+"""The `parallel.*` keys."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tokenmill.core.config import require_counts
+from tokenmill.core.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelConfig:
+    shard: bool = False  # Spread weights and optimizer state over the data-parallel ranks (FSDP2).
+    tensor: int = 1  # Ranks that share each layer's heads and the vocabulary.
+
+    def __post_init__(self) -> None:
+        require_counts(self, "parallel", "tensor")
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.shard or self.tensor > 1
+
+    def require_divides(self, sizes: Mapping[str, int]) -> None:
+        """Refuse a `tensor` that does not divide each of `sizes`."""
+        if undivided := [f"{name} ({n})" for name, n in sizes.items() if n % self.tensor]:
+            common = math.gcd(*sizes.values())
+            fitting = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
+            raise ConfigError(
+                f"parallel.tensor={self.tensor} does not divide {' or '.join(undivided)}. "
+                f"Set parallel.tensor to one of: {fitting}."
+            )

@@ -1,0 +1,187 @@
+"""The driver of one rank among several. Each gets the global batch, and computes its own rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor, distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.nn.parallel import DistributedDataParallel
+
+from tokenmill.core.errors import ConfigError
+from tokenmill.data.ranks import Share
+from tokenmill.parallel.pieces import count_pieces, own_piece, split_like
+from tokenmill.parallel.plans import shard_weights, split_layers, split_sizes
+from tokenmill.parallel.ranks import Ranks
+from tokenmill.parallel.saving import write_pieces
+from tokenmill.train.assembly import TaskDriver
+from tokenmill.train.experiment import Experiment
+from tokenmill.train.hardware import best_device, keyed_randomness
+from tokenmill.train.loop import Batch, Sums, summed, weighted_means
+from tokenmill.train.optimizers import add_penalties
+from tokenmill.train.tasks import MEMORY, Task
+from tokenmill.train.torch_driver import to_floats
+from tokenmill.train.wrapped_task import WithChecks
+
+
+class ParallelDriver(TaskDriver):
+    """Every number that a decision rests on is gathered, so all ranks decide alike."""
+
+    def __init__(self, task: Task, experiment: Experiment, ranks: Ranks) -> None:
+        self._ranks, self._layout = ranks, experiment.parallel
+        tensor = self._layout.tensor
+        self._layout.require_divides({"the number of ranks": ranks.size} | split_sizes(task.model))
+        self._share = Share(ranks.rank // tensor, ranks.size // tensor)
+        _refuse_unsupported(experiment)
+        for key in ("batch_size", "supervised_batch_size"):
+            self._share.require_even(getattr(getattr(experiment, "data", None), key, None) or 0)
+        self._mesh = init_device_mesh(
+            best_device().type, (self._share.world_size, tensor), mesh_dim_names=("data", "tensor")
+        )
+        self._is_sharded = self._layout.shard and self._share.world_size > 1
+        super().__init__(task, experiment)
+        if self._layout.splits_weights:
+            for name, weight in self._parameters.items():
+                weight.requires_grad_(name in self._trained)
+
+    def _wrapped(self, task: Task, experiment: Experiment) -> Task:
+        if not self._layout.splits_weights:
+            return super()._wrapped(task, experiment)
+        if self._layout.tensor > 1:
+            split_layers(task.model, self._mesh["tensor"])
+        if self._is_sharded:
+            shard_weights(task, self._mesh["data"])
+        return WithChecks(task, experiment.checks)
+
+    def _on_device(self, task: Task) -> Task:
+        return task if self._is_sharded else super()._on_device(task)
+
+    @cached_property
+    def _replica(self) -> DistributedDataParallel:
+        """Made at the first step, since a run of several tasks may yet replace weights."""
+        frozen = [w for k, w in self._parameters.items() if k not in self._trained]
+        frozen = [weight for weight in frozen if weight.requires_grad]
+        for weight in frozen:  # Only while DDP looks: another task may train them.
+            weight.requires_grad_(False)
+        replica = DistributedDataParallel(self._task)
+        for weight in frozen:
+            weight.requires_grad_(True)
+        return replica
+
+    def _backward(self, batch: Batch, step: int, weight: float, scale: float) -> dict[str, float]:
+        rows, replicas = len(next(iter(batch.values()))), self._share.world_size
+        self._share.require_even(rows)
+        own = self._share.rows(rows)
+        passes = math.ceil(len(own) / (self._config.micro_batch_size or len(own)))
+        plain = not self._layout.splits_weights
+        inputs = list(self._trained.values()) if plain else None
+        parts = []
+        for index, some in enumerate(self._micro_batches(_rows_of(batch, own), step)):
+            sync: AbstractContextManager[object] = nullcontext()
+            if plain and index < passes - 1:
+                sync = self._replica.no_sync()
+            # Ranks that share a layer must drop the same values of its input.
+            key = (self._seed, "dropout", step, index, self._share.rank)
+            with sync, keyed_randomness(self.device, *key):
+                sums = self._forward(some, self._replica if plain else None)
+                # The replicas' gradients are averaged, and their sum is wanted.
+                loss = sums["loss"][0] / weight * (scale * replicas)
+                torch.autograd.backward(loss, inputs=inputs)
+            parts.append(to_floats(sums))
+        if not plain and not self._is_sharded and replicas > 1:  # DDP takes no split weights.
+            for gradient in self._gradients():
+                distributed.all_reduce(gradient.div_(replicas), group=self._mesh.get_group("data"))
+        return weighted_means([self._of_all_rows(parts)])
+
+    def _scored(self, batch: Batch) -> Sums:
+        """Sharded weights need as many passes on each rank, so a spare rank repeats a row."""
+        rows, (rank, replicas) = len(next(iter(batch.values()))), self._share
+        even = rows - rows % replicas
+        own = self._share.rows(even)
+        passes = self._micro_batches(_rows_of(batch, own), None) if own else ()
+        parts = [to_floats(self._forward(some)) for some in passes]
+        if even < rows:
+            row = min(even + rank, rows - 1)
+            self._task.before_rows(None, range(len(own), len(own) + 1))
+            sums = self._forward({k: x[row : row + 1].to(self.device) for k, x in batch.items()})
+            if row == even + rank:
+                parts.append(to_floats(sums))
+        return self._of_all_rows(parts)
+
+    def _of_all_rows(self, parts: list[Sums]) -> Sums:
+        return summed(self._ranks.gather(summed(parts))[:: self._layout.tensor])
+
+    def _total(self, of_pieces: Iterator[tuple[Tensor, Tensor | float]]) -> float:
+        """The sum of a value over all pieces of some tensors, each counted once."""
+        own = sum(value * count_pieces(tensor) for tensor, value in of_pieces)
+        return sum(self._ranks.gather(float(own))) / self._ranks.size
+
+    def _gradients(self) -> list[Tensor]:
+        return [own_piece(gradient) for gradient in super()._gradients()]
+
+    def _penalize(self) -> float:
+        def penalty(weight: Tensor) -> float:
+            piece = own_piece(weight)
+            piece.grad = None if weight.grad is None else own_piece(weight.grad)
+            return add_penalties([piece], self._config)
+
+        return self._total((weight, penalty(weight)) for weight in self._trained.values())
+
+    def _clip(self) -> float:
+        gradients, limit = super()._gradients(), self._config.clip_norm
+        norm = math.sqrt(self._total((x, own_piece(x).norm().double() ** 2) for x in gradients))
+        if limit is not None and norm > limit:
+            for gradient in self._gradients():
+                gradient.mul_(limit / (norm + 1e-6))
+        return norm
+
+    @property
+    def _leads(self) -> bool:
+        return self._ranks.leads
+
+    def _write(self, path: Path, tensors: Mapping[str, Tensor]) -> None:
+        write_pieces(path, tensors, self._ranks)
+
+    def _like(self, saved: Tensor, weight: Tensor) -> Tensor:
+        return split_like(saved, weight)
+
+    def _carried(self) -> dict[str, Tensor]:
+        mesh = self._mesh["data"]
+        return {
+            name: DTensor.from_local(x, mesh, [Shard(0)]) if name.startswith(MEMORY) else x
+            for name, x in super()._carried().items()
+        }
+
+    def _restore(self, carried: dict[str, Tensor]) -> None:
+        for name, value in carried.items():
+            if name.startswith(MEMORY):
+                own = self._share.rows(len(value))
+                carried[name] = value[own.start : own.stop]
+        super()._restore(carried)
+
+
+def _rows_of(batch: Batch, rows: range) -> Batch:
+    return {key: value[rows.start : rows.stop] for key, value in batch.items()}
+
+
+def _refuse_unsupported(experiment: Experiment) -> None:
+    if experiment.placement.devices or experiment.placement.by_name:
+        raise ConfigError("placement is for one process. Unset it, and use parallel.shard=true.")
+    needs_whole_weights = {
+        "theta.noise_scale": experiment.theta.noise_scale,
+        "theta.ema_decay": experiment.theta.ema_decay,
+        "train.optimizer=adafactor": experiment.train.optimizer == "adafactor",
+        "train.compile": experiment.train.compile,
+    }
+    for key, is_set in needs_whole_weights.items():
+        if is_set and experiment.parallel.splits_weights:
+            raise ConfigError(
+                f"{key} needs whole weights on each rank. Unset it, or unset parallel.shard and "
+                "parallel.tensor."
+            )

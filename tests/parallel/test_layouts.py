@@ -1,0 +1,260 @@
+"""Every layout trains as one process does. Importing torch is slow, so cases share a launch."""
+
+import json
+import os
+import random
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import FROZEN, make_corpus
+
+import tokenmill as tm
+from tokenmill.core.errors import DataError
+from tokenmill.models.storage import read_tensors
+from tokenmill.train.decoding import generate
+from tokenmill.train.run_folder import RunFolder
+
+ENV = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+SMALL = {"data.split": "8,1,1", "data.seq_length": 24, "data.batch_size": 4, "model.hidden": 16}
+SMALL |= {"model.layers": 1, "train.precision": "fp32", "train.eval_batches": 2}
+SMALL |= {"train.steps": 50, "train.decay_steps": 50, "train.warmup_steps": 2}
+SMALL |= {"data.eval_batch_size": 3, "model.vocab_size": 1001, "train.checkpoint_every": 20}
+SHORT = {"train.steps": 10, "train.checkpoint_every": 5}
+QWEN = {"model.qk_norm": True, "model.kv_heads": 2, "model.tie_embeddings": False}
+MODELS = {
+    "glm": {},  # Its rows have unequal numbers of targets.
+    "gpt": {**SHORT, "train.micro_batch_size": 1, "train.freeze": "positions", "train.l2": 0.01},
+    "llama": {**SHORT, **QWEN, "train.activation_checkpointing": True},
+    "xl": SHORT,
+    "lstm": {**SHORT, "train.optimizer": "sgd", "train.lr": 0.1},
+}
+SHARD, TENSOR = {"parallel.shard": True}, {"parallel.tensor": 2}
+TWO = {"ddp": {}, "shard": SHARD, "tensor": TENSOR}
+FOUR = {"shard-tensor": SHARD | TENSOR, "ddp-tensor": TENSOR}
+LAYOUTS = TWO | FOUR
+CASES = [(family, layout) for family in MODELS for layout in TWO]
+CASES += [("glm", "shard-tensor"), ("llama", "shard-tensor"), ("xl", "ddp-tensor")]
+# Each is laid over a stored run of Transformer-XL in fp16 with averaged weights.
+STORED = {"ddp": {}, "shard": {"theta.ema_decay": 0, **SHARD}}
+OTHER_CASES = [("tasks", "ddp"), ("images", "shard"), ("images", "tensor")]
+REFUSED = {
+    "heads": ({"model.heads": 1, **TENSOR}, "model.heads (1). Set parallel.tensor to one of: 1."),
+    "batch": ({"data.batch_size": 5}, "Set batch_size to 4 or 6."),
+    "ranks": ({"parallel.tensor": 4}, "ranks (2). Set parallel.tensor to one of: 1, 2."),
+    "ema": ({"theta.ema_decay": 0.9, **SHARD}, "theta.ema_decay needs whole weights"),
+}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+class Runs:
+    def __init__(self, root):
+        self.root, self.printed, draw = root, {}, random.Random(0)
+        words = ["the", "mill", "stands", "by", "a", "river.", "its", "wheel", "turns!"]
+        texts = [" ".join(draw.choices(words, k=draw.randint(5, 40))) for _ in range(100)]
+        self.corpus = make_corpus(root, texts).path
+
+    def case(self, family, folder, more=(), **faults):
+        settings = {**SMALL, "data.train": str(self.corpus), **MODELS[family], **dict(more)}
+        folder = str(self.root / folder)
+        return {"name": f"lm.{family}.Tiny", "folder": folder, "settings": settings, **faults}
+
+    def alone(self, *args):
+        case = self.case(*args)
+        tm.run_experiment(case["name"], case["folder"], case["settings"])
+
+    def cut(self, source, target):
+        """A copy of a run, as it was at its first checkpoint."""
+        checkpoints = RunFolder(shutil.copytree(self.root / source, self.root / target)).checkpoints
+        for step in checkpoints.steps()[1:]:
+            shutil.rmtree(checkpoints.folder(step))
+
+    def launch(self, size, cases):
+        (plan := self.root / "cases.json").write_text(json.dumps(cases))
+        env = {**ENV, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        command = [sys.executable, Path(__file__).with_name("rank_worker.py"), plan]
+        ranks = [
+            subprocess.Popen(
+                command,
+                env={**env, "WORLD_SIZE": str(size), "RANK": str(rank)},
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            for rank in range(size)
+        ]
+        try:
+            for rank in ranks:
+                for line in rank.communicate(timeout=400)[0].splitlines():
+                    name, _, message = line.partition(": ")
+                    self.printed.setdefault(name, []).append(message)
+        finally:
+            for rank in ranks:
+                rank.kill()
+
+    def numbers(self, folder):
+        lines = map(json.loads, (self.root / folder / "metrics.jsonl").read_text().splitlines())
+        return [
+            ((line["step"], line.get("set"), key), value)
+            for line in lines
+            for key, value in line.items()
+            if key.startswith(("loss", "grad_norm", "penalty"))
+        ]
+
+    def assert_same(self, folder, reference):
+        assert folder not in self.printed
+        found, wanted = self.numbers(folder), self.numbers(reference)
+        assert len(found) == len(wanted) > 0
+        assert dict(found) == pytest.approx(dict(wanted), abs=1e-4)
+
+
+def other_kinds(runs):
+    draw = random.Random(0)
+    for part, count in (("train", 40), ("t10k", 9)):  # The last test batch has one row.
+        images = struct.pack(">4I", 0x803, count, 8, 8) + draw.randbytes(count * 64)
+        labels = struct.pack(">2I", 0x801, count) + bytes(n % 8 for n in range(count))
+        (runs.root / f"{part}-images-idx3-ubyte").write_bytes(images)
+        (runs.root / f"{part}-labels-idx1-ubyte").write_bytes(labels)
+    images = {"data.train": str(runs.root), "data.batch_size": 8, "model.input_shape": [1, 8, 8]}
+    images |= {"model.layers[2].outputs": 16, "train.precision": "fp32", "train.steps": 6}
+    images |= {f"model.layers[{n}].layers[2].rate": 0.0 for n in (0, 1)}
+    tasks = runs.case("xl", "")["settings"] | {"train.freeze": "positions"}
+    return {"images": ("image.mnist.LeNet5", images), "tasks": ("multitask.gpt.Tiny", tasks)}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    runs = Runs(tmp_path_factory.mktemp("runs"))
+    for family in MODELS:
+        runs.alone(family, family)
+
+    others = other_kinds(runs)
+    for name, (experiment, settings) in others.items():
+        tm.run_experiment(experiment, runs.root / name, settings)
+
+    def cases(layouts):
+        return [runs.case(f, f"{f}-{x}", LAYOUTS[x]) for f, x in CASES if x in layouts]
+
+    for layout in LAYOUTS:
+        runs.cut("xl", f"from-one-{layout}")
+    two = cases(TWO) + [runs.case("xl", f"from-one-{x}", TWO[x]) for x in TWO]
+    two += [runs.case("glm", name, more) for name, (more, _) in REFUSED.items()]
+    two += [runs.case("xl", "stopped", SHARD, signal=3), runs.case("xl", "stopped", TENSOR)]
+    for name, layout in OTHER_CASES:
+        experiment, settings = others[name]
+        folder = str(runs.root / f"{name}-{layout}")
+        two.append({"name": experiment, "folder": folder, "settings": settings | TWO[layout]})
+    for layout, more in STORED.items():
+        folder = str(shutil.copytree(FROZEN / "run-v1-resumable", runs.root / f"stored-{layout}"))
+        two.append({"name": None, "folder": folder, "settings": {"train.steps": 4, **more}})
+    dropout = {"model.dropout": 0.2, "train.precision": "bf16", **TENSOR}
+    two.append(runs.case("xl", "dropout", dropout))
+    runs.launch(2, [*two, runs.case("xl", "killed", TENSOR, kill=10)])
+    runs.launch(4, cases(FOUR) + [runs.case("xl", f"from-one-{x}", FOUR[x]) for x in FOUR])
+    yield runs
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(("family", "layout"), CASES)
+def test_a_layout_logs_the_numbers_of_one_process_and_goes_on_as_one(runs, family, layout):
+    runs.assert_same(f"{family}-{layout}", family)
+    runs.cut(f"{family}-{layout}", cut := f"{family}-{layout}-cut")
+    runs.alone(family, cut)
+    runs.assert_same(cut, family)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_run_of_one_process_goes_on_in_any_layout(runs, layout):
+    runs.assert_same(f"from-one-{layout}", "xl")
+
+
+@pytest.mark.parametrize(("name", "layout"), OTHER_CASES)
+def test_classifiers_and_runs_of_several_tasks_match_one_process(runs, name, layout):
+    runs.assert_same(f"{name}-{layout}", name)
+
+
+@pytest.mark.parametrize("layout", STORED)
+def test_a_stored_run_of_one_process_goes_on(runs, layout, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FROZEN / "run-v1-resumable", tmp_path / "alone"))
+    stored, settings = RunFolder("run").read_record().experiment(), STORED[layout]
+    tm.run_experiment(stored, "run", {"train.steps": 4, **settings}, allow_change=True)
+    found, wanted = runs.numbers(f"stored-{layout}/run"), runs.numbers(tmp_path / "alone/run")
+    assert dict(found) == pytest.approx(dict(wanted), abs=5e-3)  # In fp16.
+
+
+def test_tensor_parallel_ranks_learn_with_dropout_in_bf16(runs):
+    found, plain = (dict(runs.numbers(name))[10, "valid", "loss"] for name in ("dropout", "xl"))
+    assert found != plain
+    assert found == pytest.approx(plain, abs=0.1)
+
+
+def test_stored_pieces_still_load():
+    tensors = read_tensors(FROZEN / "pieces-v1" / "model.safetensors")
+    assert tensors["rows"].tolist() == [[0, 1], [2, 3], [4, 5]]
+    assert tensors["columns"].tolist() == [[0, 1], [2, 3], [4, 5]]
+    assert tensors["step"].tolist() == 7
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_layout_that_cannot_work_is_refused_once_before_anything_is_written(runs, name):
+    (message,) = runs.printed[name]
+    assert REFUSED[name][1] in message
+    assert not (runs.root / name).exists()
+
+
+def test_a_signal_to_one_rank_saves_and_ends_all(runs):
+    assert runs.printed.pop("stopped") == ["143", "143"]
+    assert RunFolder(runs.root / "stopped").checkpoints.steps() == [3, 5, 10]
+    runs.assert_same("stopped", "xl")
+
+
+def test_a_run_killed_while_two_ranks_save_goes_on_as_one_process(runs):
+    (message,) = runs.printed.pop("killed")
+    assert "lost contact" in message
+    assert RunFolder(runs.root / "killed").checkpoints.steps() == [5]
+    runs.alone("xl", "killed")
+    runs.assert_same("killed", "xl")
+
+
+def test_a_run_of_several_ranks_is_loaded_scored_traced_and_exported(runs):
+    one, four = runs.root / "llama", runs.root / "llama-shard-tensor"
+    weights = [tm.load_model(run).state_dict() for run in (four, one)]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+    scores = [tm.evaluate_run(run)[0].scores["valid"]["loss"] for run in (four, one)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+    assert repr(tm.trace(four, 3)) == repr(tm.trace(one, 3))
+    exported = tm.load_model(tm.export(four, runs.root / "export"))
+    torch.testing.assert_close(exported.state_dict(), weights[0], atol=0, rtol=0)
+    assert generate(four, "the mill", temperature=0, max_new_tokens=2).startswith("the mill")
+
+
+def test_pieces_that_do_not_fit_are_refused(runs):
+    runs.cut("gpt-tensor", "damaged")
+    index = RunFolder(runs.root / "damaged").newest_checkpoint() / "model.pieces" / "index.json"
+    index.write_text(index.read_text().replace("501", "500"))
+    with pytest.raises(DataError, match=r"pieces of tokens\.weight do not fit"):
+        tm.load_model(runs.root / "damaged")
+
+
+def test_torchrun_trains_and_only_one_rank_speaks(runs):
+    case = runs.case("xl", "torchrun", TENSOR)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "tokenmill"]
+    command += ["train", case["name"], "--run-dir", case["folder"]]
+    for key, value in case["settings"].items():
+        command += ["--set", f"{key}={value}"]
+    done = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("On 2 ranks") == done.stderr.count("Saved ") == 1
+    runs.assert_same("torchrun", "xl")
