@@ -6,6 +6,7 @@ A test module imports both fixtures, and asks for `s3`:
 """
 
 import contextlib
+import http.client
 import json
 import shutil
 import socket
@@ -16,8 +17,8 @@ import uuid
 from pathlib import Path
 
 import pytest
-
 from support import missing_tool
+
 from tokenmill.core import remote
 from tokenmill.core.errors import StorageError
 
@@ -103,6 +104,13 @@ class S3Server:
             self._gateway.kill()
             self._gateway.wait()
             self._gateway = None
+
+    def touch(self, paths):
+        """Make empty objects, several times faster than through S3."""
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._ports[4])) as filer:
+            for path in paths:
+                filer.request("PUT", f"/buckets/{path}", b"")
+                filer.getresponse().read()
 
     def url(self):
         """A new, empty folder."""

@@ -17,6 +17,7 @@ from tokenmill.core.keys import digest
 from tokenmill.core.overrides import Overrides, entries, override
 from tokenmill.experiments.lingvo_keys import own_key
 from tokenmill.train.experiment import Experiment
+from tokenmill.train.remote_run import fetch_run, mirror_run
 from tokenmill.train.run import run
 from tokenmill.train.run_folder import RunFolder
 
@@ -162,4 +163,6 @@ def run_experiment(
     Resuming with other settings than steps, intervals and micro-batch needs `allow_change`.
     """
     config = get_experiment(experiment) if isinstance(experiment, str) else experiment
-    run(_configured(config, overrides), RunFolder(run_dir), allow_change=allow_change)
+    configured, folder = _configured(config, overrides), RunFolder(fetch_run(run_dir))
+    run(configured, folder, allow_change=allow_change)
+    mirror_run(folder.path)  # A kill may have come between the last checkpoint and its upload.

@@ -1,0 +1,375 @@
+"""Inputs, corpora and runs on a real S3 server. One module, so that one server is started."""
+
+import json
+import logging
+import multiprocessing
+import pickle
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, islice
+
+import numpy as np
+import pytest
+from s3_server import KEY, SECRET, s3, s3_server  # noqa: F401
+from support import corpus_bytes, make_corpus, run_cli, tiny_tokenizer, write_corpus, write_jsonl
+
+import tokenmill as tm
+from tokenmill.core import remote
+from tokenmill.core.errors import ConfigError, DataError, StorageError, TokenmillError
+from tokenmill.corpus import remote_shards
+from tokenmill.corpus.chunk_cache import chunk_cache
+from tokenmill.readers.inputs import find_inputs
+from tokenmill.readers.names import files_named
+from tokenmill.readers.records import Position
+from tokenmill.train.remote_run import fetch_run, mirror_run
+
+# ruff: noqa: F811 - fixtures are imported, then named as arguments.
+
+MIB = 1 << 20
+TEXTS = [f"Document {number} says {'hello ' * (number % 17)}" for number in range(200)]
+
+
+@pytest.fixture(autouse=True)
+def machine(s3, tmp_path, monkeypatch):
+    """Call it to move to a machine that has nothing cached."""
+    numbers = count()
+
+    def move():
+        monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / f"cache{next(numbers)}"))
+        chunk_cache.cache_clear()
+
+    move()
+    yield move
+    chunk_cache.cache_clear()
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The URL and the first byte of each request for content."""
+    seen, read = [], remote.read
+
+    def watched(url, start=None, stop=None):
+        seen.append((url, start))
+        return read(url, start, stop)
+
+    monkeypatch.setattr(remote, "read", watched)
+    return seen
+
+
+@pytest.fixture(scope="module")
+def big(s3_server, tmp_path_factory):
+    """A local corpus of 12 MiB with masks, whose index has two chunks, and its copy's URL."""
+    random = np.random.default_rng(0)
+    ends = np.cumsum(random.integers(0, 200, 60_000))
+    ids = random.integers(0, 500, ends[-1])
+    path = tmp_path_factory.mktemp("big") / "big"
+    local = write_corpus(path, np.split(ids, ends[:-1]), 500, 0, np.split(ids % 2, ends[:-1]))
+    return local, tm.merge(local, f"{s3_server.url()}/big").path
+
+
+def build(source, prefix, **options):
+    return tm.preprocess(source, prefix, tiny_tokenizer(), append_eod=True, **options)
+
+
+def documents(corpus):
+    return [ids.tolist() for ids in corpus]
+
+
+def batches(corpus, number):
+    loader = tm.Loader(corpus, tm.Causal(64), batch_size=4, seed=1)
+    return [{k: np.asarray(v).tolist() for k, v in b.items()} for b in islice(loader, number)]
+
+
+def cached_bytes():
+    return sum(file.stat().st_size for file in chunk_cache().folder.glob("[!.]*"))
+
+
+def test_names_mean_what_they_mean_on_a_disk(s3, tmp_path):
+    for name in ("a.jsonl", "a/z.jsonl", "a/b/c.txt", "b.txt", ".hidden", "README.md", "_x/y.txt"):
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "in" / name).write_text("x")
+        remote.write(f"{s3}/in/{name}", b"x")
+    remote.write(f"{s3}/inner", b"x")
+    for pattern in ("in", "in/", "in/*.jsonl", "in/**/*.txt", "in/a*", "in/?.txt", "in/b.txt"):
+        local = [
+            path.removeprefix(str(tmp_path)) for path, _ in files_named(f"{tmp_path}/{pattern}")
+        ]
+        assert [url.removeprefix(s3) for url, _ in files_named(f"{s3}/{pattern}")] == local
+    with pytest.raises(StorageError, match="no object matches"):
+        files_named(f"{s3}/in/*.csv")
+
+
+def test_a_listing_has_all_its_pages(s3, s3_server):
+    names = [f"{number:04}.txt" for number in range(1003)]  # A page has 1,000.
+    fs, path = remote.filesystem(s3)
+    s3_server.touch(f"{path}/{name}" for name in names)
+    bucket, folder = path.split("/")
+    assert fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{folder}/")["IsTruncated"]
+    assert [url for url, _ in files_named(s3)] == [f"{s3}/{name}" for name in names]
+    assert sorted(remote.listing(s3)) == names
+
+
+def test_a_large_file_goes_up_in_parts(s3, tmp_path):
+    content = np.random.default_rng(0).bytes(33 * MIB)
+    (tmp_path / "file").write_bytes(content)
+    remote.upload(tmp_path / "file", f"{s3}/file")
+    assert remote.stat(f"{s3}/file").version.endswith("-3")  # The ETag counts the parts.
+    assert remote.read(f"{s3}/file") == content
+
+
+def test_an_input_resumes_by_range_and_is_stamped_by_content(s3, reads):
+    line = json.dumps({"text": "word " * 200}).encode() + b"\n"
+    remote.write(url := f"{s3}/in.jsonl", line * 9000)
+    (source,) = find_inputs(url)
+    stops = [block.stop for block in source.blocks(["text"], Position())]
+    stamp = source.stamp()
+    reads.clear()
+    assert [block.stop.lines for block in source.blocks(["text"], stops[-2])] == [9000]
+    assert len(reads) <= 3 and reads[-1][1] > 4 * MIB
+    with remote.open_file(url) as file:
+        file.read(1)
+        remote.write(url, line.replace(b"word", b"ward") * 9000)
+        with pytest.raises(StorageError, match="changed while it was read"):
+            file.read()
+    assert source.stamp() != stamp
+
+
+def test_a_build_equals_a_local_one_and_follows_the_same_rules(s3, tmp_path, caplog):
+    caplog.set_level(logging.DEBUG, "tokenmill")
+    local = make_corpus(tmp_path, TEXTS)
+    remote.upload(tmp_path / "corpus.jsonl", source := f"{s3}/in.jsonl")
+    (corpus,) = build(source, f"{s3}/web").corpora
+    for end, content in corpus_bytes(local.path).items():
+        assert remote.read(f"{corpus.path}.{end}") == content
+    assert corpus.origin(7) == (source, 8)
+    assert corpus.tokenizer.fingerprint == local.tokenizer_fingerprint
+    assert not [file for file in (remote.cache_folder() / "work").rglob("*") if file.is_file()]
+    for command in ("inspect", "verify"):
+        assert run_cli(command, corpus.path).returncode == 0
+    assert build(source, f"{s3}/web").engine is None
+
+    remote.upload(write_jsonl(tmp_path / "other.jsonl", TEXTS[:50]), source)
+    with pytest.raises(ConfigError, match="--overwrite"):
+        build(source, f"{s3}/web")
+    (corpus,) = build(source, f"{s3}/web", overwrite=True, shard_tokens=1000).corpora
+    assert not remote.exists(f"{corpus.path}.bin")
+    more = write_jsonl(tmp_path / "more.jsonl", TEXTS[50:])
+    (corpus,) = build(more, f"{s3}/web", append=True).corpora
+    assert corpus.fingerprint == local.fingerprint and batches(corpus, 9) == batches(local, 9)
+    assert (
+        corpus_bytes(tm.merge(corpus.path, tmp_path / "back").path)["bin"]
+        == (corpus_bytes(local.path)["bin"])
+    )
+    assert documents(tm.Corpus(corpus.path, in_memory=True)) == documents(local)
+    written = caplog.text + remote.read(f"{corpus.path}.json").decode()
+    assert KEY not in written and SECRET not in written
+
+
+def test_a_replaced_corpus_never_opens_mixed(s3, tmp_path, monkeypatch):
+    """The upload is broken before each of its changes in turn, and then taken up again."""
+    old = write_corpus(tmp_path / "old", [[1, 2], [3]], 9, masks=[[1, 0], [1]])
+    new = write_corpus(tmp_path / "new", [[4, 5], [6]], 9, masks=[[0, 1], [1]])
+    url, lock, allowed, outcomes = tm.merge(old, f"{s3}/c").path, threading.Lock(), [], []
+
+    def rationed(change):
+        def call(*arguments):
+            with lock:
+                if not allowed:
+                    raise StorageError("broken")
+                allowed.pop()
+            change(*arguments)
+
+        return call
+
+    for name in ("upload", "remove", "write"):
+        monkeypatch.setattr(remote, name, rationed(getattr(remote, name)))
+    for changes in [0] + [1] * 20:
+        allowed[:] = [1] * changes
+        try:
+            done = tm.merge(new, url, overwrite=True)
+            break
+        except StorageError:
+            try:
+                outcomes.append(tm.Corpus(url).fingerprint)
+            except DataError:
+                outcomes.append(None)
+    assert outcomes[0] == old.fingerprint and set(outcomes[1:]) == {None} and len(outcomes) > 10
+    assert documents(done) == documents(new) and done.verify()
+
+
+@pytest.mark.parametrize("whole_index", [True, False])
+def test_reads_fetch_only_their_chunks(big, reads, monkeypatch, whole_index):
+    local, url = big
+    if not whole_index:
+        monkeypatch.setattr(remote_shards, "WHOLE_INDEX_BYTES", 0)
+    corpus = tm.Corpus(url)
+    assert not [each for each in reads if each[0].endswith((".bin", ".mask"))]
+    assert corpus[-5].tolist() == local[-5].tolist()
+    assert {**corpus.describe(), "path": 0, "pairs": 0}["lengths"] == local.describe()["lengths"]
+    assert len([each for each in reads if each[0].endswith(".bin")]) == 3  # For three samples.
+    every = np.arange(len(local) + 1)
+    assert np.array_equal(corpus.token_offsets(every), local.token_offsets(every))
+    assert np.array_equal(corpus.select([9, 3]).sequence_lengths(), [len(local[9]), len(local[3])])
+    assert batches(corpus, 20) == batches(local, 20)
+    assert corpus.verify() == local.verify()
+
+
+def test_the_loader_fetches_coming_batches_side_by_side(big, monkeypatch):
+    corpus, read = tm.Corpus(big[1]), remote.read
+    together = threading.Barrier(6, timeout=20)  # More than the one row of a batch can need.
+    turns = count()
+
+    def meeting(url, start=None, stop=None):
+        if next(turns) < together.parties:
+            together.wait()
+        return read(url, start, stop)
+
+    monkeypatch.setattr(remote, "read", meeting)
+    next(tm.Loader(corpus, tm.Causal(64), batch_size=1, seed=1, prefetch=0))
+    assert not together.broken
+
+
+def _read_in_child(corpus, expected):
+    assert batches(corpus, 2) == expected
+
+
+def test_processes_share_a_bounded_cache(big, monkeypatch):
+    local, url = big
+    monkeypatch.setenv("TOKENMILL_CACHE_GB", str(5 * MIB / 1e9))
+    corpus, expected = tm.Corpus(url), batches(local, 2)
+    pickled = pickle.dumps(corpus)
+    assert len(pickled) < 2000
+    fork = multiprocessing.get_context("fork")
+    children = [
+        fork.Process(target=_read_in_child, args=(each, expected))
+        for each in (corpus, pickle.loads(pickled))
+    ]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join(30)
+        child.kill()
+    assert [child.exitcode for child in children] == [0, 0]
+    assert 0 < cached_bytes() <= 7 * MIB  # Of 18; each process may be a chunk over.
+
+
+def test_a_damaged_chunk_is_named_and_a_damaged_copy_is_fetched_again(big, s3, reads):
+    local, url = big[0], tm.merge(big[0], f"{s3}/c").path
+    tm.Corpus(url)[3]
+    for file in chunk_cache().folder.iterdir():
+        file.write_bytes(bytes(file.stat().st_size))
+    chunk_cache.cache_clear()
+    before = tm.Corpus(url)
+    assert before[3].tolist() == local[3].tolist()
+
+    content = bytearray(corpus_bytes(local.path)["bin"])
+    content[2 * MIB + 5] ^= 1
+    remote.write(f"{url}.bin", bytes(content))
+    span = np.array([MIB]), np.array([MIB + 9])
+    with pytest.raises(DataError, match=r"c\.bin is damaged: chunk 2 "):
+        tm.Corpus(url).read(*span)
+    with pytest.raises(DataError, match="replaced while in use"):
+        before.read(*span)
+    with pytest.raises(DataError, match=r"chunk 2 .* it holds documents"):
+        tm.Corpus(url).verify()
+
+
+def test_a_bare_pair_opens_and_a_wrong_name_gets_a_hint(s3, tmp_path):
+    local = write_corpus(tmp_path / "pair", [[1, 2, 3], [4]])
+    for end in ("bin", "idx"):
+        remote.upload(f"{local.path}.{end}", f"{s3}/pair.{end}")
+    assert documents(tm.Corpus(f"{s3}/pair.bin")) == [[1, 2, 3], [4]]
+    with pytest.raises(DataError, match=f"Did you mean {s3}/pair"):
+        tm.Corpus(f"{s3}/pai")
+
+
+def test_a_server_that_stops_is_waited_for_and_then_named(big, s3_server, monkeypatch, caplog):
+    local, corpus = big[0], tm.Corpus(big[1])
+    loader = tm.Loader(corpus, tm.Causal(64), batch_size=4, seed=1)
+    assert corpus[1].tolist() == local[1].tolist()
+    s3_server.stop()
+    monkeypatch.setenv("TOKENMILL_RETRY_SECONDS", "0.2")
+    with pytest.raises(StorageError, match=r"big\.\w+: the store still fails after 0.2 s"):
+        next(loader)
+    monkeypatch.setenv("TOKENMILL_RETRY_SECONDS", "60")
+    chunk_cache.cache_clear()  # Requests that are under way still have the short patience.
+    failed = threading.Event()
+    monkeypatch.setattr(remote._log, "filters", [lambda _: failed.set() or True])
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(corpus.__getitem__, -1)
+        assert failed.wait(20)
+        s3_server.start()
+        assert waiting.result().tolist() == local[-1].tolist()
+    assert {k: np.asarray(v).tolist() for k, v in next(loader).items()} == batches(local, 1)[0]
+    assert "Trying again" in caplog.text and KEY not in caplog.text and SECRET not in caplog.text
+
+
+def test_keys_and_buckets_are_checked_first_and_keys_are_never_shown(s3, tmp_path, monkeypatch):
+    source = write_jsonl(tmp_path / "in.jsonl", TEXTS)
+    with pytest.raises(StorageError, match="s3://absent: no such object or bucket"):
+        build(source, "s3://absent/web")
+    for url in (f"s3://{KEY}:{SECRET}@bucket/a", f"s3://a:b/{SECRET}@bucket/a", f"{s3}?key={KEY}"):
+        for result in (run_cli("inspect", url), run_cli("trace", url, "--step", 1)):
+            assert "holds a user name or a key" in result.stderr
+            assert KEY not in result.stderr and SECRET not in result.stderr
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
+    with pytest.raises(StorageError, match="access is denied") as refusal:
+        build(source, f"{s3}/web")
+    assert "a-wrong-secret" not in str(refusal.value)
+
+
+def add_checkpoint(folder, step):
+    shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+    (checkpoint := folder / f"checkpoints/step-{step:08}").mkdir(parents=True)
+    (checkpoint / "weights").write_text(str(step))
+
+
+def test_a_mirror_counts_only_once_committed(s3, machine, monkeypatch):
+    add_checkpoint(first := fetch_run(s3), 1)
+    mirror_run(first)
+    add_checkpoint(first, 2)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(remote, "write", lambda *_: 1 / 0)
+        mirror_run(first)
+    with monkeypatch.context() as patch:
+        patch.setenv("TOKENMILL_CACHE", str(first.parents[3] / "second"))
+        second = fetch_run(s3)
+        assert [path.read_text() for path in second.glob("checkpoints/*/*")] == ["1"]
+        add_checkpoint(second, 3)
+        mirror_run(second)
+    assert sorted(remote.listing(s3, deep=True)) == [
+        "checkpoints/step-00000003/weights",
+        "mirror.json",
+    ]
+    with pytest.raises(TokenmillError, match="changed by another machine"):
+        mirror_run(first)
+    assert [path.name for path in fetch_run(s3).glob("checkpoints/*")] == ["step-00000003"]
+    remote.write(f"{s3}/checkpoints/step-00000003/weights", b"4")
+    machine()
+    with pytest.raises(DataError, match="fails its checksum"):
+        fetch_run(s3)
+    with pytest.raises(ConfigError, match=r"no mirror\.json"):
+        fetch_run(f"{s3}/checkpoints")
+
+
+def test_a_run_goes_on_from_its_url_on_a_fresh_machine(s3, tmp_path, machine):
+    corpus = build(write_jsonl(tmp_path / "in.jsonl", TEXTS), f"{s3}/web").corpora[0]
+    settings = {"data.train": corpus.path, "data.seq_length": 16, "data.batch_size": 2}
+    settings |= {"data.split": "9,1,0", "train.schedule": "constant", "train.warmup_steps": 0}
+    settings |= {"train.checkpoint_every": 1, "train.keep_checkpoints": 1, "train.keep_best": False}
+
+    def losses(folder):
+        lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        return {line["step"]: line["loss"] for line in lines if "lr" in line}
+
+    tm.run_experiment("lm.gpt.Tiny", tmp_path / "run", settings | {"train.steps": 4})
+    for steps in (2, 4):
+        tm.run_experiment("lm.gpt.Tiny", url := f"{s3}/run", settings | {"train.steps": steps})
+        machine()
+    assert len(losses(tmp_path / "run")) == 4 and losses(fetch_run(url)) == losses(tmp_path / "run")
+    kept = {name.split("/")[0] for name in remote.listing(f"{url}/checkpoints", deep=True)}
+    assert kept == {"step-00000004"}
+    assert tm.trace(url, 3)[0][0].path == str(tmp_path / "in.jsonl")
+    texts = [tm.generate(run, "Document", max_new_tokens=4) for run in (url, tmp_path / "run")]
+    assert texts[0] == texts[1]
