@@ -1,7 +1,8 @@
 """A build on Ray beside one on threads, on the same cores, and what it costs the driver.
 
 Each build is a process of its own, timed from the call of `preprocess`. On Ray the driver has
-connected by then, but its workers still have to import tokenmill and make their engines.
+connected and Ray has started its worker processes by then, which is timed apart; they still have
+to import tokenmill and make their engines.
 Output goes to the temporary folder, so TMPDIR chooses the disk.
 """
 
@@ -28,15 +29,33 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from ray_cluster import ENVIRONMENT, ray_cluster
 
 
+def start_workers() -> None:
+    """Ray starts new worker processes for every job, when its first tasks come."""
+    import ray
+
+    @ray.remote
+    def process() -> int:
+        time.sleep(0.1)
+        return os.getpid()
+
+    cpus = int(ray.cluster_resources()["CPU"])
+    while len(set(ray.get([process.remote() for _ in range(cpus)]))) < cpus:
+        pass
+
+
 def build(source: str, tokenizer: str, prefix: str, address: str | None = None) -> None:
     """Print the figures of one build in this process."""
     from tokenmill.prepare.cluster.connection import connect
 
     loaded = tm.load_tokenizer(tokenizer)
+    started = time.perf_counter()
     with connect(address, None) if address else nullcontext():
+        if address:
+            start_workers()
         wall, cpu = time.perf_counter(), time.process_time()
         tm.preprocess(source, prefix, loaded, ray_address=address)
         figures = {"seconds": time.perf_counter() - wall, "cpu": time.process_time() - cpu}
+    figures["start"] = wall - started
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(json.dumps(figures | {"peak": peak * (1 if sys.platform == "darwin" else 1024)}))
 
@@ -56,6 +75,7 @@ def main() -> None:
     source = corpus_file(args.corpus) if args.corpus in CORPORA else Path(args.corpus)
     runs: dict[str, list[dict[str, float]]] = {"threads": [], "Ray": []}
     digests = set()
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
 
     def seconds(name: str, *address: str) -> float:
         with tempfile.TemporaryDirectory() as folder:
@@ -66,7 +86,7 @@ def main() -> None:
             digests.add(tuple(file_digest(Path(folder, f"c_text_document.{e}")) for e in ends))
         return runs[name][-1]["seconds"]
 
-    with tempfile.TemporaryDirectory() as saved, ray_cluster([os.cpu_count()]) as address:
+    with tempfile.TemporaryDirectory() as saved, ray_cluster([cores]) as address:
         tm.load_tokenizer(GPT2).save(saved)
         contenders = {
             "threads": partial(seconds, "threads"),
@@ -84,6 +104,8 @@ def main() -> None:
             f"process: {cpu / gigabytes:.2f} CPU s per GB, peak {peak:.0f} MB at {gigabytes:.2f} GB"
         )
     print(f"Ray runs at {medians['threads'] / medians['Ray']:.2f}x of threads, with equal bytes.")
+    whole = statistics.median(run["start"] + run["seconds"] for run in runs["Ray"])
+    print(f"With connecting and starting Ray's workers: {medians['threads'] / whole:.2f}x.")
     return None
 
 

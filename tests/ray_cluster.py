@@ -41,7 +41,11 @@ def ray_cluster(cpus=(1, 1)):
         with contextlib.ExitStack() as nodes:
             for number, count in enumerate(cpus):
                 role = [f"--address={address}"] if number else head
-                nodes.enter_context(_node(role, count, Path(folder, f"{number}.log")))
+                log = Path(folder, f"{number}.log")
+                try:
+                    nodes.enter_context(_node(role, count, log))
+                except AssertionError:  # On a very busy machine, Ray's own start-up can time out.
+                    nodes.enter_context(_node(role, count, log))
             yield address
 
 

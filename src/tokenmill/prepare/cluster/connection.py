@@ -109,6 +109,12 @@ class Cluster:
             raise TokenmillError("No node of the Ray cluster has a CPU. Start a worker node.")
         return {name: self._result(task, _ANSWER_SECONDS) for name, task in tasks.items()}
 
+    def on_spare_cpus(self, most: int, function: Callable[..., Any], *arguments: Any) -> None:
+        """Start up to `most` tasks that nobody waits for, and leave one CPU free."""
+        cpus = self._workers or int(self._ray.cluster_resources().get("CPU", 1))
+        for _ in range(min(most, cpus - 1)):
+            self._submit(function, arguments)
+
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         result: Result = self._result(self._submit(function, arguments))
         return result

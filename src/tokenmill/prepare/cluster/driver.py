@@ -29,7 +29,7 @@ from tokenmill.prepare.cluster.connection import Cluster
 from tokenmill.prepare.cluster.parts import Run
 from tokenmill.prepare.cluster.readiness import check_nodes
 from tokenmill.prepare.cluster.storage import ObjectStore, SharedDisk, Storage, remove_parts
-from tokenmill.prepare.cluster.worker import Receipt, Setup, Task, tokenize_span
+from tokenmill.prepare.cluster.worker import Receipt, Setup, Task, tokenize_span, warm_up
 from tokenmill.prepare.journal import Entry, Journal
 from tokenmill.prepare.staging import BadRecords, Job, Progress, finish, no_documents
 from tokenmill.readers.records import BadRecord, Wanted
@@ -82,8 +82,12 @@ class ClusterStaging:
             os.makedirs(self._folder, exist_ok=True)
         self._journal.save(self._entry, [])
         try:
-            check_nodes(self._cluster, self._job, self._storage, self._folder)
-            engine = self._tokenize()
+            job = self._job
+            setup = self._cluster.share(Setup(job.recipe, job.tokenizer, self._entry.engine))
+            size = sum(source.size or 0 for source in job.inputs)
+            self._cluster.on_spare_cpus(size // SPAN_BYTES, warm_up, setup)  # During the checks.
+            check_nodes(self._cluster, job, self._storage, self._folder)
+            engine = self._tokenize(setup)
             if not self._documents[0]:
                 raise no_documents(self._job, self._counts[0])
             for corpus in range(len(self._parts)):
@@ -111,9 +115,8 @@ class ClusterStaging:
                 path = f"{self._folder}/{number}-{span.kind}-{span.start}-{span.stop}"
                 yield number, Task(source, stamp, span, wanted, self._storage, path)
 
-    def _tokenize(self) -> str:
+    def _tokenize(self, setup: object) -> str:
         job, cluster = self._job, self._cluster
-        setup = cluster.share(Setup(job.recipe, job.tokenizer, self._entry.engine))
         before = list(accumulate((each.size or 0 for each in job.inputs), initial=0))
         bad_records, engine, lines = BadRecords(job.recipe), self._entry.engine, 0
         tasks, ahead = tee(self._tasks())

@@ -70,6 +70,10 @@ def _block_function(setup: bytes) -> tuple[BlockTokenizer, Setup, str]:
     return BlockTokenizer(given.recipe, given.tokenizer, engine), given, engine.name
 
 
+def warm_up(setup: bytes) -> None:
+    _block_function(setup)
+
+
 def tokenize_span(setup: bytes, task: Task) -> Receipt | TokenmillError | EngineMismatch:
     """Errors are returned, since the driver knows what to do about them and Ray does not."""
     try:
