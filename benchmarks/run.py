@@ -20,12 +20,21 @@ def preprocess() -> None:
     python(Path(__file__).with_name("preprocess.py"))
 
 
-def loader() -> None:
+def on_prose(*scripts: str) -> None:
     source = ["--input", corpus_file("prose"), "--tokenizer", GPT2, "--append-eod"]
     with tempfile.TemporaryDirectory() as folder:
         python("-m", "tokenmill", "preprocess", *source, "--output-prefix", Path(folder, "prose"))
-        for script in "loader.py", "objectives.py", "order.py":
+        for script in scripts:
             python(Path(__file__).with_name(script), Path(folder, "prose_text_document"))
+
+
+def loader() -> None:
+    on_prose("loader.py", "objectives.py", "order.py")
+
+
+def remote() -> None:
+    """Needs the S3 server of `make test-tools`."""
+    on_prose("remote.py")
 
 
 def resume() -> None:
@@ -40,7 +49,18 @@ def collate() -> None:
     python(Path(__file__).with_name("collate.py"))
 
 
-BENCHMARKS = {each.__name__: each for each in (preprocess, resume, loader, collate, training)}
+def cluster() -> None:
+    python(Path(__file__).with_name("cluster.py"))
+
+
+def learning() -> None:
+    python(Path(__file__).with_name("learning.py"))
+
+
+BENCHMARKS = {
+    each.__name__: each
+    for each in (preprocess, resume, cluster, loader, collate, training, learning, remote)
+}
 
 
 def main() -> None:

@@ -11,9 +11,9 @@ from typing import Literal
 import torch
 
 from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.fetched_run import fetch_run
 from tokenmill.core.files import StrPath, read_json
 from tokenmill.models.base import Model, ModelConfig
-from tokenmill.models.fetched_run import fetch_run
 from tokenmill.models.foreign_files import download, read_hub_weights
 from tokenmill.models.glm import GLMConfig
 from tokenmill.models.glm_names import from_glm_names

@@ -13,7 +13,7 @@ import msgspec
 
 from tokenmill.core import remote
 from tokenmill.core.errors import TokenmillError
-from tokenmill.models.fetched_run import (
+from tokenmill.core.fetched_run import (
     CHECKPOINT,
     COMMIT,
     SOURCE,

@@ -23,6 +23,7 @@ from tokenmill.train.health import Health, WatchLoss
 from tokenmill.train.hooks import NoReport, Report, SaveCheckpoint, ScoreAtEnd, Validate
 from tokenmill.train.loop import Hook, Step, run_loop
 from tokenmill.train.metrics import EventsFile, MetricsFile, read_losses
+from tokenmill.train.remote_run import mirror_run
 from tokenmill.train.run_folder import RunFolder, RunRecord, within_task
 from tokenmill.train.schedules import Switch, learning_rate
 from tokenmill.train.settings import TrainConfig
@@ -138,8 +139,6 @@ def _train(job: Job, folder: RunFolder, start: Position, watched: str | None) ->
             kept = best.step if settings.keep_best else None
             folder.checkpoints.save(job.driver, position, settings.keep_checkpoints, kept)
             if current_ranks().leads:
-                from tokenmill.train.remote_run import mirror_run  # Late, since it loads torch.
-
                 mirror_run(folder.path)
             current_ranks().wait()  # Once a rank has left, its launcher may end rank 0.
 
