@@ -10,10 +10,11 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from tokenmill.cli import input_flags, megatron_flags
-from tokenmill.cli.tuning import tune_for_building
+from tokenmill.cli.tuning import tune_for_building, tune_for_documents
 
 if TYPE_CHECKING:
     from tokenmill.prepare.build import Built
+    from tokenmill.prepare.staging import Progress
 
 _COUNTS = {
     "skipped_records": "bad records skipped",
@@ -78,7 +79,12 @@ def run(args: argparse.Namespace) -> None:
     if args.filter is not None and "" not in sys.path:
         sys.path.append("")  # As `python -m` does, find a module in the current folder.
     options = {k: v for k, v in vars(args).items() if k in (preprocess.__kwdefaults__ or ())}
-    with closing(BuildProgress()) as progress:
+    with closing(BuildProgress()) as display:
+
+        def progress(now: Progress) -> None:
+            tune_for_documents(now.documents)
+            display(now)
+
         built = preprocess(args.input, args.output_prefix, tokenizer, progress=progress, **options)
     _summarize(built, time.monotonic() - started)
 

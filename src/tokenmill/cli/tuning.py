@@ -6,7 +6,7 @@ import gc
 import os
 import sys
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+from tokenmill.core.allocator import keep_freed_memory
 
 
 def tune_for_building(workers: int | None) -> None:
@@ -18,12 +18,13 @@ def tune_for_building(workers: int | None) -> None:
     # gigatoken does without `awkward`, whose import takes as long as 40 MB of text.
     sys.modules.setdefault("awkward", None)  # type: ignore[arg-type]
     gc.set_threshold(200_000)  # Imports and vocabularies make many objects and no cycles.
-    import ctypes
+    keep_freed_memory(largest_bytes=12 << 20, total_bytes=48 << 20)
 
-    # Keep freed blocks for the next ones: getting fresh pages takes a tenth of the time.
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(_M_MMAP_THRESHOLD, 12 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 48 << 20)
+
+def tune_for_documents(count: int) -> None:
+    """Without `awkward` each document costs 3 µs more, so enough of them repay its import."""
+    if count > 100_000 and sys.modules.get("awkward", sys) is None:
+        del sys.modules["awkward"]
 
 
 def tune_for_training() -> None:

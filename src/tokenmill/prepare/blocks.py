@@ -12,14 +12,14 @@ import numpy as np
 from tokenmill.core.arrays import Ints, Tokens
 from tokenmill.corpus.documents import Documents
 from tokenmill.prepare import masks
-from tokenmill.prepare.checking import check_sample
+from tokenmill.prepare.checking import encode_checked
 from tokenmill.prepare.framing import Framing
 from tokenmill.prepare.layouts.choice import layout_of
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import Selected, Selector, Texts
 from tokenmill.readers.records import BadRecord, Block
 from tokenmill.tokenizers.base import BadText, Encoded, Tokenizer
-from tokenmill.tokenizers.engines import REFERENCE, Engine, cut_finder
+from tokenmill.tokenizers.engines import Engine, cut_finder
 from tokenmill.tokenizers.long_texts import reference_in_pieces
 from tokenmill.tokenizers.long_words import refuse_long_words
 
@@ -101,13 +101,7 @@ class BlockTokenizer:
         return self._framing.documents(encoded, ones, lines, mask, masks.ends_with_loss(source))
 
     def _checked_encode(self, texts: list[str]) -> Encoded:
-        turn = next(self._turns)
-        if turn == 1:  # Loading the reference holds the GIL: best while the engine has work.
-            self._tokenizer.encode_reference([])
-        encoded = self._engine.encode(texts)
-        if self._engine.name != REFERENCE and texts:
-            check_sample(self._engine, self._tokenizer, texts, encoded, first=turn == 0)
-        return encoded
+        return encode_checked(self._engine, self._tokenizer, texts, first=next(self._turns) == 0)
 
     def _encode(self, texts: list[str], counts: Counter[str]) -> Encoded:
         encoded = self._checked_encode(texts)

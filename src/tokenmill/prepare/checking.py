@@ -8,7 +8,7 @@ from tokenmill.core.arrays import offsets_of
 from tokenmill.core.keys import derive_key
 from tokenmill.core.text import excerpt
 from tokenmill.tokenizers.base import Encoded, Tokenizer
-from tokenmill.tokenizers.engines import Engine
+from tokenmill.tokenizers.engines import REFERENCE, Engine
 
 # The reference is some 200 times slower, so a share of 1 in 8,192 costs a fortieth of the time.
 _SHARE = 8192
@@ -21,31 +21,42 @@ class EngineMismatch(Exception):
     """A fast engine's ids differ from the reference's."""
 
 
-def check_sample(
-    engine: Engine, tokenizer: Tokenizer, texts: list[str], encoded: Encoded, *, first: bool
-) -> None:
-    """Compare texts from keyed places. Of one that is too long, a piece is encoded afresh."""
+def encode_checked(
+    engine: Engine, tokenizer: Tokenizer, texts: list[str], *, first: bool
+) -> Encoded:
+    """`engine.encode(texts)`. Pieces ride along in that call: one of their own would queue."""
+    if engine.name == REFERENCE or not texts:
+        return engine.encode(texts)
+    numbers, pieces = _sample(texts, first)
+    everything = texts + pieces
+    encoded = engine.encode(everything)
+    offsets = offsets_of(encoded.lengths)
+    numbers += range(len(texts), len(everything))
+    right = tokenizer.encode_reference([everything[number] for number in numbers])
+    for number, ids in zip(numbers, right.rows(), strict=True):
+        if not np.array_equal(encoded.ids[offsets[number] : offsets[number + 1]], ids):
+            raise EngineMismatch(
+                f"The {engine.name} engine and the reference give different ids for "
+                f"{excerpt(everything[number])}"
+            )
+    return Encoded(encoded.ids[: offsets[len(texts)]], encoded.lengths[: len(texts)])
+
+
+def _sample(texts: list[str], first: bool) -> tuple[list[int], list[str]]:
+    """From keyed places: the numbers of short texts, and pieces of long ones."""
     chars = sum(map(len, texts))
     budget = _FIRST_CHARS if first else max(chars // _SHARE, _LEAST_CHARS)
-    offsets = offsets_of(encoded.lengths)
     start, step = derive_key("sample", chars, len(texts)), max(len(texts) // 61, 1)
-    sample, found = [], []
+    numbers, pieces = [], []
     for turn in range(0, len(texts), step):
         number = (start + turn) % len(texts)
         text, room = texts[number], min(budget, _PIECE_CHARS)
         if len(text) <= room:
-            found.append(encoded.ids[offsets[number] : offsets[number + 1]])
+            numbers.append(number)
         else:
-            text = text[start % (len(text) - room) :][:room]
-            found.append(engine.encode([text]).ids)
-        sample.append(text)
-        budget -= len(text)
+            at = start % (len(text) - room)
+            pieces.append(text[at : at + room])
+        budget -= min(len(text), room)
         if budget <= 0:
             break
-    for text, ids, right in zip(
-        sample, found, tokenizer.encode_reference(sample).rows(), strict=True
-    ):
-        if not np.array_equal(ids, right):
-            raise EngineMismatch(
-                f"The {engine.name} engine and the reference give different ids for {excerpt(text)}"
-            )
+    return numbers, pieces

@@ -27,7 +27,7 @@ from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.threads import in_order
 from tokenmill.readers.records import BLOCK_BYTES, BadRecord, Block, Input, Position
 from tokenmill.tokenizers.base import Tokenizer
-from tokenmill.tokenizers.engines import REFERENCE, ReferenceEngine, fastest_engine
+from tokenmill.tokenizers.engines import REFERENCE, open_engine
 
 if TYPE_CHECKING:
     from tokenmill.prepare.cluster.connection import Cluster
@@ -140,10 +140,9 @@ class Staging:
                 )
                 self._writers.append(writer)
             self._journal.save_soon(*self._snapshot())
-            auto = self._entry.engine != REFERENCE
             encoder = encoding_tokenizer(job.recipe, job.tokenizer)
-            engine = fastest_engine(encoder) if auto else ReferenceEngine(encoder)
-            self._write_all(BlockTokenizer(job.recipe, job.tokenizer, engine))
+            with open_engine(encoder, fast=self._entry.engine != REFERENCE) as engine:
+                self._write_all(BlockTokenizer(job.recipe, job.tokenizer, engine))
             self._finish()
             return engine.name
         except (TokenmillError, OSError, MemoryError, KeyboardInterrupt) as error:

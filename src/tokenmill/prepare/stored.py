@@ -19,9 +19,9 @@ from tokenmill.corpus.manifest import read_manifest
 from tokenmill.corpus.names import corpora_in
 from tokenmill.corpus.verification import checked_runs
 from tokenmill.prepare.calls import Call
-from tokenmill.prepare.checking import EngineMismatch, check_sample
+from tokenmill.prepare.checking import EngineMismatch, encode_checked
 from tokenmill.tokenizers.base import Encoded, Tokenizer
-from tokenmill.tokenizers.engines import REFERENCE, fastest_engine
+from tokenmill.tokenizers.engines import fastest_engine
 
 Runs = Iterator[tuple[Documents, str | None]]  # Each with the input that it came from.
 
@@ -73,15 +73,12 @@ def _encoder(tokenizer: Tokenizer) -> Encode:
     engine = fastest_engine(tokenizer)
 
     def encode(texts: list[str]) -> Encoded:
-        encoded = engine.encode(texts)
         try:
-            if engine.name != REFERENCE:
-                check_sample(engine, tokenizer, texts, encoded, first=False)
+            return encode_checked(engine, tokenizer, texts, first=False)
         except EngineMismatch as mismatch:
             raise ConfigError(
                 f"{mismatch}. Build from the original text with `preprocess --engine reference`."
             ) from None
-        return encoded
 
     return encode
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
-from tokenmill.tokenizers.long_texts import FindCut, no_cut, steps_of
+from tokenmill.tokenizers.long_texts import LETTER, FindCut, no_cut, steps_of
 
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -27,9 +27,8 @@ CL100K_WHOLE_END = CL100K.replace(_SPACES, rf"\s++\z|{_SPACES}")
 PATTERNS = (GPT2, CL100K, QWEN2, O200K, TEKKEN, CL100K_WHOLE_END)
 
 # Each pattern ends a word between these, and none looks behind.
-_LETTER = "[A-Za-zа-яぁ-ん\u4e00-\u9fa5가-힣]"
-_BEFORE_SPACE = re.compile(f"{_LETTER}(?= )")
-_BEFORE_STOP = re.compile(f"{_LETTER}(?=[ \n,.;(，。、])")
+_BEFORE_SPACE = f"{LETTER}(?= )"
+_BEFORE_STOP = f"{LETTER}(?=[ \n,.;(，。、])"
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class ByteLevel:
             pattern = next((each for each in PATTERNS if steps == [split_step(each)]), None)
         if pattern is None or (adds_space and steps):
             return None
-        cuts = _BEFORE_SPACE if adds_space else _BEFORE_STOP
+        cuts = re.compile(_BEFORE_SPACE if adds_space else _BEFORE_STOP)
 
         def find_cut(text: str, start: int) -> tuple[int, int] | None:
             match = cuts.search(text, start)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Protocol
 
@@ -57,6 +59,14 @@ def fastest_engine(tokenizer: Tokenizer) -> Engine:
         if rules := Rules.of(tokenizer):
             return WordsEngine(tokenizer, rules)
     return ReferenceEngine(tokenizer)
+
+
+@contextmanager
+def open_engine(tokenizer: Tokenizer, *, fast: bool) -> Iterator[Engine]:
+    with ExitStack() as held:
+        if fast and isinstance(tokenizer, HuggingFaceTokenizer) and ByteLevel.of(tokenizer):
+            held.enter_context(tokenizer.reference_aside())  # gigatoken seldom needs it.
+        yield fastest_engine(tokenizer) if fast else ReferenceEngine(tokenizer)
 
 
 def cut_finder(tokenizer: Tokenizer) -> FindCut:

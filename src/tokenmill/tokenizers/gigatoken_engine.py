@@ -76,6 +76,7 @@ class GigatokenEngine:
         return load_hf_json(self._content)
 
     def encode(self, texts: list[str]) -> Encoded:
+        self._growth.allow_for(max(map(len, texts), default=0))
         cut = self._parts.find_cut
         return encode_in_pieces(self._routed, texts, cut, _PIECE_CHARS, self._vocab_size)
 
@@ -188,13 +189,17 @@ def _numbers() -> list[int]:
 class _Growth:
     """gigatoken caches every word that it meets, for ever, and only the process's size shows it.
 
-    The least size over a stretch of text counts, so that one huge document is not taken for growth.
+    The least size over a stretch of text counts, less what the longest text may occupy, so that
+    huge documents are not taken for growth.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._chars = self._stretches = 0
+        self._chars = self._stretches = self._longest = 0
         self._least = self._start = math.inf
+
+    def allow_for(self, chars: int) -> None:
+        self._longest = max(self._longest, chars)
 
     def too_large(self, chars: int) -> bool:
         with self._lock:
@@ -205,10 +210,11 @@ class _Growth:
             if self._chars < _STRETCH_CHARS:
                 return False
             self._start = min(self._start, self._least)
-            grown = self._least - self._start > _CACHE_BYTES_PER_CORE * (os.cpu_count() or 1)
+            allowed = _CACHE_BYTES_PER_CORE * (os.cpu_count() or 1) + 8 * self._longest
+            grown = self._least - self._start > allowed
             self._chars, self._stretches, self._least = 0, self._stretches + 1, math.inf
             if grown:
-                self._start = math.inf
+                self._start, self._longest = math.inf, 0
             return grown
 
 

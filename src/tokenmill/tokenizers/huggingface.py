@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +14,7 @@ import msgspec
 
 from tokenmill.core.errors import DataError
 from tokenmill.core.keys import digest
+from tokenmill.tokenizers.aside import ReferenceAside, load_reference
 from tokenmill.tokenizers.base import Encoded, Tokenizer
 
 # The first models on the hub name no special tokens in their files, and rely on these spellings.
@@ -26,6 +29,8 @@ _USUAL_SPELLINGS = {
 }
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _SLICE_CHARS = 1 << 19  # The library needs some 100 bytes for each character in a call.
+_ASIDE_CHARS = 1 << 15
+_SLOW_TO_LOAD_BYTES = 1 << 19
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -36,6 +41,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.config = dict(config)
         self.source = source
         self._references: dict[bool, Any] = {}
+        self._aside: ReferenceAside | None = None
         self._lock = threading.Lock()
         try:
             self.spec: dict[str, Any] = msgspec.json.decode(content)
@@ -89,29 +95,40 @@ class HuggingFaceTokenizer(Tokenizer):
         """The library's tokenizer, made on first use."""
         with self._lock:
             if literal not in self._references:
-                import tokenizers
-
                 try:
-                    reference = tokenizers.Tokenizer.from_buffer(self.content)
+                    reference = load_reference(self.content)
                 except BaseException as error:  # A panic in the library is no `Exception`.
                     if isinstance(error, KeyboardInterrupt):
                         raise
                     raise self._invalid(str(error)) from None
-                reference.no_truncation()
-                reference.no_padding()
                 reference.encode_special_tokens = literal
-                if self.spec["model"].get("dropout"):
-                    reference.model.dropout = None  # Random merges would make ids unrepeatable.
                 self._references[literal] = reference
             return self._references[literal]
 
+    @contextmanager
+    def reference_aside(self) -> Iterator[None]:
+        """Meanwhile another process loads the reference, and answers calls with little text."""
+        aside = None
+        if not self._references and len(self.content) >= _SLOW_TO_LOAD_BYTES and sys.executable:
+            with suppress(OSError):
+                self._aside = aside = ReferenceAside(self.content)
+        try:
+            yield
+        finally:
+            if aside:
+                aside.close()
+                self._aside = None
+
     def encode_reference(self, texts: list[str], *, literal: bool = False) -> Encoded:
-        reference = self.reference(literal)
+        aside = None if literal or False in self._references else self._aside
+        if aside and sum(map(len, texts)) <= _ASIDE_CHARS and (answer := aside.encode(texts)):
+            return Encoded.from_lists(answer)
         rows: list[list[int]] = []
         start = chars = 0
         for stop, text in enumerate(texts, 1):
             chars += len(text)
             if chars >= _SLICE_CHARS or stop == len(texts):
+                reference = self.reference(literal)
                 try:
                     batch = reference.encode_batch_fast(texts[start:stop], add_special_tokens=False)
                 except Exception as error:

@@ -15,6 +15,8 @@ Encode = Callable[[list[str]], Encoded]
 # text's ids are those of `text[:stop]`, then those of `text[start:]`. None if there is none.
 FindCut = Callable[[str, int], "tuple[int, int] | None"]
 
+# Letters by every version of Unicode. A pattern with them takes 5 ms to compile: do it late.
+LETTER = "[A-Za-zа-яぁ-ん\u4e00-\u9fa5가-힣]"
 _REFERENCE_CHARS = 1 << 18
 
 

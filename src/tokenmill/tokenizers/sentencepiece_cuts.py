@@ -6,15 +6,13 @@ import re
 
 from tokenmill.core.errors import DataError
 from tokenmill.readers.example import proto_fields
-from tokenmill.tokenizers.long_texts import FindCut, no_cut
+from tokenmill.tokenizers.long_texts import LETTER, FindCut, no_cut
 from tokenmill.tokenizers.sentencepiece_model import SentencePieceTokenizer
 
 _TRAINER, _NORMALIZER = 2, 3  # Fields of the model.
 _TYPE, _BPE = 3, b"\x02"
 _NAME, _RULES = 1, 2
 _STOCK_RULES = (b"nfkc", b"nmt_nfkc", b"nfkc_cf", b"nmt_nfkc_cf")  # None of them spans a space.
-_LETTER = "[A-Za-zа-яぁ-ん\u4e00-\u9fa5가-힣]"
-_SPACE = re.compile(f" (?<={_LETTER} )(?={_LETTER})")
 _SPANS_SPACE = re.compile(r"\w▁| ")
 
 
@@ -34,9 +32,10 @@ def sentencepiece_cuts(tokenizer: SentencePieceTokenizer) -> FindCut:
     skips = [skip for skip in (1, 0) if whole == first + model.normalize(" b"[skip:])]
     if not skips or whole.lstrip("▁") != "a▁b":
         return no_cut
+    space = re.compile(f" (?<={LETTER} )(?={LETTER})")
 
     def find_cut(text: str, start: int) -> tuple[int, int] | None:
-        match = _SPACE.search(text, start)
+        match = space.search(text, start)
         return (match.start(), match.start() + skips[0]) if match else None
 
     return find_cut

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
 import pickle
-import sys
 from collections import Counter
 from dataclasses import dataclass
 
 import msgspec
 
+from tokenmill.core.allocator import keep_freed_memory
 from tokenmill.core.errors import DataError, StorageError, TokenmillError
 from tokenmill.corpus.documents import Documents
 from tokenmill.prepare.blocks import BlockTokenizer, encoding_tokenizer
@@ -26,7 +25,6 @@ from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.engines import REFERENCE, ReferenceEngine, fastest_engine
 
 _PART_TOKENS = 1 << 24
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -61,9 +59,7 @@ class Receipt(msgspec.Struct):
 def _block_function(setup: bytes) -> tuple[BlockTokenizer, Setup, str]:
     """Made once for each worker process, from what the driver of this job has just pickled."""
     os.environ.setdefault("RAYON_NUM_THREADS", "1")  # A task has one CPU.
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # Keep freed blocks for the next ones.
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+    keep_freed_memory(largest_bytes=32 << 20, total_bytes=256 << 20)
     given: Setup = pickle.loads(setup)
     encoder = encoding_tokenizer(given.recipe, given.tokenizer)
     engine = ReferenceEngine(encoder) if given.engine == REFERENCE else fastest_engine(encoder)

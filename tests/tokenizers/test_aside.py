@@ -1,0 +1,78 @@
+"""The reference in a process of its own."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support import corpus_bytes, hub_file, write_jsonl
+
+import tokenmill as tm
+from tokenmill.tokenizers.base import Encoded
+from tokenmill.tokenizers.gigatoken_engine import GigatokenEngine, _Growth
+
+TEXTS = ["plain words", "", "a\ua7ce'll \x00 中文 😀\r\n", "<|endoftext|> x"]
+
+
+def gpt2():
+    return tm.load_tokenizer(hub_file("openai-community/gpt2", "tokenizer.json"))
+
+
+def test_it_gives_the_references_ids_and_then_ends():
+    tokenizer = gpt2()
+    with tokenizer.reference_aside():
+        process = tokenizer._aside._process
+        rows = tokenizer.encode_batch(TEXTS)
+        assert not tokenizer._references
+    assert process.returncode is not None
+    assert rows == tokenizer.encode_batch(TEXTS)
+    assert tokenizer._references
+
+
+@pytest.mark.parametrize("answers_first", [False, True])
+def test_when_it_dies_this_process_answers(answers_first):
+    tokenizer, right = gpt2(), gpt2().encode_batch(TEXTS)
+    with tokenizer.reference_aside():
+        if answers_first:
+            assert tokenizer.encode_batch(TEXTS) == right
+        tokenizer._aside._process.kill()
+        assert tokenizer.encode_batch(TEXTS) == right
+
+
+def test_it_ends_with_a_killed_parent(tmp_path):
+    code = """
+import os, subprocess, sys, tokenmill as tm
+tokenizer = tm.load_tokenizer(sys.argv[1])
+subprocess.DEVNULL = None  # The other process now holds our stderr until it ends.
+with tokenizer.reference_aside():
+    print(tokenizer.encode("hello"), bool(tokenizer._references), flush=True)
+    os.kill(os.getpid(), 9)
+"""
+    path = hub_file("openai-community/gpt2", "tokenizer.json")
+    done = subprocess.run([sys.executable, "-c", code, path], capture_output=True, timeout=60)
+    assert (done.returncode, done.stdout) == (-9, b"[31373] False\n")
+
+
+def test_a_build_still_catches_a_wrong_engine(tmp_path, monkeypatch):
+    source = write_jsonl(tmp_path / "in.jsonl", ["short", "a long text " * 1000])
+    right = tm.preprocess(source, tmp_path / "right", checked := gpt2())
+    assert (right.engine, checked._references) == ("gigatoken", {})
+    encode = GigatokenEngine.encode
+
+    def wrong(self, texts):
+        ids, lengths = encode(self, texts)
+        return Encoded(np.where(ids == 890, 891, ids), lengths)  # " long"
+
+    monkeypatch.setattr(GigatokenEngine, "encode", wrong)
+    built = tm.preprocess(source, tmp_path / "again", gpt2())
+    assert built.engine == "reference"
+    assert corpus_bytes(built.corpora[0].path) == corpus_bytes(right.corpora[0].path)
+
+
+@pytest.mark.parametrize(("longest", "reloads"), [(1000, True), (1 << 40, False)])
+def test_memory_that_a_huge_document_takes_is_no_growth(monkeypatch, longest, reloads):
+    sizes = iter([1 << 20, 1 << 40])
+    monkeypatch.setattr("tokenmill.tokenizers.gigatoken_engine._resident_bytes", sizes.__next__)
+    growth = _Growth()
+    growth.allow_for(longest)
+    assert [growth.too_large(1 << 30) for _ in range(2)] == [False, reloads]
