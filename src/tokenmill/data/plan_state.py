@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.formats import require_version
 
 Saved = TypeVar("Saved")
 
@@ -24,11 +25,7 @@ def parse_state(state: object, kind: type[Saved], order: str, option: str) -> Sa
             f"The state was saved without {option}, so it counts other samples. Go back to the "
             "saved loader's options, or start again without the state."
         )
-    if state["version"] != VERSION:
-        raise DataError(
-            f"The loader's state has version {state['version']!r}, and this tokenmill knows "
-            f"{VERSION}. Load it with the release that saved it, or a later one."
-        )
+    require_version(state["version"], "The loader's state", version=VERSION)
     try:
         return msgspec.convert(state, kind)
     except msgspec.ValidationError as error:

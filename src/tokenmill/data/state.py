@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from tokenmill.core.errors import DataError
+from tokenmill.core.formats import require_version
 from tokenmill.order.shuffle import ORDER_VERSION
 from tokenmill.order.steps import Stretch
 from tokenmill.order.timeline import Phase
@@ -64,11 +65,7 @@ class State:
         if not isinstance(saved, Mapping) or not {"version", "order_version"} <= saved.keys():
             raise DataError(f"This is not a loader's state: it has no version. {_REMEDY}")
         for name, known in ("version", STATE_VERSION), ("order_version", ORDER_VERSION):
-            if saved[name] != known:
-                raise DataError(
-                    f"The loader's state has {name} {saved[name]!r}, and this tokenmill knows "
-                    f"{known}. Load it with the release that saved it, or a later one."
-                )
+            require_version(saved[name], "The loader's state", version=known, field=name)
         if "phases" not in saved:
             raise DataError(
                 "The loader's state has no phases: it is damaged, or comes from a loader with "
