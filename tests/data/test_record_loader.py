@@ -1,7 +1,6 @@
 import json
 import random
 from collections import Counter
-from dataclasses import dataclass
 from itertools import combinations, islice
 from pathlib import Path
 
@@ -259,78 +258,12 @@ def test_mistakes_are_explained(options, message):
         take(loader(**options), 1)
 
 
-def test_an_experiment_trains_on_bucketed_tfrecords_and_resumes(tmp_path):
-    import torch
+def test_a_processor_may_fill_the_same_example_again():
+    example = {"n": np.zeros(1, int), "nested": {"ids": [0]}}
 
-    draw = random.Random(0)
-    rows = ([draw.random() for _ in range(draw.randint(1, 8))] for _ in range(41))
-    tm.write_tfrecords(tmp_path / "sums@2", ({"x": row, "y": 2 * sum(row)} for row in rows))
+    def refill(record):
+        example["n"][0] = example["nested"]["ids"][0] = int(record)
+        return example, 1
 
-    def process(record):
-        example = tm.decode_example(record)
-        return example, len(example["x"])
-
-    @tm.kind("test_scale")
-    @dataclass(frozen=True, kw_only=True)
-    class Scale(tm.ModelConfig):
-        def build(self):
-            model = tm.Model()
-            model.config, model.scale = self, torch.nn.Parameter(torch.zeros(1))
-            return model
-
-    class Fit(tm.Task):
-        def check(self, batch):
-            tm.check_shape(batch["y"], (-1, 1), "y")
-
-        def loss_weight(self, batch):
-            return len(batch["x"])
-
-        def counts(self, batch):
-            return {"rows": len(batch["x"])}
-
-        def forward(self, batch):
-            errors = self.model.scale * batch["x"].sum(1, keepdim=True) - batch["y"]
-            return {"loss": (errors.square().sum(), torch.tensor(len(errors)))}
-
-    fed = []
-
-    @tm.kind("test_sums")
-    @dataclass(frozen=True, kw_only=True)
-    class Sums(tm.Experiment):
-        model: Scale = Scale()
-
-        def prepare(self):
-            task = Fit()
-            task.model = self.model.build()
-            batches = loader(
-                f"tfrecord:{tmp_path}/sums@2", process, batch_hook=note, backend="torch"
-            )
-            return tm.Job(
-                config=self,
-                driver=tm.make_driver(task, self),
-                batches=batches,
-                eval_sets={},
-                fingerprints={},
-                tokenizer=None,
-                special_ids={},
-                summary="sums",
-            )
-
-    def note(batch):
-        fed.append(batch.y.tolist())
-        if len(fed) == 31:
-            raise InterruptedError
-        return batch
-
-    def losses(name):
-        lines = map(json.loads, (tmp_path / name / "metrics.jsonl").read_text().splitlines())
-        return {line["step"]: line["loss"] for line in lines if "loss" in line}
-
-    sums = Sums(train=tm.TrainConfig(steps=20, lr=0.2, checkpoint_every=5, log_every=1))
-    tm.run_experiment(sums, tmp_path / "whole")
-    with pytest.raises(OSError):
-        tm.run_experiment(sums, tmp_path / "broken")
-    tm.run_experiment(sums, tmp_path / "broken")
-    assert fed[31:] == fed[10:20]
-    assert losses("broken") == losses("whole")
-    assert losses("whole")[20] < losses("whole")[1] / 10
+    [batch] = loader("iota:3", refill, **ONCE)
+    assert batch.n.tolist() == batch.nested.ids.tolist() == [[0], [1], [2]]

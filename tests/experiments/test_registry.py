@@ -147,15 +147,15 @@ def test_the_files_in_the_docs_train(own_registry):
         "multitask.mine.WebAndCode", "--import=mine", *small[:2], "--set=model.hidden=8"
     )
     assert config["tasks"]["code"]["data"]["train"] == "code"
-    assert train("toy.line.Fit", "--import=line.py")[1]["loss"] < 0.05
+    assert train("toy.bigram.Web", "--import=bigram.py")[1]["loss"] < 0.4
     assert "Data sets: Web, Code." in run_cli("experiments").stdout
 
-    export = ["export", "toy.line.Fit", "--output=line"]  # In a process that knows no such model.
-    subprocess.run([*TOKENMILL, *export, "--import=line.py"], check=True)
-    assert load_model("line").line.weight.item() == pytest.approx(2, abs=0.3)
-    config = Path("line/model.json")
-    config.write_text(config.read_text().replace('"line"', '"curve"'))
-    assert "pass --import FILE" in run_cli("generate", "line", "--prompt=a").stderr
+    export = ["export", "toy.bigram.Web", "--output=out"]  # In a process without the class.
+    subprocess.run([*TOKENMILL, *export, "--import=bigram.py"], check=True)
+    assert load_model("out").weight[1:8].argmax(1).tolist() == [1, 2, 3, 4, 5, 6, 7]
+    config = Path("out/model.json")
+    config.write_text(config.read_text().replace('"Bigrams"', '"Trigrams"'))
+    assert "pass --import FILE" in run_cli("generate", "out", "--prompt=a").stderr
 
 
 @pytest.mark.parametrize("command", [["generate", "--prompt=a"], ["eval"]], ids=str)

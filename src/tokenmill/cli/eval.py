@@ -21,10 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run_dir", metavar="D", help="the --run-dir of a run, which may still be training")
     add(
-        "--set",
+        "--on",
         action="append",
         default=[],
-        metavar="NAME",
+        metavar="SET",
         help="a set to score, such as test; may be repeated (default: the validation sets)",
     )
     add("--step", type=step, metavar="N", help='a checkpoint, or "best" (default: the newest)')
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
     import_modules(args.modules)
     evaluate_run(
         args.run_dir,
-        sets=args.set,
+        sets=args.on,
         step=args.step,
         follow=args.follow,
         timeout=args.timeout,

@@ -18,6 +18,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 
 from tokenmill.core.errors import ConfigError, DataError, did_you_mean, require_whole
 from tokenmill.core.files import StrPath, read_json, write_json
+from tokenmill.core.formats import require_format
 from tokenmill.core.trees import join_path
 
 T = TypeVar("T")
@@ -29,7 +30,8 @@ _NOUNS = {bool: "true or false", int: "a whole number", float: "a finite number"
 def kind(name: str) -> Callable[[type[T]], type[T]]:
     """Name a config class that stands in for its base class, such as one family of models.
 
-    Files store this name, so that loading one never imports what it names.
+    Files store this name, so that loading one never imports what it names. A class that derives
+    from an abstract config and has no such name, as a user's does, goes by its own.
     """
 
     def register(cls: type[T]) -> type[T]:
@@ -62,14 +64,27 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
 
 
 def kind_of(config: object) -> str | None:
-    return next((name for name, cls in _KINDS.items() if cls is type(config)), None)
+    return _kind_of_class(type(config))
+
+
+def _kind_of_class(cls: type) -> str | None:
+    stands_in = any(inspect.isabstract(x) and dataclasses.is_dataclass(x) for x in cls.__mro__[1:])
+    own = cls.__qualname__ if stands_in and not inspect.isabstract(cls) else None
+    return next((name for name, named in _KINDS.items() if named is cls), own)
 
 
 def class_of_kind(base: type, name: str, key: str) -> type:
-    kinds = {other: cls for other, cls in _KINDS.items() if issubclass(cls, base)}
-    if name not in kinds:
-        raise ConfigError(f"{key} {name!r} is unknown. {did_you_mean(name, kinds)}")
-    return kinds[name]
+    """Among the classes that are loaded. Of one that was defined again, the latest."""
+    classes = [base]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    named = [cls for cls in classes if _kind_of_class(cls) == name]
+    if not named:
+        known = filter(None, map(_kind_of_class, classes))
+        raise ConfigError(f"{key} {name!r} is unknown. {did_you_mean(name, set(known))}")
+    if len(modules := sorted({cls.__module__ for cls in named})) > 1:
+        raise ConfigError(f"{key} {name!r} is a class in {' and '.join(modules)}. Rename one.")
+    return named[-1]
 
 
 def to_data(value: Any) -> Any:
@@ -80,7 +95,7 @@ def to_data(value: Any) -> Any:
         value = dict(items)
     if isinstance(value, dict):
         return {name: to_data(item) for name, item in value.items()}
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return [to_data(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -189,12 +204,8 @@ def save_config(path: StrPath, config: object, *, format: str, version: int) -> 
 def load_config(path: StrPath, cls: type[T], *, format: str, version: int) -> T:
     """Read what `save_config` wrote. A field added since then takes its default."""
     data = read_json(path)
-    if not isinstance(data, dict) or data.pop("format", None) != format:
-        raise DataError(f"{path} is not a {format} file. Check the path.")
-    if (found := data.pop("version", None)) != version:
-        raise DataError(
-            f"{path} has version {found!r}, and this tokenmill reads {version}. Upgrade tokenmill."
-        )
+    require_format(data, path, format=format, version=version)
+    del data["format"], data["version"]
     try:
         return from_data(cls, data)
     except ConfigError as error:

@@ -44,11 +44,13 @@ _DIFFERENT = {
 }
 
 
-def own_key(key: str, sections: set[str]) -> str:
-    """Our key for `key`, which may be Lingvo's. `sections` are those of the experiment."""
+def own_key(key: str, known: set[str]) -> str:
+    """Our key for `key`, which may be Lingvo's. `known` are the keys of the experiment's tasks."""
     section, _, rest = key.partition(".")
-    if section in sections or section not in ("task", "input"):
+    if section not in ("task", "input") or any(x.partition(".")[0] == section for x in known):
         return key
+    if section == "input" and "data.bucket_upper_bound" in known:  # It reads records.
+        return {"file_pattern": "data.train", "file_random_seed": "seed"}.get(rest, f"data.{rest}")
     if key in _SAME:
         return _SAME[key]
     for prefix, ours in _DIFFERENT.items():

@@ -6,20 +6,23 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from importlib import import_module, util
 from pathlib import Path
 from typing import TypeVar
 
+from tokenmill.core import overrides as changing
+from tokenmill.core.config import flatten
 from tokenmill.core.errors import ConfigError, did_you_mean
+from tokenmill.core.fetched_run import fetch_run
 from tokenmill.core.files import StrPath
 from tokenmill.core.keys import digest
-from tokenmill.core.overrides import Overrides, entries, override
+from tokenmill.core.overrides import Overrides, entries
 from tokenmill.experiments.lingvo_keys import own_key
 from tokenmill.train.experiment import Experiment
-from tokenmill.train.remote_run import fetch_run, mirror_run
+from tokenmill.train.remote_run import mirror_run
 from tokenmill.train.run import run
-from tokenmill.train.run_folder import RunFolder
+from tokenmill.train.run_folder import RunFolder, within_task
 
 F = TypeVar("F", bound=Callable[[], Experiment])
 
@@ -136,18 +139,19 @@ def get_experiment(
             f"{name} has no data set {dataset!r}. {did_you_mean(dataset, entry.datasets)}"
         )
     chosen = [] if dataset is None else entries(entry.datasets[dataset])
-    return _configured(config, [*chosen, *entries(overrides)])
+    return override(config, [*chosen, *entries(overrides)])
 
 
-def _configured(config: Experiment, overrides: Overrides) -> Experiment:
-    sections = {field.name for field in fields(config)}
+def override(config: Experiment, overrides: Overrides) -> Experiment:
+    """A copy of an experiment with new values, as `--set` gives them: `{"train.steps": 100}`, or
+    strings such as "train.steps=100".
+    """
+    known = set(map(within_task, flatten(config)))
     keys_for = getattr(config, "keys_for", lambda key: [key])
     changes = [
-        (each, value)
-        for key, value in entries(overrides)
-        for each in keys_for(own_key(key, sections))
+        (each, value) for key, value in entries(overrides) for each in keys_for(own_key(key, known))
     ]
-    return override(config, changes).following([key for key, _ in changes])
+    return changing.override(config, changes).following([key for key, _ in changes])
 
 
 def run_experiment(
@@ -163,6 +167,6 @@ def run_experiment(
     Resuming with other settings than steps, intervals and micro-batch needs `allow_change`.
     """
     config = get_experiment(experiment) if isinstance(experiment, str) else experiment
-    configured, folder = _configured(config, overrides), RunFolder(fetch_run(run_dir))
+    configured, folder = override(config, overrides), RunFolder(fetch_run(run_dir))
     run(configured, folder, allow_change=allow_change)
     mirror_run(folder.path)  # A kill may have come between the last checkpoint and its upload.

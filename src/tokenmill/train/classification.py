@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from typing import cast
 
 from torch import Tensor
 from torch.nn import functional
@@ -13,17 +13,14 @@ from tokenmill.core.checks import check_range
 from tokenmill.core.config import kind
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.classifier import Classifier, ClassifierConfig
-from tokenmill.models.storage import load_weights
-from tokenmill.train.assembly import make_driver
+from tokenmill.train.assembly import initial_model, make_driver
 from tokenmill.train.experiment import Experiment, Job
-from tokenmill.train.hardware import CPU, keyed_randomness
 from tokenmill.train.images import ImageData, Images, ShuffledImages
 from tokenmill.train.loop import Batch
-from tokenmill.train.run_folder import RunFolder
-from tokenmill.train.tasks import Task
+from tokenmill.train.tasks import TaskModule
 
 
-class Classify(Task):
+class Classify(TaskModule):
     """The cross-entropy of `labels`, and how often a label is the best guess or in the top five."""
 
     model: Classifier
@@ -61,12 +58,7 @@ class ImageClassification(Experiment):
     def prepare(self) -> Job:
         train, test = self._read("train"), self._read("t10k")
         config = replace(self, train=self.train.resolved(batch_size=self.data.batch_size))
-        with keyed_randomness(CPU, self.seed, "weights"):
-            model = self.model.build()
-        if self.model.init_from:
-            saved = Path(self.model.init_from)
-            is_model = (saved / "model.json").exists()
-            load_weights(model, saved if is_model else RunFolder(saved).newest_checkpoint())
+        model = cast(Classifier, initial_model(self.model, self.seed))
         driver = make_driver(Classify(model), config)
         whole_test_set = partial(test.in_order, self.data.batch_size)
         return Job(
@@ -76,8 +68,6 @@ class ImageClassification(Experiment):
             eval_sets={"valid": whole_test_set},  # MNIST has no third part.
             test_sets={"test": whole_test_set},
             fingerprints={"data.train": train.fingerprint + test.fingerprint},
-            tokenizer=None,
-            special_ids={},
             summary=f"{sum(p.numel() for p in model.parameters()):,} parameters on "
             f"{len(train):,} images ({driver.device.type}, {driver.precision})",
         )

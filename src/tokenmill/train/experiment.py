@@ -19,7 +19,9 @@ from tokenmill.train.theta_settings import PlacementConfig, ThetaConfig
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment(ABC):
-    """Each kind of problem derives from this, and adds its `data` and `model` sections."""
+    """A frozen config that fixes a run, with the keys that every experiment has. For a problem of
+    your own, derive from `Task` or `RecordTask`.
+    """
 
     seed: int = 0  # For the initial weights, the order of samples and dropout.
     train: TrainConfig
@@ -61,6 +63,7 @@ class Job:
     test_sets: Mapping[str, Callable[[], Iterable[Batch]]] = field(default_factory=dict)  # At end.
     decode_prompts: Callable[[], list[str]] | None = None  # What `eval --decode` continues.
     fingerprints: dict[str, str]  # The content behind each key that holds a path.
-    tokenizer: Tokenizer | None
-    special_ids: Mapping[str, int]  # The corpus's, which may have another end token.
+    tokenizer: Tokenizer | None = None
+    special_ids: Mapping[str, int] = field(default_factory=dict)  # The corpus's own end token.
+    drops: Callable[[], list[str]] = list  # For the log: what the batches so far have left out.
     summary: str  # For the log: what is trained, on what.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 from tokenmill.core.config import kind, require
 from tokenmill.core.errors import ConfigError, DataError
@@ -16,12 +16,11 @@ from tokenmill.core.files import read_json, write_json
 from tokenmill.core.keys import derive_key
 from tokenmill.parallel.ranks import current_ranks
 from tokenmill.train.assembly import TaskDriver, make_driver
+from tokenmill.train.evaluation import Sets
 from tokenmill.train.experiment import Batches, Experiment, Job
 from tokenmill.train.loop import Batch, Sums, Update, Weight
 from tokenmill.train.sharing import share
 from tokenmill.train.task_schedules import Constant, TaskSchedule
-
-Sets = Mapping[str, Callable[[], Iterable[Batch]]]
 
 _INHERITED = ("train", "theta", "checks", "placement")
 
@@ -29,10 +28,12 @@ _INHERITED = ("train", "theta", "checks", "placement")
 @kind("multitask")
 @dataclass(frozen=True, kw_only=True)
 class MultiTask(Experiment):
-    """Steps, the rate's schedule, evaluations and checkpoints follow the run's `train`.
+    """Two or more named experiments in one run. Each step trains one of them, with its own
+    optimizer, and `shared` names the modules that they have in common.
 
-    A task inherits each key of `train`, `theta`, `checks` and `placement` that it leaves at the
-    class's default.
+    Steps, the rate's schedule, evaluations and checkpoints follow the run's `train`. A task
+    inherits each key of `train`, `theta`, `checks` and `placement` that it leaves at the class's
+    default.
     """
 
     tasks: dict[str, Experiment]
@@ -46,7 +47,11 @@ class MultiTask(Experiment):
         valid = len(names) > 1 and all(name.isidentifier() for name in names)
         require(valid, "tasks", names, "two or more, each named like a variable")
         require(self.train.lr > 0, "train.lr", self.train.lr, "a number above 0")
+        for name, task in self.tasks.items():
+            single = isinstance(task, Experiment) and not isinstance(task, MultiTask)
+            require(single, f"tasks.{name}", type(task).__name__, "an experiment of one task")
         for name, places in self.shared.items():
+            require(not isinstance(places, str), f"shared.{name}", places, "a list of places")
             require(len(places) != 1, f"shared.{name}", places, "two places or more, or []")
         self.task_schedule.check(names)
 
@@ -115,15 +120,12 @@ class MultiTask(Experiment):
             },
             tokenizer=first.tokenizer,
             special_ids=first.special_ids,
+            drops=lambda: [f"in {name}, {x}" for name, job in jobs.items() for x in job.drops()],
             summary="; ".join(f"{name}: {job.summary}" for name, job in jobs.items()),
         )
 
     def _drivers(self, jobs: Mapping[str, Job]) -> dict[str, TaskDriver]:
-        tasks = {}
-        for name, job in jobs.items():
-            if not isinstance(job.driver, TaskDriver):
-                raise ConfigError(f"tasks.{name} is no single task. Build it with make_driver.")
-            tasks[name] = job.driver.bare_task
+        tasks = {name: cast(TaskDriver, job.driver).bare_task for name, job in jobs.items()}
         models = {name: task.model for name, task in tasks.items()}
         for name, places in self.shared.items():
             if places:

@@ -18,7 +18,6 @@ from tokenmill.core.fetched_run import (
     COMMIT,
     SOURCE,
     Commit,
-    fetch_run,
     file_hash,
     locked,
     note_commit,
@@ -26,8 +25,6 @@ from tokenmill.core.fetched_run import (
     run_files,
     seen_commit,
 )
-
-__all__ = ["fetch_run", "mirror_run"]
 
 
 def mirror_run(folder: Path) -> None:

@@ -24,7 +24,7 @@ from tokenmill.train.hooks import NoReport, Report, SaveCheckpoint, ScoreAtEnd, 
 from tokenmill.train.loop import Hook, Step, run_loop
 from tokenmill.train.metrics import EventsFile, MetricsFile, read_losses
 from tokenmill.train.remote_run import mirror_run
-from tokenmill.train.run_folder import RunFolder, RunRecord, within_task
+from tokenmill.train.run_folder import FREE_KEYS, RunFolder, RunRecord, within_task
 from tokenmill.train.schedules import Switch, learning_rate
 from tokenmill.train.settings import TrainConfig
 from tokenmill.train.signals import Interruption
@@ -82,7 +82,7 @@ def _run(experiment: Experiment, folder: RunFolder, allow_change: bool, ranks: R
         elif ranks.leads:
             _begin(job, record, folder, start.step)
             _train(job, folder, start, watched)
-            _sum_up(folder, start, settings, watched)
+            _sum_up(job, folder, start, watched)
         else:
             _train(job, folder, start, watched)
 
@@ -154,14 +154,16 @@ def _train(job: Job, folder: RunFolder, start: Position, watched: str | None) ->
         run_loop(job.driver, batches, schedule, hooks, first=start.step + 1, last=settings.steps)
 
 
-def _sum_up(folder: RunFolder, end: Position, settings: TrainConfig, watched: str | None) -> None:
+def _sum_up(job: Job, folder: RunFolder, end: Position, watched: str | None) -> None:
     if curve := loss_curve(*read_losses(folder.metrics, watched)):
         logger.info("%s", curve)
+    for line in job.drops():
+        logger.info("Left out: %s.", line)
     if end.health.skipped:
         logger.info("Updates skipped since they were not finite: %d.", end.health.skipped)
     if end.best.step is not None:
         message = "The best %s %s was %.5g, at step %d."
-        logger.info(message, watched, settings.best_metric, end.best.score, end.best.step)
+        logger.info(message, watched, job.config.train.best_metric, end.best.score, end.best.step)
     logger.info("Saved %s.", folder.newest_checkpoint())
 
 
@@ -179,6 +181,7 @@ def _carried_on(position: Position, record: RunRecord, settings: TrainConfig) ->
     # Losses on other data, and scores of another kind, cannot be compared with the new ones.
     measured = ("data.", "train.best_", "train.eval_batches")
     keys = {k: x for k, x in flatten(record.config).items() if within_task(k).startswith(measured)}
+    keys |= {key: 0 for key in keys if within_task(key) in FREE_KEYS}
     basis = f"{derive_key(repr(sorted((keys | record.fingerprints).items()))):x}"
     if basis != position.basis:
         position = replace(position, best=Best(), health=Health(skipped=position.health.skipped))

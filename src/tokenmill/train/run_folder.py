@@ -21,6 +21,9 @@ _FORMAT = "tokenmill run"
 _VERSION = 1
 
 FREE_KEYS = (
+    "checks.asserts",
+    "checks.numerics",
+    "data.prefetch",
     "parallel.shard",
     "parallel.tensor",
     "train.steps",
@@ -54,7 +57,6 @@ class RunRecord:
     fingerprints: dict[str, str]  # The content behind each key that holds a path.
     tokenizer_fingerprint: str | None
     special_ids: dict[str, int] = field(default_factory=dict)
-    experiment_class: str = "LanguageModeling"  # Stands in for a `@kind` that the class lacks.
     working_folder: str | None = None  # What the config's relative paths start from.
 
     @staticmethod
@@ -65,19 +67,12 @@ class RunRecord:
             fingerprints=job.fingerprints,
             tokenizer_fingerprint=job.tokenizer.fingerprint if job.tokenizer else None,
             special_ids=dict(job.special_ids),
-            experiment_class=type(job.config).__qualname__,
             working_folder=os.getcwd(),
         )
 
     def experiment(self) -> Experiment:
         """The config as an object. Its classes must be loaded already: a file imports nothing."""
-        classes: list[type] = [Experiment]
-        for cls in classes:
-            classes += cls.__subclasses__()
-        named = [cls for cls in classes if cls.__qualname__ == self.experiment_class]
-        if "kind" not in self.config and not named:
-            raise ConfigError(f"the experiment's class {self.experiment_class} is unknown.")
-        return from_data(Experiment if "kind" in self.config else named[-1], self.config)
+        return from_data(Experiment, self.config)
 
     def changes_since(self, old: RunRecord) -> dict[str, tuple[Any, Any]]:
         """The differences that make this another experiment than `old`."""

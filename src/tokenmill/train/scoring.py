@@ -69,7 +69,7 @@ class Scorer:
         self._sets = _chosen_sets(self.job, names)
         if not self._sets and prompts is None:
             raise ConfigError(
-                f"{folder.path} has no validation set. Name another set with --set, or --decode."
+                f"{folder.path} has no validation set. Name another set with --on, or --decode."
             )
 
     def evaluate(self, step: int, *, again: bool) -> Evaluation | None:

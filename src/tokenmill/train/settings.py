@@ -15,6 +15,8 @@ ScheduleName = Literal["cosine", "linear", "constant", "exponential", "rsqrt", "
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
+    """The `train.*` keys: steps, optimizer, learning rate, evaluations and checkpoints."""
+
     steps: int
     micro_batch_size: int | None = None  # Rows per forward pass. Unset: the whole batch.
     precision: Precision = "auto"

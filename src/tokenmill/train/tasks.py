@@ -10,15 +10,17 @@ from tokenmill.models.base import Model
 from tokenmill.train.loop import Batch
 
 MEMORY = "memory/"  # Starts the name of each carried tensor whose first axis is the batch's rows.
+# A task that learns its loss's weight only in `forward` reports it in training under this name,
+# over the `loss_weight` that it guessed. The driver corrects the gradients, and does not log it.
+WEIGHT_RATIO = "weight_ratio"
 
 
-class Task(nn.Module, ABC):
+class TaskModule(nn.Module, ABC):
     """A model with its loss and other weighted metrics."""
 
     model: Model
     per_token = False  # Whether losses are weighted by tokens: evaluation then adds perplexities.
 
-    @abstractmethod
     def check(self, batch: Batch) -> None:
         """Refuse a batch that the model cannot take, while it is still on the CPU."""
 

@@ -11,7 +11,7 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.core.keys import derive_key
 from tokenmill.core.nested import NestedMap
 from tokenmill.train.loop import Batch
-from tokenmill.train.tasks import Task
+from tokenmill.train.tasks import TaskModule
 from tokenmill.train.theta_settings import PlacementConfig, ThetaConfig, matching
 from tokenmill.train.wrapped_task import WrappedTask
 
@@ -22,7 +22,7 @@ class WithTheta(WrappedTask):
     """Calls a task with substitutes for its weights: noisy, averaged, or fetched from a device."""
 
     def __init__(
-        self, task: Task, config: ThetaConfig, placement: PlacementConfig, seed: int
+        self, task: TaskModule, config: ThetaConfig, placement: PlacementConfig, seed: int
     ) -> None:
         super().__init__(task)
         self._config = config

@@ -26,7 +26,7 @@ from tokenmill.train.loop import Batch, Sums, Update, Weight, summed, weighted_m
 from tokenmill.train.loss_scale import LossScale
 from tokenmill.train.optimizers import SLOTS, add_penalties, build_optimizer, trained_weights
 from tokenmill.train.settings import TrainConfig
-from tokenmill.train.tasks import Task
+from tokenmill.train.tasks import WEIGHT_RATIO, TaskModule
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _SCALE_VERSION = 1
 
 
 class TorchDriver:
-    def __init__(self, task: Task, config: TrainConfig, seed: int) -> None:
+    def __init__(self, task: TaskModule, config: TrainConfig, seed: int) -> None:
         self.device = best_device()
         self.precision = choose_precision(config.precision, self.device)
         self._task = self._on_device(task)
@@ -57,7 +57,7 @@ class TorchDriver:
         if config.activation_checkpointing:
             task.model.checkpoint_activations = True
 
-    def _on_device(self, task: Task) -> Task:
+    def _on_device(self, task: TaskModule) -> TaskModule:
         return task.to(self.device)
 
     def weights(self) -> list[Weight]:
@@ -98,7 +98,7 @@ class TorchDriver:
         weight = self._task.loss_weight(batch) or 1.0
         scale = 1.0 if self._scale is None else self._scale.scale
         metrics = self._backward(batch, step, weight, scale)
-        if self._scale is not None:
+        if (scale := scale * (metrics.pop(WEIGHT_RATIO, 1.0) or 1.0)) != 1:
             for gradient in self._gradients():
                 gradient.div_(scale)
         return metrics

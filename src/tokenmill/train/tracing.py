@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tokenmill.core.errors import DataError, require_whole
+from tokenmill.core.fetched_run import fetch_run
 from tokenmill.core.files import StrPath
 from tokenmill.data.source import Piece
 from tokenmill.train.feeds import read_phases
 from tokenmill.train.metrics import last_step, read_tasks
-from tokenmill.train.remote_run import fetch_run
 from tokenmill.train.run_folder import RunFolder
 
 _log = logging.getLogger(__name__)

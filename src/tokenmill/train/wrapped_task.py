@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from tokenmill.core.checks import ChecksConfig, check_numerics, checking
 from tokenmill.core.errors import DataError
 from tokenmill.train.loop import Batch
-from tokenmill.train.tasks import Task
+from tokenmill.train.tasks import TaskModule
 
 
-class WrappedTask(Task):
+class WrappedTask(TaskModule):
     """Passes everything on to `task`."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: TaskModule) -> None:
         super().__init__()
         self.task = task
         self.model = task.model
@@ -54,7 +54,7 @@ class WrappedTask(Task):
 class WithChecks(WrappedTask):
     """Runs a task under the two switches."""
 
-    def __init__(self, task: Task, config: ChecksConfig) -> None:
+    def __init__(self, task: TaskModule, config: ChecksConfig) -> None:
         super().__init__(task)
         self._config = config
 

@@ -10,6 +10,7 @@ import numpy as np
 from tokenmill.collate.backends import converter
 from tokenmill.core import trees
 from tokenmill.core.errors import ConfigError, DataError, require_whole
+from tokenmill.core.keys import digest
 from tokenmill.core.nested import NestedMap
 from tokenmill.data.ranks import find_share
 from tokenmill.data.records.assembly import Assembly
@@ -97,6 +98,12 @@ class RecordLoader:
             self._stream.advance()
             yield batch
         self._ended = True
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the sources' content and weights. The files' names do not count."""
+        contents = (source.fingerprint for source in self._sources)
+        return digest("record loader/1", *self._settings.weights, *contents)
 
     def counts(self) -> list[dict[str, int]]:
         """For each source, over all ranks: its records, and how many were read and dropped."""

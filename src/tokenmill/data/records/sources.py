@@ -51,6 +51,15 @@ def text_processor(tokenizer: Tokenizer) -> Processor:
     return process
 
 
+def _copied(value: Any) -> Any:
+    """An example waits in its bucket, while a processor may fill the same dict or array again."""
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, list) and value and isinstance(value[0], list | np.ndarray):
+        return list(map(_copied, value))
+    return value.copy() if isinstance(value, list | np.ndarray) else value
+
+
 class Source:
     """Every epoch is a new permutation of all records, or with no seed the files' order."""
 
@@ -59,6 +68,7 @@ class Source:
         self.fingerprint = self.records.fingerprint
         if not (size := len(self.records)):
             raise DataError(f"There is no record in {pattern}. Name files that hold some.")
+        self.warned = False  # Of a record that is too long.
         self._processor = processor
         try:
             wants_id = "source_id" in inspect.signature(processor).parameters
@@ -94,8 +104,10 @@ class Source:
             example, key = result
             if isinstance(key, numbers.Integral) and not isinstance(key, bool):
                 key = operator.index(key)
-                if key < 0 or isinstance(example, Mapping):
-                    return Item(self.number, number, key, example)
+                if key < 0:
+                    return Item(self.number, number, key, {})
+                if isinstance(example, Mapping):
+                    return Item(self.number, number, key, _copied(example))
         raise DataError(
             f"{self.records.place(number)}: the processor returned {result!r:.80}. "
             "Return a dict of fields and an integer bucket key."

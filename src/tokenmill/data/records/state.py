@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from tokenmill.core.errors import DataError
+from tokenmill.core.formats import require_version
 from tokenmill.order.shuffle import ORDER_VERSION
 
 _FORMAT = "tokenmill record loader"
@@ -53,11 +54,7 @@ class State(msgspec.Struct, kw_only=True):
         if not isinstance(saved, Mapping) or saved.get("format") != _FORMAT:
             raise DataError(f"This is not a record loader's state. {_REMEDY}")
         for name, known in ("version", _VERSION), ("order_version", ORDER_VERSION):
-            if saved.get(name) != known:
-                raise DataError(
-                    f"The record loader's state has {name} {saved.get(name)!r}, and this tokenmill "
-                    f"knows {known}. Load it with the release that saved it, or a later one."
-                )
+            require_version(saved.get(name), "The record loader's state", version=known, field=name)
         try:
             return msgspec.convert(saved, State)
         except msgspec.ValidationError as error:

@@ -110,11 +110,12 @@ class BatchStream:
         if item.key < 0:
             cursor.dropped_by_processor += 1
         elif item.key > last:
-            if not cursor.dropped_too_long:
+            if not (source := self._sources[item.source]).warned:
+                source.warned = True
                 _log.warning(
                     "%s is dropped: its key %d is above the last bucket_upper_bound, %d. "
-                    "The loader's counts() tell how many more are.",
-                    self._sources[item.source].records.place(item.number),
+                    "Further ones are only counted.",
+                    source.records.place(item.number),
                     item.key,
                     last,
                 )
