@@ -1,6 +1,7 @@
 import os
 import pickle
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -10,8 +11,10 @@ from support import write_corpus
 
 import tokenmill as tm
 from tokenmill.core.errors import DataError
+from tokenmill.corpus.documents import Documents
 from tokenmill.corpus.index import index_parts
 from tokenmill.corpus.manifest import InputEntry, read_manifest
+from tokenmill.corpus.writer import CorpusWriter
 
 DOCUMENTS = [[1, 2, 3], [], [4], [5, 6], []]
 
@@ -168,3 +171,12 @@ def test_a_missing_file_is_named(extension):
     os.remove(f"c.{extension}")
     with pytest.raises(tm.TokenmillError, match=rf"c\.{extension}"):
         tm.Corpus("c")
+
+
+def test_a_sequence_past_the_index_s_32_bits_is_refused():
+    tokens, one = np.broadcast_to(np.uint16(1), 2**31), np.ones(1, np.int64)
+    with (
+        closing(CorpusWriter(Path("stage"), tokens.dtype)) as writer,
+        pytest.raises(DataError, match="sequence of 2,147,483,648 tokens"),
+    ):
+        writer.add(Documents(tokens, one * 2**31, one, one), "in.jsonl")

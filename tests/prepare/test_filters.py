@@ -12,7 +12,7 @@ ENGLISH = "The miller opened the sluice at dawn, and the wheel began to turn wit
 GERMAN = "Der Müller öffnete im Morgengrauen das Wehr, und das Rad begann sich zu drehen. " * 2
 
 
-@pytest.mark.parametrize("options", [{"filter": tm.filter_english}, {"preset": "openwebtext"}])
+@pytest.mark.parametrize("options", [{"filter": "english"}, {"preset": "openwebtext"}])
 def test_english_is_kept_with_its_origin_and_the_rest_is_counted(tmp_path, options):
     corpus = make_corpus(tmp_path, [GERMAN, "水车停了。" * 30, "", ENGLISH], **options)
     assert (len(corpus), corpus.origin(0).line) == (1, 4)

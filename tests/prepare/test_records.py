@@ -216,3 +216,12 @@ def test_a_text_that_the_tokenizer_refuses_is_a_bad_record(tmp_path):
     assert "in.jsonl, line 2: " in run_cli(*command).stderr
     assert "skipped: 1" in run_cli(*command, "--on-bad-record", "skip").stdout
     assert [ids.tolist() for ids in tm.Corpus(tmp_path / "out_text_document")] == [[1, 2], [4]]
+
+
+def test_nothing_is_written_beside_the_input(tmp_path):
+    (tmp_path / "in").mkdir()
+    source = write_jsonl(tmp_path / "in/a.jsonl", ["1 2"])
+    command = ["preprocess", "--input", source, "--output-prefix", tmp_path / "out"]
+    command += ["--tokenizer-type", "NullTokenizer", "--vocab-size", "9", "--partitions", "2"]
+    assert run_cli(*command, "--presplit-sentences").returncode == 0
+    assert os.listdir(tmp_path / "in") == ["a.jsonl"]

@@ -236,3 +236,5 @@ def test_tokenizers_are_compared_by_content():
     result = run_cli("merge", OUT, other.path, "--output-prefix", "merged")
     assert (result.returncode, len(held())) == (1, 204)
     assert f"The tokenizer of other_text_document is not that of {OUT}" in result.stderr
+    with pytest.raises(tm.TokenmillError, match="different tokenizers"):
+        tm.Loader({OUT: 1, other: 1}, tm.Causal(4), batch_size=2)

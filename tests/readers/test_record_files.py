@@ -39,7 +39,7 @@ def test_lingvos_files_are_read_and_written_again_byte_for_byte(tmp_path):
     assert (tmp_path / "a").read_bytes() == framing.read_bytes()
 
     path = shared_file("golden/lingvo/examples.tfrecord")
-    examples = tm.RecordFiles(f"tfrecord:{path}", tm.decode_example)
+    examples = tm.RecordFiles(f"tfrecord:{path}", decode=tm.decode_example)
     assert list(examples) == [
         {
             name: [value.encode() for value in values] if kind == "bytes" else values
@@ -68,7 +68,7 @@ def test_shards_take_the_records_in_turn(tmp_path, kind, end):
 
 def test_record_files_are_a_data_set_for_the_data_loader(tmp_path):
     tm.write_tfrecords(tmp_path / "a.gz", ({"ids": [n] * n} for n in range(1, 4)))
-    records = tm.RecordFiles(f"tfrecord_gzip:{tmp_path}/a.gz", tm.decode_example)
+    records = tm.RecordFiles(f"tfrecord_gzip:{tmp_path}/a.gz", decode=tm.decode_example)
     batches = tm.DataLoader(records, batch_size=2, shuffle=False, backend="numpy")
     assert [batch["ids"].tolist() for batch in batches] == [[[1, 0], [2, 2]], [[3, 3, 3]]]
 

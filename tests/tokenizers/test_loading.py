@@ -165,3 +165,21 @@ def test_bad_text_and_bad_ids_are_refused():
     for outside in (-1, tokenizer.vocab_size):
         with pytest.raises(DataError, match=f"Id {outside} is outside"):
             tokenizer.decode([1, outside])
+
+
+def test_no_line_of_merges_is_dropped_and_no_piece_is_guessed(tmp_path):
+    vocab = {"a": 0, "b": 1, "c": 2, "ab": 3, "abc": 4}
+    (tmp_path / "vocab.json").write_text(json.dumps(vocab))
+    (tmp_path / "merges.txt").write_text("a b\nab c")  # No header, and no final newline.
+    assert tm.load_tokenizer(tmp_path).encode("abcab") == [4, 3]
+    (tmp_path / "merges.txt").write_text("a b\nb c")
+    with pytest.raises(DataError, match=r"merges\.txt, line 2"):
+        tm.load_tokenizer(tmp_path)
+
+
+def test_a_url_is_explained_and_its_keys_are_not_shown():
+    with pytest.raises(ConfigError, match="Copy it to this machine"):
+        tm.load_tokenizer("s3://bucket/web.tokenizer")
+    with pytest.raises(ConfigError, match="holds a user name") as refusal:
+        tm.load_tokenizer("s3://me:hidden@bucket/web.tokenizer")
+    assert "hidden" not in str(refusal.value)

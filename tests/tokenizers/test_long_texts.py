@@ -1,6 +1,8 @@
 import io
 import json
 import random
+import re
+import unicodedata
 
 import pytest
 import tokenizer_zoo as zoo
@@ -32,6 +34,21 @@ def test_pieces_give_the_ids_of_the_whole(name):
 def test_chinese_without_spaces_is_cut(name):
     pieces = pieces_of("床前明月光，疑是地上霜。" * 100, cut_finder(zoo.tokenizer(name)), 50)
     assert max(map(len, pieces)) < 60
+
+
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_every_letter_of_other_scripts_is_a_sound_place_to_cut(name):
+    letters = re.findall(long_texts.LETTER, "".join(map(chr, range(0x370, 0x1000))))
+    assert {unicodedata.category(letter) for letter in letters} == {"Ll", "Lo"}
+    texts = [f"{c}{c} {c}\u0301 {c}\u093c{c},{c}'s {c}.\n{c}\n" for c in letters]
+    tokenizer = zoo.tokenizer(name)
+    find_cut = cut_finder(tokenizer)
+
+    def encode(texts):
+        return encode_in_pieces(tokenizer.encode_reference, texts, find_cut, 1, 1 << 20)
+
+    assert zoo.differing(name, texts, encode) == []
+    assert name != "gpt2" or all(find_cut(text, 0) for text in texts)
 
 
 def test_text_that_cannot_be_cut_is_not_examined_character_by_character(monkeypatch):

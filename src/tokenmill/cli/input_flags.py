@@ -9,7 +9,7 @@ from tokenmill.readers.options import DOCUMENT_UNITS, FORMATS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading (needed only where the content leaves a doubt)")
-    add.add_argument("--input-format", choices=FORMATS, help="(default: by the content)")
+    add.add_argument("--input-format", choices=FORMATS, help="the format (default: by the content)")
     add.add_argument("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8 or -16)")
     add.add_argument("--delimiter", metavar="CHAR", help="between CSV's cells, such as ';' or tab")
     add.add_argument("--records-key", metavar="KEY", help="where a JSON object has its records")

@@ -43,9 +43,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--vocab-size", type=int, metavar="N", help="for NullTokenizer and TikTokenizer")
     add("--tokenizer-special-tokens", nargs="+", metavar="TOKEN", help="added to the vocabulary")
     add("--tokenizer-metadata", metavar="FILE", help="checked against the type")
-    add("--tiktoken-pattern", choices=["v1", "v2"], help="(default: v2)")
-    add("--tiktoken-num-special-tokens", type=int, metavar="N", help="(default: 1000)")
-    add("--null-tokenizer-eod-id", type=int, metavar="ID", help="(default: the last id)")
+    add(
+        "--tiktoken-pattern",
+        choices=["v1", "v2"],
+        help="how text is split (default: v2)",
+    )
+    add(
+        "--tiktoken-num-special-tokens",
+        type=int,
+        metavar="N",
+        help="reserved (default: 1000)",
+    )
+    add(
+        "--null-tokenizer-eod-id",
+        type=int,
+        metavar="ID",
+        help="end id (default: the last)",
+    )
     for flag, meaning in {
         "--tokenizer-sentencepiece-legacy": "allow --tokenizer-special-tokens",
         "--no-tokenizer-sentencepiece-ignore-extra-whitespaces": "keep runs of spaces",

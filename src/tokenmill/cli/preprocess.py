@@ -40,9 +40,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="tokenize a spelled-out special token as ordinary text (default: only for GLM's)",
     )
-    add("--on-bad-record", choices=["fail", "skip"], default="fail", help="(default: fail)")
+    add(
+        "--on-bad-record",
+        choices=["fail", "skip"],
+        default="fail",
+        help="stop (the default), or skip and count",
+    )
     add("--workers", type=int, metavar="N", help="threads (default: enough for every core)")
-    add("--engine", choices=["auto", "reference"], default="auto", help="both give the same ids")
+    add(
+        "--engine",
+        choices=["auto", "reference"],
+        default="auto",
+        help="auto (the default) is faster, with the same ids",
+    )
     add("--ray-address", metavar="ADDRESS", help="build on Ray: HOST:PORT, auto, or local")
     add("--shard-tokens", type=int, metavar="N", help="start a new shard after N tokens")
     add("--append-to-corpus", dest="append", action="store_true", help="add to an existing corpus")

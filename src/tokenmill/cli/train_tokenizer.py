@@ -15,12 +15,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--input", nargs="+", action="extend", required=True, metavar="PATH", help="text to learn")
     add("--output", required=True, metavar="DIR", help="the folder to give to --tokenizer")
     add("--vocab-size", type=int, required=True, metavar="N", help="special tokens included")
-    add("--kind", choices=_KINDS, default="bpe", help="(default: bpe, on bytes as GPT-2's is)")
-    add("--special-tokens", nargs="+", default=[], metavar="TOKEN", help="beside the kind's own")
+    add(
+        "--kind",
+        choices=_KINDS,
+        default="bpe",
+        help="the model (default: bpe, on bytes as in GPT-2)",
+    )
+    add("--special-tokens", nargs="+", default=[], metavar="TOKEN", help="added to the kind's own")
     add("--lowercase", action="store_true", help="make a tokenizer that lower-cases text")
-    add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="(default: text)")
+    add(
+        "--json-keys",
+        nargs="+",
+        default=["text"],
+        metavar="KEY",
+        help="keys or columns (default: text)",
+    )
     add("--max-documents", type=int, metavar="N", help="learn from the first N only")
-    add("--on-bad-record", choices=["fail", "skip"], default="fail", help="(default: fail)")
+    add(
+        "--on-bad-record",
+        choices=["fail", "skip"],
+        default="fail",
+        help="stop (the default), or skip and count",
+    )
     add("--overwrite", action="store_true", help="replace a tokenizer that exists")
     input_flags.add_arguments(parser)
 

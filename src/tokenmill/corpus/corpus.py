@@ -32,10 +32,11 @@ if TYPE_CHECKING:
 
 class Corpus:
     """A corpus, named by its path or URL without `.bin`; a bare Megatron pair opens too.
+    `corpus[d]` is document d as an array of ids, and `num_tokens` counts all of them. The files
+    are mapped, or with `in_memory` read at once.
 
-    `corpus[d]` is document d as an array of ids. Underneath, a corpus is one stream of tokens
-    with its documents end to end, and a split is a view of some of them. The files are mapped,
-    or with `in_memory` read at once.
+    Underneath, a corpus is one stream of tokens with its documents end to end, and a split is a
+    view of some of them.
     """
 
     def __init__(self, path: StrPath, *, in_memory: bool = False) -> None:
@@ -118,11 +119,12 @@ class Corpus:
         save_test_data: StrPath | None = None,
     ) -> tuple[Corpus | None, Corpus | None, Corpus | None]:
         """The train, validation and test splits of a string such as `949,50,1`.
+        A weight of 0 gives None.
 
-        A weight of 0 gives None. A split that has a weight but no token is an error, unless
-        `allow_empty` names it: then it is None too. Documents keep their order, unless `shuffle`
-        asks for GLM's split (`seed` defaults to its 1234). `save_splits` and `load_splits` imply
-        it, and name a `.npy` file of its permutation. `save_test_data` gets the test split's text.
+        A split that has a weight but no token is an error, unless `allow_empty` names it: then it
+        is None too. Documents keep their order, unless `shuffle` asks for GLM's split (`seed`
+        defaults to its 1234). `save_splits` and `load_splits` imply it, and name a `.npy` file of
+        its permutation. `save_test_data` gets the test split's text.
         """
         shuffle = shuffle or save_splits is not None or load_splits is not None
         if seed is not None:
@@ -212,10 +214,12 @@ class Corpus:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type that ids are stored in."""
         return self.store.dtype
 
     @property
     def vocab_size(self) -> int | None:
+        """That of the tokenizer; None if the corpus records none."""
         entry = self.store.manifest and self.store.manifest.tokenizer
         return entry.vocab_size if entry else None
 
@@ -227,6 +231,7 @@ class Corpus:
 
     @property
     def tokenizer_fingerprint(self) -> str | None:
+        """That of the tokenizer, without loading it; None if the corpus records none."""
         entry = self.store.manifest and self.store.manifest.tokenizer
         return entry.fingerprint if entry else None
 

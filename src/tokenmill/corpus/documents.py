@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -69,6 +70,22 @@ def run_edges(offsets: Ints, size: int) -> list[tuple[int, int]]:
     """Ranges of the documents that start at `offsets`, each of about `size` or of one document."""
     cuts = np.flatnonzero(np.diff(offsets // size)) + 1
     return list(pairwise(sorted({0, *cuts.tolist(), len(offsets) - 1})))
+
+
+def shard_edges(offsets: Ints, room: int, size: int) -> Iterator[tuple[int, int]]:
+    """Ranges of documents: for a shard with `room` tokens left, then for new ones of `size`.
+
+    A shard starts at the first document that finds the last one full and has tokens itself.
+    """
+    start, room = 0, max(room, 0)
+    while (goal := int(offsets[start]) + room) < int(offsets[-1]):
+        full = offsets[np.searchsorted(offsets, goal)]
+        if full == offsets[-1]:
+            break
+        cut = int(np.searchsorted(offsets, full, side="right")) - 1
+        yield start, cut
+        start, room = cut, size
+    yield start, len(offsets) - 1
 
 
 def join_hashes(first: int, first_documents: int, second: int) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
@@ -15,9 +15,8 @@ from tokenmill.core.files import storage_errors
 from tokenmill.core.unpickling import unpickle
 from tokenmill.corpus.documents import Documents, run_edges
 from tokenmill.corpus.index import damaged
-from tokenmill.tokenizers.base import Encoded
+from tokenmill.tokenizers.base import Encode, Encoded
 
-Encode = Callable[[list[str]], Encoded]
 _RUN_ITEMS = 1 << 21
 
 

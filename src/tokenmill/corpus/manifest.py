@@ -9,8 +9,8 @@ import msgspec
 import xxhash
 
 from tokenmill.core import remote
-from tokenmill.core.errors import DataError
 from tokenmill.core.files import StrPath, storage_errors
+from tokenmill.core.formats import require_version
 from tokenmill.corpus.index import damaged
 
 FORMAT = "tokenmill-corpus"
@@ -89,7 +89,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
 
 
-class _Version(msgspec.Struct):
+class Versioned(msgspec.Struct):
+    """All that may be read of a file before its version is known to be ours."""
+
     version: int
 
 
@@ -115,12 +117,7 @@ def manifest_stamp(file: StrPath) -> str | None:
 
 def parse_manifest(content: bytes, path: str) -> Manifest:
     try:
-        version = msgspec.json.decode(content, type=_Version).version
-        if version != VERSION:
-            raise DataError(
-                f"{path} has format version {version}, and this tokenmill reads version "
-                f"{VERSION}. Upgrade tokenmill."
-            )
+        require_version(msgspec.json.decode(content, type=Versioned).version, path, version=VERSION)
         return msgspec.json.decode(content, type=Manifest)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise damaged(path, str(error)) from None

@@ -15,6 +15,10 @@ from tokenmill.core.files import atomic_write
 _PENDING = "pending"
 
 
+class UploadLost(StorageError):
+    """The store has dropped an unfinished upload, as a bucket's lifecycle rule does."""
+
+
 class Upload(msgspec.Struct, frozen=True):
     url: str
     id: str
@@ -34,9 +38,15 @@ class Upload(msgspec.Struct, frozen=True):
         whole = {"UploadId": self.id, "MultipartUpload": {"Parts": parts}}
         try:
             _request(self.url, "complete_multipart_upload", **whole)
-        except StorageError:
-            if remote.stat(self.url) is None:
+        except StorageError as error:
+            if remote.stat(self.url) is not None:
+                return
+            if not isinstance(error.__cause__, FileNotFoundError):
                 raise
+            raise UploadLost(
+                f"{self.url}: the store has dropped its unfinished upload. Run this again with "
+                "--overwrite."
+            ) from None
 
 
 def _request(url: str, name: str, **arguments: Any) -> Any:

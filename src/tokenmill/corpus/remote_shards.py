@@ -26,9 +26,9 @@ WHOLE_INDEX_BYTES = 16 << 20
 
 
 def open_shards(url: str, manifest: Manifest | None, in_memory: bool) -> list[Shard]:
-    """One listing checks every file's size. No token is read, unless `in_memory`."""
+    """Checks every file's size. No token is read, unless `in_memory`."""
     folder, name = os.path.split(url)
-    found = remote.listing(folder)
+    found = _objects(folder, name, manifest)
     if manifest is None and f"{name}.origins" in found:
         raise DataError(
             f"{url}.json is missing. If the command that builds this corpus was interrupted, run "
@@ -50,10 +50,19 @@ def open_shards(url: str, manifest: Manifest | None, in_memory: bool) -> list[Sh
             file = RemoteFile(path, stat, sums)
             whole = in_memory or (end == "idx" and small and stat.size <= WHOLE_INDEX_BYTES)
             files[end] = np.array(file.read(0, stat.size)) if whole else RemoteBytes(file)
-        return Shard.of_arrays(f"{folder}/{stem}", entry, files)
+        return Shard(f"{folder}/{stem}", entry, files)
 
     with ThreadPoolExecutor(DOWNLOADS) as pool:
         return list(pool.map(opened, entries))
+
+
+def _objects(folder: str, name: str, manifest: Manifest | None) -> dict[str, remote.Stat]:
+    """Shards take one listing. A single pair takes none: thousands may share its folder."""
+    if manifest and any(shard.suffix for shard in manifest.shards):
+        return remote.listing(folder)
+    ends = manifest.shards[0].files if manifest else ("idx", "bin", "origins")
+    stats = {f"{name}.{end}": remote.stat(f"{folder}/{name}.{end}") for end in ends}
+    return {file: stat for file, stat in stats.items() if stat}
 
 
 @contextmanager

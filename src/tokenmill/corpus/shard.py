@@ -22,27 +22,10 @@ _RUN_TOKENS = 1 << 23
 class Shard:
     """Opening checks every size, so a file that was cut short never opens."""
 
-    def __init__(self, prefix: str, entry: ShardEntry | None, in_memory: bool = False) -> None:
-        if entry and not os.path.exists(f"{prefix}.idx"):
-            raise DataError(
-                f"{prefix}.idx is missing. If the command that builds this corpus was "
-                "interrupted, run it again; otherwise copy the file again."
-            )
-        extensions = dict.fromkeys(["idx", "bin", *(entry.files if entry else ())])
-        load = read_file if in_memory else map_file
-        self._open(prefix, entry, {end: load(f"{prefix}.{end}") for end in extensions}, in_memory)
-
-    @staticmethod
-    def of_arrays(prefix: str, entry: ShardEntry | None, files: dict[str, Any]) -> Shard:
-        """A shard whose files are not mapped."""
-        shard = object.__new__(Shard)
-        shard._open(prefix, entry, files, True)
-        return shard
-
-    def _open(
-        self, prefix: str, entry: ShardEntry | None, files: dict[str, Bytes], in_memory: bool
+    def __init__(
+        self, prefix: str, entry: ShardEntry | None, files: dict[str, Bytes], mapped: bool = False
     ) -> None:
-        self.prefix, self.entry, self.files, self._in_memory = prefix, entry, files, in_memory
+        self.prefix, self.entry, self.files, self._mapped = prefix, entry, files, mapped
         for extension, sums in entry.files.items() if entry else ():
             self._sized(extension, sums.size, "the manifest")
         self.index = parse_index(self.files["idx"], f"{prefix}.idx")
@@ -60,11 +43,20 @@ class Shard:
         if "origins" in self.files:
             self.lines = self._sized("origins", 8 * self.num_documents).view("<i8")
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self.prefix, self.entry, self.files, True
+    @classmethod
+    def open(cls, prefix: str, entry: ShardEntry | None, in_memory: bool) -> Shard:
+        if entry and not os.path.exists(f"{prefix}.idx"):
+            raise DataError(
+                f"{prefix}.idx is missing. If the command that builds this corpus was "
+                "interrupted, run it again; otherwise copy the file again."
+            )
+        extensions = dict.fromkeys(["idx", "bin", *(entry.files if entry else ())])
+        load = read_file if in_memory else map_file
+        files = {end: load(f"{prefix}.{end}") for end in extensions}
+        return cls(prefix, entry, files, mapped=not in_memory)
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._open(*state)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shard, (self.prefix, self.entry, self.files)
 
     def _sized(self, extension: str, size: int, witness: str = "the index") -> Bytes:
         content = self.files[extension]
@@ -95,7 +87,7 @@ class Shard:
 
     def _release(self, *views: Tokens | None) -> None:
         for view in views:
-            if view is not None and not self._in_memory:
+            if view is not None and self._mapped:
                 release(view)
 
     def document(self, number: int) -> Documents:

@@ -37,9 +37,11 @@ class Store:
         if remote.is_url(path) and (manifest or remote.exists(f"{path}.idx")):
             self.shards = open_shards(path, manifest, in_memory)
         elif manifest:
-            self.shards = [Shard(path + each.suffix, each, in_memory) for each in manifest.shards]
+            self.shards = [
+                Shard.open(path + each.suffix, each, in_memory) for each in manifest.shards
+            ]
         elif os.path.exists(f"{path}.idx"):
-            self.shards = [Shard(path, None, in_memory)]
+            self.shards = [Shard.open(path, None, in_memory)]
         else:
             raise _not_found(path)
         self.first_documents = offsets_of(np.array([s.num_documents for s in self.shards]))

@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokenmill.core.errors import ConfigError
+from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import atomic_write
 from tokenmill.corpus.corpus import Corpus
-from tokenmill.corpus.documents import Documents, join_hashes
-from tokenmill.corpus.index import index_parts
+from tokenmill.corpus.documents import Documents, join_hashes, shard_edges
+from tokenmill.corpus.index import MAX_SEQUENCE_TOKENS, index_parts
 from tokenmill.corpus.manifest import InputEntry, Manifest, ShardEntry, TokenizerEntry
 from tokenmill.corpus.names import shard_suffix
 from tokenmill.corpus.summed import GrowingFile, SummedFile, sums_of, sync_files
@@ -98,16 +98,22 @@ class CorpusWriter:
         if len(documents) == 0:
             return
         assert documents.tokens.dtype == self.dtype
+        if (longest := int(documents.lengths.max(initial=0))) > MAX_SEQUENCE_TOKENS:
+            raise DataError(
+                f"{input_path or 'The input'} has a sequence of {longest:,} tokens, and Megatron's "
+                f"index holds at most {MAX_SEQUENCE_TOKENS:,}. Split it."
+            )
         self._check_fit(documents)
         if not self._inputs or self._inputs[-1].path != input_path:
             self._inputs.append(InputEntry(input_path, self.documents))
-        start = 0
-        while (cut := self._next_cut(documents, start)) < len(documents):
-            self._write(documents.part(start, cut))
-            self._finish_shard()
-            self._open_shard()
-            start = cut
-        self._write(documents.part(start, len(documents)))
+        if (size := self._shard_tokens) is None:
+            return self._write(documents)
+        edges = shard_edges(documents.token_offsets, size - self._current.tokens, size)
+        for number, (start, stop) in enumerate(edges):
+            if number:
+                self._finish_shard()
+                self._open_shard()
+            self._write(documents.part(start, stop))
 
     def _check_fit(self, documents: Documents) -> None:
         if self._base is None:
@@ -122,17 +128,6 @@ class CorpusWriter:
                     f"Cannot append to {store.path}: only {'it has' if old else 'the input has'} "
                     f"{name}. Build the input under another prefix, and use `tokenmill merge`."
                 )
-
-    def _next_cut(self, documents: Documents, start: int) -> int:
-        """The first document that finds the shard full and has tokens: no shard is without any."""
-        if self._shard_tokens is None:
-            return len(documents)
-        offsets = documents.token_offsets
-        room = max(self._shard_tokens - self._current.tokens, 0)
-        if int(offsets[start]) + room >= int(offsets[-1]):
-            return len(documents)
-        full = offsets[np.searchsorted(offsets, offsets[start] + room)]
-        return int(np.searchsorted(offsets, full, side="right")) - 1
 
     def _write(self, documents: Documents) -> None:
         if len(documents) == 0:

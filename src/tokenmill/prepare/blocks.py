@@ -14,7 +14,6 @@ from tokenmill.corpus.documents import Documents
 from tokenmill.prepare import masks
 from tokenmill.prepare.checking import encode_checked
 from tokenmill.prepare.framing import Framing
-from tokenmill.prepare.layouts.choice import layout_of
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import Selected, Selector, Texts
 from tokenmill.readers.records import BadRecord, Block
@@ -36,11 +35,12 @@ class Tokenized:
 
 
 class BlockTokenizer:
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, engine: Engine) -> None:
+    def __init__(
+        self, recipe: Recipe, tokenizer: Tokenizer, engine: Engine, select: Selector
+    ) -> None:
         self._recipe, self._engine = recipe, engine
         self._framing = Framing.of(recipe, tokenizer)
-        self.layout = layout_of(recipe, tokenizer)
-        self._select = Selector(recipe, self.layout)
+        self._select, self._layout = select, select.layout
         self._tokenizer = encoding_tokenizer(recipe, tokenizer)
         self._literal = _literal(recipe, tokenizer)
         cuts = cut_finder(self._tokenizer)
@@ -89,10 +89,10 @@ class BlockTokenizer:
     def _documents(self, source: Texts, counts: Counter[str]) -> Documents:
         refuse_long_words(self._tokenizer, source.texts)
         lines = np.array(source.lines, np.int64)
-        if self.layout.parts_are_one_text:  # Its template spells out special tokens on purpose.
+        if self._layout.parts_are_one_text:  # Its template spells out special tokens on purpose.
             encoded, mask = masks.as_whole_texts(source, self._checked_encode)
             counts["spelled_special_tokens"] += source.spelled_special_tokens
-        elif self.layout.masked:
+        elif self._layout.masked:
             encoded, mask = masks.joined(source, self._encode(source.texts, counts))
         else:
             per_document = np.array(source.per_document, np.int64)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tokenmill.core import remote
-from tokenmill.core.errors import DataError, require_whole
+from tokenmill.core.errors import DataError
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.prepare.appending import append_job
 from tokenmill.prepare.checking import EngineMismatch
@@ -27,8 +27,6 @@ class Built:
 
 
 def build(job: Job, prefix: str, *, engine: str, overwrite: bool, append: bool) -> Built:
-    if job.recipe.shard_tokens is not None:
-        require_whole(1, shard_tokens=job.recipe.shard_tokens)
     paths = job.recipe.corpus_paths(prefix)
     with claim(prefix, paths, overwrite=overwrite) as place:
         ran = place.completed[1].engine if place.completed else None
@@ -37,6 +35,10 @@ def build(job: Job, prefix: str, *, engine: str, overwrite: bool, append: bool) 
         elif not place.just_completed(job.call):
             replacing = overwrite and not append
             ran = _run(job, place, [], engine) if replacing or not place.holds(job.call) else None
+        if remote.is_url(prefix):  # Also when up to date: a kill may have followed the commit.
+            from tokenmill.prepare.cluster.storage import remove_parts
+
+            remove_parts(f"{prefix}.partial")
         return Built(list(map(Corpus, paths)), ran)
 
 
@@ -53,19 +55,20 @@ def _append(job: Job, place: Destination, engine: str) -> str | None:
 
 def _run(job: Job, place: Destination, bases: list[Corpus], engine: str) -> str:
     sharded = job.recipe.shard_tokens is not None or any(base.store.sharded for base in bases)
-    entry = place.begin(job.call, sharded=sharded) or Entry([], [{} for _ in place.paths], engine)
+    resumed = place.begin(job.call, sharded=sharded)
+    entry = resumed or Entry([], [{} for _ in place.paths], engine)
     if engine == REFERENCE:
         entry = replace(entry, engine=REFERENCE)
     try:
         if job.cluster:
             from tokenmill.prepare.cluster.driver import ClusterStaging
 
-            prefix = place.paths[0].removesuffix(job.recipe.corpus_paths("")[0])
-            staging = ClusterStaging(job.cluster(), job, place.journal, entry, prefix)
-            place.commit(ran := staging.run())
-            staging.clean_up()
-            return ran
-        ran = Staging(job, place.journal, replace(entry, state="running"), bases).run()
+            ran = ClusterStaging(job.cluster(), job, place.journal, entry, place.prefix).run()
+        else:
+            if resumed and not resumed.writers:
+                _log.warning("The interrupted build ran on Ray. Threads start from the beginning.")
+                place.journal.start_over(entry)
+            ran = Staging(job, place.journal, replace(entry, state="running"), bases).run()
     except EngineMismatch as mismatch:
         place.journal.remove()
         if not job.call.repeatable:

@@ -17,6 +17,7 @@ from tokenmill.core.errors import ConfigError, DataError, TokenmillError
 from tokenmill.core.files import exclusive, storage_errors
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.manifest import manifest_stamp, read_manifest
+from tokenmill.corpus.multipart import UploadLost
 from tokenmill.corpus.names import foreign_shard_suffixes
 from tokenmill.corpus.publish import publish
 from tokenmill.corpus.writer import STAGED_MANIFEST
@@ -80,7 +81,7 @@ def _sigterm_as_interrupt() -> Iterator[None]:
 class Destination:
     def __init__(self, prefix: str, paths: list[str], journal: Journal, overwrite: bool) -> None:
         self.paths, self.journal = paths, journal
-        self._prefix, self._overwrite = prefix, overwrite
+        self.prefix, self._overwrite = prefix, overwrite
         self.completed: tuple[Call, Entry] | None = None  # The broken swap that was just ended.
         try:
             self._earlier = journal.load()
@@ -137,7 +138,7 @@ class Destination:
         """Put the staged corpora in place. From the journal entry on, any rerun completes this."""
         swaps = [
             Swap(
-                path.removeprefix(self._prefix),
+                path.removeprefix(self.prefix),
                 manifest_stamp(f"{path}.json"),
                 manifest_stamp(self.journal.stage(number) / STAGED_MANIFEST),
             )
@@ -150,9 +151,13 @@ class Destination:
     def _swap(self, entry: Entry) -> bool:
         whole = True
         for number, swap in enumerate(entry.swaps):
-            path = self._prefix + swap.name
+            path = self.prefix + swap.name
             if manifest_stamp(f"{path}.json") in (None, swap.old, swap.new):
-                publish(self.journal.stage(number), path)
+                try:
+                    publish(self.journal.stage(number), path)
+                except UploadLost:
+                    self.journal.remove()  # Or every rerun would fail here again.
+                    raise
             else:
                 whole = False
                 _log.warning("%s was replaced after an interrupted build, which is dropped.", path)

@@ -13,11 +13,14 @@ import msgspec
 from tokenmill.core import remote
 from tokenmill.core.errors import DataError
 from tokenmill.core.files import atomic_write
+from tokenmill.core.formats import require_version
+from tokenmill.corpus.manifest import Versioned
 from tokenmill.corpus.summed import sync_files
 from tokenmill.corpus.writer import WriterState
 from tokenmill.prepare.calls import Call
 from tokenmill.readers.records import Position
 
+VERSION = 1
 _INTERVAL_SECONDS = 0.25
 _Stored = TypeVar("_Stored")
 
@@ -41,6 +44,7 @@ class Entry(msgspec.Struct, frozen=True):
     # A staged build has only its renames left. A failed one stopped with an error of its own.
     state: Literal["running", "failed", "staged"] = "running"
     swaps: list[Swap] = []  # Once staged.
+    version: int = VERSION  # Of all that the folder holds.
 
 
 class Journal:
@@ -57,6 +61,7 @@ class Journal:
         """What an earlier build left, if it got as far as an entry."""
         if not (self.folder / "journal").exists():
             return None
+        require_version(self._read("journal", Versioned).version, self.folder, version=VERSION)
         return self._read("call", Call), self._read("journal", Entry)
 
     def _read(self, name: str, kind: type[_Stored]) -> _Stored:
@@ -98,6 +103,12 @@ class Journal:
         saving, self._saving = self._saving, None
         if saving:
             saving.result()
+
+    def start_over(self, entry: Entry) -> None:
+        """Drop what is staged. `entry` describes none of it."""
+        self.save(entry, [])
+        for corpus in range(len(entry.counts)):
+            shutil.rmtree(self.stage(corpus), ignore_errors=True)
 
     def remove(self) -> None:
         """The entry goes first, so that it never describes files that are gone."""

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from tokenmill.core.arrays import Bytes, Ints, Tokens, offsets_of
 from tokenmill.prepare.selection import Texts
-from tokenmill.tokenizers.base import Encoded
-
-Encode = Callable[[list[str]], Encoded]
+from tokenmill.tokenizers.base import Encode, Encoded
 
 
 def joined(source: Texts, parts: Encoded) -> tuple[Encoded, Bytes]:

@@ -13,19 +13,19 @@ from typing import Any
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, require_whole
 from tokenmill.core.files import StrPath
-from tokenmill.prepare.blocks import BlockTokenizer
 from tokenmill.prepare.build import Built, build
 from tokenmill.prepare.calls import Call
 from tokenmill.prepare.filters import Filter, find_filter
 from tokenmill.prepare.layouts.presets import PRESETS
 from tokenmill.prepare.recipe import Recipe
+from tokenmill.prepare.selection import Selector
 from tokenmill.prepare.staging import Job, Progress
 from tokenmill.prepare.threads import thread_count
 from tokenmill.readers.inputs import FileInput, find_inputs
 from tokenmill.readers.options import ReadOptions
 from tokenmill.readers.records import Input
 from tokenmill.tokenizers.base import Tokenizer, text_problem
-from tokenmill.tokenizers.engines import REFERENCE, ReferenceEngine
+from tokenmill.tokenizers.engines import REFERENCE
 from tokenmill.tokenizers.loading import load_tokenizer
 
 
@@ -63,10 +63,11 @@ def preprocess(
     overwrite: bool = False,
     progress: Callable[[Progress], None] | None = None,
 ) -> Built:
-    """Tokenize `inputs` into the corpus `{output_prefix}_{key}_document` for each key.
+    """Tokenize `inputs` into the corpus `{output_prefix}_{key}_document` for each key. The keyword
+    arguments are the flags of `tokenmill preprocess`. The result has `corpora`, a `Corpus` for each
+    key, and `engine`, the name of the one that ran, or None if they were up to date.
 
-    The arguments are the flags of `tokenmill preprocess`. The same call again continues an
-    interrupted build, and finds a finished one up to date.
+    The same call again continues an interrupted build.
     """
     if json_keys is None:
         json_keys = "messages" if chat else "text"
@@ -103,13 +104,12 @@ def preprocess(
         require_whole(1, workers=workers)
     loaded = load_tokenizer(tokenizer)
     # Refuses what the tokenizer or the installation lacks, before anything is read or written.
-    layout = BlockTokenizer(recipe, loaded, ReferenceEngine(loaded)).layout
+    select = Selector(recipe, loaded)
     sources = find_inputs(inputs, recipe.reading)
     _check_paths(sources, os.fspath(output_prefix), recipe)
     job = Job(
         inputs=sources,
-        keys=layout.keys,
-        optional_keys=layout.optional_keys,
+        select=select,
         recipe=recipe,
         tokenizer=loaded,
         call=Call.of(sources, recipe, loaded),

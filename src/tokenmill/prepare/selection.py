@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenmill.core.errors import DataError
-from tokenmill.prepare.layouts.base import Draft, Layout, Part, Plain
+from tokenmill.prepare.layouts.base import Draft, Part, Plain
+from tokenmill.prepare.layouts.choice import layout_of
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.sentences import sentence_splitter
 from tokenmill.readers.records import BadRecord, Records
+from tokenmill.tokenizers.base import Tokenizer
 
 
 @dataclass
@@ -34,12 +36,13 @@ class Selected:
 class Selector:
     """A record that is bad or unwanted for one corpus leaves all, so that they stay in step."""
 
-    def __init__(self, recipe: Recipe, layout: Layout) -> None:
-        self._names, self._filter, self._layout = recipe.json_keys, recipe.filter, layout
+    def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
+        self._names, self._filter = recipe.json_keys, recipe.filter
+        self.layout = layout_of(recipe, tokenizer)
         self._split = sentence_splitter(recipe)
 
     def __call__(self, records: Records) -> Selected:
-        if isinstance(self._layout, Plain) and self._filter is None and self._split is None:
+        if isinstance(self.layout, Plain) and self._filter is None and self._split is None:
             columns = [records.columns[name] for name in self._names]
             if all(set(map(type, column)) <= {str} for column in columns):
                 ones = [1] * len(records.lines)
@@ -57,7 +60,7 @@ class Selector:
             for drafts in kept:
                 for name, corpus, draft in zip(self._names, selected.corpora, drafts, strict=True):
                     self._add(corpus, draft, line)
-                    corpus.spelled_special_tokens += self._layout.spelled_special_tokens(
+                    corpus.spelled_special_tokens += self.layout.spelled_special_tokens(
                         record, name
                     )
         selected.bad.sort()
@@ -65,13 +68,13 @@ class Selector:
 
     def _documents(self, record: Mapping[str, Any]) -> tuple[list[tuple[Draft, ...]], int]:
         """The kept documents, each with a draft for every corpus, and how many were dropped."""
-        found = list(zip(*(self._layout.drafts(record, name) for name in self._names), strict=True))
+        found = list(zip(*(self.layout.drafts(record, name) for name in self._names), strict=True))
         kept = found if self._filter is None else list(filter(self._wanted, found))
         return kept, max(len(found), 1) - len(kept)
 
     def _wanted(self, drafts: tuple[Draft, ...]) -> bool:
         assert self._filter is not None
-        glue = "" if self._layout.masked else "\n"
+        glue = "" if self.layout.masked else "\n"
         text = "\n".join(glue.join(part.text for part in draft) for draft in drafts)
         try:
             verdict = self._filter(text)
@@ -86,5 +89,5 @@ class Selector:
         corpus.texts += texts
         corpus.per_document.append(len(texts))
         corpus.lines.append(line)
-        if self._layout.masked:
+        if self.layout.masked:
             corpus.parts += draft

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
@@ -24,16 +23,14 @@ from tokenmill.prepare.checking import EngineMismatch
 from tokenmill.prepare.framing import special_ids
 from tokenmill.prepare.journal import Entry, Journal
 from tokenmill.prepare.recipe import Recipe
+from tokenmill.prepare.selection import Selector
 from tokenmill.prepare.threads import in_order
-from tokenmill.readers.records import BLOCK_BYTES, BadRecord, Block, Input, Position
+from tokenmill.readers.records import BLOCK_BYTES, BadRecords, Block, Input, Position
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.engines import REFERENCE, open_engine
 
 if TYPE_CHECKING:
     from tokenmill.prepare.cluster.connection import Cluster
-
-_log = logging.getLogger(__name__)
-SKIPS_SHOWN = 10
 
 
 class Progress(NamedTuple):
@@ -48,8 +45,7 @@ class Progress(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Job:
     inputs: list[Input]
-    keys: tuple[str, ...]  # What to read of each record.
-    optional_keys: tuple[str, ...]
+    select: Selector
     recipe: Recipe
     tokenizer: Tokenizer
     call: Call
@@ -98,24 +94,6 @@ def finish(job: Job, writer: CorpusWriter, counts: Counter[str]) -> None:
     )
 
 
-class BadRecords:
-    """Fails at the first bad record, or logs the first few."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._skips_shown = recipe, 0
-
-    def report(self, source: Input, bad: list[BadRecord]) -> None:
-        if bad and self._recipe.on_bad_record == "fail":
-            raise DataError(
-                f"{source.name}, line {bad[0].line}: {bad[0].cause}. Fix it, or pass "
-                "--on-bad-record skip to skip and count such records."
-            )
-        for line, cause in bad[: SKIPS_SHOWN - self._skips_shown]:
-            self._skips_shown += 1
-            last = " Further skips are only counted." if self._skips_shown == SKIPS_SHOWN else ""
-            _log.warning("Skipped %s, line %d: %s.%s", source.name, line, cause, last)
-
-
 class Staging:
     def __init__(self, job: Job, journal: Journal, entry: Entry, bases: list[Corpus]) -> None:
         self._bases = bases  # The corpora that an append extends.
@@ -124,7 +102,7 @@ class Staging:
         self._counts = [Counter(counts) for counts in entry.counts]
         self._writers: list[CorpusWriter] = []
         self._whole = True  # False while the corpora hold different numbers of blocks.
-        self._bad_records = BadRecords(job.recipe)
+        self._bad_records = BadRecords(job.recipe.on_bad_record)
 
     def run(self) -> str:
         """Stage every corpus and name the engine. After an error, what a rerun can use stays."""
@@ -142,7 +120,7 @@ class Staging:
             self._journal.save_soon(*self._snapshot())
             encoder = encoding_tokenizer(job.recipe, job.tokenizer)
             with open_engine(encoder, fast=self._entry.engine != REFERENCE) as engine:
-                self._write_all(BlockTokenizer(job.recipe, job.tokenizer, engine))
+                self._write_all(BlockTokenizer(job.recipe, job.tokenizer, engine, job.select))
             self._finish()
             return engine.name
         except (TokenmillError, OSError, MemoryError, KeyboardInterrupt) as error:
@@ -160,10 +138,10 @@ class Staging:
         return self._writers[0].documents - (len(self._bases[0]) if self._bases else 0)
 
     def _blocks(self) -> Iterator[tuple[int, Block]]:
-        job, start = self._job, self._entry.position
+        job, layout, start = self._job, self._job.select.layout, self._entry.position
         for number in range(self._entry.input, len(job.inputs)):
             source = job.inputs[number]
-            for block in source.blocks(job.keys, start, job.optional_keys):
+            for block in source.blocks(layout.keys, start, layout.optional_keys):
                 yield number, block
             if source.stamp() != job.call.inputs[number].stamp:
                 raise changed(source)

@@ -14,13 +14,13 @@ from tokenmill.core.files import StrPath
 from tokenmill.core.keys import digest
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.documents import Documents
-from tokenmill.corpus.lazy import Encode, LazyFolder, lazy_folders
+from tokenmill.corpus.lazy import LazyFolder, lazy_folders
 from tokenmill.corpus.manifest import read_manifest
 from tokenmill.corpus.names import corpora_in
 from tokenmill.corpus.verification import checked_runs
 from tokenmill.prepare.calls import Call
 from tokenmill.prepare.checking import EngineMismatch, encode_checked
-from tokenmill.tokenizers.base import Encoded, Tokenizer
+from tokenmill.tokenizers.base import Encode, Encoded, Tokenizer
 from tokenmill.tokenizers.engines import fastest_engine
 
 Runs = Iterator[tuple[Documents, str | None]]  # Each with the input that it came from.
@@ -93,7 +93,7 @@ def find_sources(named: Sequence[StrPath | Corpus], output: str) -> list[Source]
     for each in named:
         if isinstance(each, Corpus):
             sources.append(_CorpusSource(each))
-        elif not os.path.isdir(path := os.fspath(each)) or os.path.exists(f"{path}.idx"):
+        elif not _is_folder(path := os.fspath(each)) or remote.exists(f"{path}.idx"):
             sources.append(_CorpusSource(Corpus(path)))
         elif folders := lazy_folders(path):
             sources += map(_LazySource, folders)
@@ -102,13 +102,17 @@ def find_sources(named: Sequence[StrPath | Corpus], output: str) -> list[Source]
     return sources
 
 
+def _is_folder(path: str) -> bool:
+    return bool(remote.listing(path)) if remote.is_url(path) else os.path.isdir(path)
+
+
 def _folder(folder: str, output: str) -> list[str]:
     """Its corpora, but no earlier result. Half a pair is listed too, so that opening it fails."""
     names = sorted({*corpora_in(folder), *corpora_in(folder, ".bin")})
     paths = [os.path.join(folder, name) for name in names]
     if _merged_from(output, folder):
         paths = [path for path in paths if os.path.realpath(path) != os.path.realpath(output)]
-    if not paths and not os.path.isfile(f"{folder}.json"):
+    if not paths and not remote.is_file(f"{folder}.json"):
         raise ConfigError(f"{folder} holds no corpus. Name corpora, or a folder of them.")
     return paths or [folder]
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from tokenmill.core.errors import DataError, TokenmillError
 from tokenmill.readers import records
-from tokenmill.readers.records import Damage, Deferred, Position, Records, Wanted, text_if_possible
+from tokenmill.readers.records import Block, Damage, Position, Records, Wanted, text_if_possible
 from tokenmill.readers.streams import Stream
 
 _MOST_ROWS = 1024  # Sizes in a Parquet footer are averages, and understate repeated values.
@@ -36,7 +36,7 @@ def columns_of(name: str, wanted: Wanted, header: list[str]) -> dict[str, str]:
         raise DataError(f"{name}: {error}.") from None
 
 
-def read_parquet(stream: Stream, wanted: Wanted, start: Position) -> Iterator[Deferred]:
+def read_parquet(stream: Stream, wanted: Wanted, start: Position) -> Iterator[Block]:
     import pyarrow.parquet as pq
 
     with stream.seekable() as file, _damage("Parquet"):
@@ -67,7 +67,7 @@ def read_parquet(stream: Stream, wanted: Wanted, start: Position) -> Iterator[De
         stop = start
         for block in batch_blocks(stream.name, batches(), wanted, start, before):
             stop = block.stop
-            yield Deferred(stop, size * stop.lines // max(total, 1), block.num_bytes, block.decode)
+            yield Block(stop, size * stop.lines // max(total, 1), block.num_bytes, block.decode)
         if stop.lines != total:
             raise Damage(f"the Parquet footer promises {total:,} rows")
 
@@ -88,7 +88,7 @@ class _Reader(io.RawIOBase):
         return b"".join(parts)
 
 
-def read_arrow(stream: Stream, wanted: Wanted, start: Position) -> Iterator[Deferred]:
+def read_arrow(stream: Stream, wanted: Wanted, start: Position) -> Iterator[Block]:
     read = 0
 
     def batches() -> Iterator[Any]:
@@ -111,19 +111,19 @@ def read_arrow(stream: Stream, wanted: Wanted, start: Position) -> Iterator[Defe
 
     with _damage("Arrow"):
         for block in batch_blocks(stream.name, batches(), wanted, start):
-            yield Deferred(block.stop, read, block.num_bytes, block.decode)
+            yield Block(block.stop, read, block.num_bytes, block.decode)
 
 
 def batch_blocks(
     name: str, batches: Iterable[Any], wanted: Wanted, start: Position, before: int = 0
-) -> Iterator[Deferred]:
+) -> Iterator[Block]:
     """Joins and cuts Arrow batches into blocks. `before` rows precede the first batch."""
     held: list[dict[str, Any]] = []
     first, size = start.lines, 0
 
-    def block() -> Deferred:
+    def block() -> Block:
         decode = functools.partial(_decode, held, range(first + 1, before + 1), wanted)
-        return Deferred(Position(before, before), 0, size, decode)
+        return Block(Position(before, before), 0, size, decode)
 
     for batch in batches:
         skipped = min(max(start.lines - before, 0), batch.num_rows)

@@ -18,7 +18,7 @@ from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.readers import records
 from tokenmill.readers.lines import NEWLINE, RETURN, line_ends, places_of
-from tokenmill.readers.records import Deferred, Position, Records, Wanted, fold, too_long, utf8
+from tokenmill.readers.records import Block, Position, Records, Wanted, fold, too_long, utf8
 from tokenmill.readers.streams import HEAD_BYTES, Stream
 
 _QUOTE = 34
@@ -147,7 +147,7 @@ def _header(stream: Stream, wanted: Wanted, delimiter: str | None, usual: str) -
 
 def read_delimited(
     stream: Stream, wanted: Wanted, start: Position, delimiter: str | None, usual: str
-) -> Iterator[Deferred]:
+) -> Iterator[Block]:
     """`usual` is the delimiter for a header of one cell, which shows none."""
     header = _header(stream, wanted, delimiter, usual)
     if header is None:
@@ -178,7 +178,7 @@ def read_delimited(
         decode = functools.partial(_decode, rows, end, at.lines, header, places, wanted)
         at = Position(at.offset + end, at.lines + int(np.searchsorted(rows.breaks, end, "right")))
         stream.skip(end)
-        yield Deferred(at, stream.bytes_read, end, decode)
+        yield Block(at, stream.bytes_read, end, decode)
 
 
 def _decode(

@@ -16,6 +16,7 @@ from typing import IO, Any
 
 import xxhash
 
+from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import storage_errors
 from tokenmill.core.keys import digest
@@ -34,7 +35,7 @@ class _File:
     name: str
     path: str
     kind: str
-    stamp: tuple[int, int]
+    stamp: tuple[int, int] | None
     offsets: array[int]  # 0, then the end of each record.
     start: int  # Where offset 0 lies: in the file, or if `unpacked` in the temporary copy.
     unpacked: bool
@@ -43,13 +44,12 @@ class _File:
 
 class RecordFiles:
     """The records of `type:glob[,glob...]`, or of a list of such patterns, by number.
-
     A record of `text` or `iota` is a string, and one of `tfrecord` or `tfrecord_gzip` is bytes.
     With `decode`, an item is what that makes of its record.
     """
 
     def __init__(
-        self, file_pattern: str | Sequence[str], decode: Callable[[Any], Any] | None = None
+        self, file_pattern: str | Sequence[str], *, decode: Callable[[Any], Any] | None = None
     ) -> None:
         patterns = file_pattern if isinstance(file_pattern, list | tuple) else [file_pattern]
         if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
@@ -122,15 +122,16 @@ class RecordFiles:
         with storage_errors(name):
             if os.path.exists(name) and not os.path.isfile(name):
                 raise ConfigError(f"{name} cannot be read in any order. Save it as a file first.")
-            with open(name, "rb") as file:
-                stamp = _stamp(file.fileno())
+            far = remote.is_url(name)
+            with remote.open_file(name) as file:
+                stamp = None if far else _stamp(file.fileno())
                 stream = stored = Stream(name, file)
                 head = stream.peek(16)
                 if not is_tfrecord(head) and (compression := compression_of(head)):
                     stream = stream.through(decompressed(stream.read, compression))
                 if kind == "text":
                     stream = as_utf8(stream, None)
-                copy = None if stream is stored else self._temporary()
+                copy = None if stream is stored and not far else self._temporary()
                 start = copy.tell() if copy else stream.bytes_read
                 content = xxhash.xxh3_128()
                 offsets = _offsets(stream.through(_tapped(stream, content, copy)), kind)
@@ -138,7 +139,7 @@ class RecordFiles:
                 copy.flush()
         return _File(
             name=name,
-            path=os.path.abspath(name),
+            path=remote.absolute(name),
             kind=kind,
             stamp=stamp,
             offsets=offsets,
@@ -148,7 +149,7 @@ class RecordFiles:
         )
 
     def _temporary(self) -> IO[bytes]:
-        """Holds every compressed file's content. It has no name, so a kill leaves nothing."""
+        """Holds what is compressed or at a URL. It has no name, so a kill leaves nothing."""
         if self._copy is None:
             self._copy = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as `self`.
             weakref.finalize(self, self._copy.close)

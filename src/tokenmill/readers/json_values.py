@@ -18,7 +18,7 @@ from tokenmill.readers import records
 from tokenmill.readers.json_outline import COMMA, Member, Outline, members, outline
 from tokenmill.readers.jsonl import BrokenJson, json_records, json_row, read_jsonl
 from tokenmill.readers.lines import line_ends
-from tokenmill.readers.records import Damage, Deferred, Position, Records, Wanted, too_long
+from tokenmill.readers.records import Block, Damage, Position, Records, Wanted, too_long
 from tokenmill.readers.streams import HEAD_BYTES, Stream
 
 _SPACE = re.compile(rb"\s*")
@@ -34,7 +34,7 @@ class _Layout(NamedTuple):
 
 def read_json(
     stream: Stream, wanted: Wanted, start: Position, records_key: str | None, *, named_lines: bool
-) -> Iterator[Deferred]:
+) -> Iterator[Block]:
     """`named_lines` says that the file's name promises JSON Lines."""
     layout = _layout(stream, wanted, records_key, named_lines)
     if layout.kind == "lines":
@@ -121,7 +121,7 @@ class _Values:
         self._at = Position()
         self._found = outline(b"")
 
-    def blocks(self, start: Position) -> Iterator[Deferred]:
+    def blocks(self, start: Position) -> Iterator[Block]:
         stream = self._stream
         stream.skip(start.offset)
         self._at = start
@@ -148,7 +148,7 @@ class _Values:
                 numbers = (np.searchsorted(breaks, starts, "right") + self._at.lines + 1).tolist()
             self._advance(content, end - closed, len(starts))  # A rerun finds the `]` again.
             decode = functools.partial(self._decode, content, starts, stops, numbers)
-            yield Deferred(self._at, stream.bytes_read, end, decode)
+            yield Block(self._at, stream.bytes_read, end, decode)
         stream.skip(1)
         self._leave()
 

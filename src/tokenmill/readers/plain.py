@@ -9,11 +9,11 @@ import numpy as np
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.readers import records
-from tokenmill.readers.records import Deferred, Position, Records, Wanted, too_long, utf8
+from tokenmill.readers.records import Block, Position, Records, Wanted, too_long, utf8
 from tokenmill.readers.streams import Stream
 
 
-def read_plain(stream: Stream, wanted: Wanted, start: Position, unit: str) -> Iterator[Deferred]:
+def read_plain(stream: Stream, wanted: Wanted, start: Position, unit: str) -> Iterator[Block]:
     if (key := wanted.text_key) is None:
         raise ConfigError(
             f"{stream.name} is plain text, which has one field, but {', '.join(wanted.names)} "
@@ -34,7 +34,9 @@ def read_plain(stream: Stream, wanted: Wanted, start: Position, unit: str) -> It
             lines += content.count(b"\r") - content.count(b"\r\n")
         start = Position(start.offset + len(content), start.lines + lines)
         stream.skip(len(content))
-        yield Deferred(start, stream.bytes_read, len(content), decode)
+        yield Block(
+            start, stream.bytes_read, len(content), decode, "text" if unit == "line" else None
+        )
 
 
 def _whole_lines(content: bytes) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenmill.readers import records
-from tokenmill.readers.records import Block, Deferred, Position, Wanted
+from tokenmill.readers.records import Block, Position, Wanted
 
 
 class IterableInput:
@@ -38,7 +38,7 @@ class IterableInput:
             if not held:
                 return
             stop = Position(held[-1][0], held[-1][0])
-            yield Deferred(stop, 0, size, functools.partial(wanted.gather, held, wanted.pick))
+            yield Block(stop, 0, size, functools.partial(wanted.gather, held, wanted.pick))
 
 
 def _snapshot(value: Any, levels: int) -> tuple[Any, int]:

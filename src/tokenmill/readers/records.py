@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
-from tokenmill.core.errors import DataError
+from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.text import excerpt
 
+_log = logging.getLogger(__name__)
 BLOCK_BYTES = 3 << 20
 MAX_RECORD_BYTES = 256 << 20
 MAX_DEPTH = 1000
+SKIPS_SHOWN = 10
 Item = TypeVar("Item")
 
 
@@ -47,22 +50,15 @@ class Records:
         )
 
 
-class Block(Protocol):
+@dataclass(frozen=True)
+class Block:
     """Whole records, read but not yet decoded."""
 
-    @property
-    def stop(self) -> Position:
-        """Where the next block starts."""
-
-    @property
-    def bytes_read(self) -> int:
-        """How much of the input's `size` lies before `stop`, for showing progress."""
-
-    @property
-    def num_bytes(self) -> int:
-        """About how much text it holds, so that a few huge blocks are not decoded at once."""
-
-    def decode(self) -> Records: ...
+    stop: Position  # Where the next block starts.
+    bytes_read: int  # How much of the input's `size` lies before `stop`, for showing progress.
+    num_bytes: int  # About how much text it holds, so that huge blocks are not decoded at once.
+    decode: Callable[[], Records]
+    line_format: Literal["jsonl", "text"] | None = None  # If reading can start at any line.
 
 
 class Input(Protocol):
@@ -160,14 +156,24 @@ class Wanted:
         return places
 
 
-@dataclass(frozen=True)
-class Deferred:
-    """The `Block` of every reader."""
+class BadRecords:
+    """Fails at the first bad record, or logs the first few."""
 
-    stop: Position
-    bytes_read: int
-    num_bytes: int
-    decode: Callable[[], Records]
+    def __init__(self, on_bad_record: str) -> None:
+        if on_bad_record not in ("fail", "skip"):
+            raise ConfigError(f"on_bad_record is {on_bad_record!r}. Give fail or skip.")
+        self._fails, self.count = on_bad_record == "fail", 0
+
+    def report(self, source: Input, bad: list[BadRecord]) -> None:
+        if bad and self._fails:
+            raise DataError(
+                f"{source.name}, line {bad[0].line}: {bad[0].cause}. Fix it, or pass "
+                "--on-bad-record skip to skip and count such records."
+            )
+        for number, (line, cause) in zip(range(self.count + 1, SKIPS_SHOWN + 1), bad, strict=False):
+            last = " Further skips are only counted." if number == SKIPS_SHOWN else ""
+            _log.warning("Skipped %s, line %d: %s.%s", source.name, line, cause, last)
+        self.count += len(bad)
 
 
 def fold(name: str) -> str:

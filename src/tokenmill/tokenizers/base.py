@@ -68,8 +68,13 @@ class Encoded(NamedTuple):
         return Encoded(np.concatenate([*pieces, self.ids[start:]]), lengths)
 
 
+Encode = Callable[[list[str]], Encoded]
+
+
 class Tokenizer(ABC):
-    """Text to ids and back. Get one from `load_tokenizer`."""
+    """Text to ids and back. Get one from `load_tokenizer` or `train_tokenizer`. `vocab_size` is
+    one more than the largest id, and `special_ids` has ids by role, such as `eod` or `pad`.
+    """
 
     vocab_size: int  # One more than the largest id, added tokens included.
     special_ids: Mapping[str, int]  # By role: eod, bos, eos, pad, unk, cls, sep, mask.
@@ -97,6 +102,7 @@ class Tokenizer(ABC):
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Iterable[str]) -> list[list[int]]:
+        """What `encode` gives for each text."""
         if isinstance(texts, str):
             raise ConfigError("encode_batch takes a list of texts. For one text, call encode.")
         texts = list(texts)
@@ -136,7 +142,8 @@ class Tokenizer(ABC):
         """Identifies the mapping from text to ids, whatever the files are called."""
 
     @abstractmethod
-    def token_to_id(self, token: str) -> int | None: ...
+    def token_to_id(self, token: str) -> int | None:
+        """The id of a token as the vocabulary spells it; None if it has none."""
 
     @abstractmethod
     def files(self) -> dict[str, bytes]: ...

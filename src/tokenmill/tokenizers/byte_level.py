@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import cache
 
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
-from tokenmill.tokenizers.long_texts import LETTER, FindCut, no_cut, steps_of
+from tokenmill.tokenizers.long_texts import LETTER, FindCut, steps_of
 
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -53,23 +54,28 @@ class ByteLevel:
             pattern = next((each for each in PATTERNS if steps == [split_step(each)]), None)
         if pattern is None or (adds_space and steps):
             return None
-        cuts = re.compile(_BEFORE_SPACE if adds_space else _BEFORE_STOP)
+        find_cut = _cut_finder(tokenizer, _BEFORE_SPACE if adds_space else _BEFORE_STOP)
+        return cls(pattern, single_digits, adds_space, bool(normalizers), find_cut)
 
-        def find_cut(text: str, start: int) -> tuple[int, int] | None:
-            match = cuts.search(text, start)
-            return (match.end(), match.end()) if match else None
 
+def _cut_finder(tokenizer: HuggingFaceTokenizer, before_cut: str) -> FindCut:
+    @cache
+    def cuts() -> re.Pattern[str]:
         # An added token may span a cut, swallow the space after one, or ask what stands before it.
-        barred = any(
-            cuts.search(
-                "a" * bool(token.get("single_word"))
-                + token["content"]
-                + " " * bool(token.get("rstrip"))
-            )
+        spans = (
+            "a" * bool(token.get("single_word"))
+            + token["content"]
+            + " " * bool(token.get("rstrip"))
             for token in tokenizer.added
         )
-        composes = bool(normalizers)
-        return cls(pattern, single_digits, adds_space, composes, no_cut if barred else find_cut)
+        pattern = re.compile(before_cut)
+        return re.compile("(?!)") if any(map(pattern.search, spans)) else pattern
+
+    def find_cut(text: str, start: int) -> tuple[int, int] | None:
+        match = cuts().search(text, start)
+        return (match.end(), match.end()) if match else None
+
+    return find_cut
 
 
 def split_step(pattern: str) -> dict[str, object]:

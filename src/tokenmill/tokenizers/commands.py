@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.errors import ConfigError, require_whole
-from tokenmill.tokenizers.base import Encoded, Tokenizer
+from tokenmill.tokenizers.base import Encode, Encoded, Tokenizer
 from tokenmill.tokenizers.extended import Extended
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.sentencepiece_model import SentencePieceTokenizer
@@ -197,7 +197,7 @@ class CorpusText(Extended):
     def encode_reference(self, texts: list[str], *, literal: bool = False) -> Encoded:
         return self.inner.encode_reference(_unblanked(texts), literal=True)
 
-    def through(self, encode: Callable[[list[str]], Encoded]) -> Callable[[list[str]], Encoded]:
+    def through(self, encode: Encode) -> Encode:
         """Its ids, from a faster way to the ordinary ids of `inner`."""
         if self.inner.control_ids:
             return self.encode_reference

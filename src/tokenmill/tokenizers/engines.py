@@ -7,12 +7,12 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Protocol
 
-from tokenmill.tokenizers.base import Encoded, Tokenizer
+from tokenmill.tokenizers.base import Encode, Encoded, Tokenizer
 from tokenmill.tokenizers.byte_level import ByteLevel
 from tokenmill.tokenizers.commands import CorpusText
 from tokenmill.tokenizers.gigatoken_engine import GigatokenEngine
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
-from tokenmill.tokenizers.long_texts import Encode, FindCut, no_cut, reference_in_pieces
+from tokenmill.tokenizers.long_texts import FindCut, no_cut, reference_in_pieces
 from tokenmill.tokenizers.sentencepiece_cuts import sentencepiece_cuts
 from tokenmill.tokenizers.sentencepiece_model import SentencePieceTokenizer
 from tokenmill.tokenizers.words.engine import WordsEngine

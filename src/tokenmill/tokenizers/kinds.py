@@ -9,8 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError, TokenmillError, did_you_mean
 from tokenmill.core.files import read_json
+from tokenmill.core.formats import require_version
 from tokenmill.tokenizers import commands, lingvo
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.described import VERSION, Described
@@ -35,6 +37,10 @@ _VALUES = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
 def from_spelling(spelling: str, load: Callable[[str], Tokenizer]) -> Tokenizer:
+    if remote.is_url(spelling):
+        raise ConfigError(
+            f"The tokenizer {spelling} is at a URL. Copy it to this machine, or give a hub name."
+        )
     kind, _, rest = spelling.partition(":")
     if kind not in _MAKERS:
         raise ConfigError(
@@ -65,11 +71,7 @@ def from_description(path: Path, beside: Callable[[], Tokenizer]) -> Tokenizer:
     classes: dict[str, Callable[..., Tokenizer]] = {each.kind: each for each in _STORED}
 
     def made(description: Any) -> Tokenizer:
-        if description["version"] != VERSION:
-            raise DataError(
-                f"{path} has version {description['version']!r}, and this tokenmill reads "
-                f"{VERSION}. Upgrade tokenmill."
-            )
+        require_version(description["version"], path, version=VERSION)
         inner = [beside() if each is None else made(each) for each in description["inner"]]
         return classes[description["kind"]](*inner, **description["arguments"])
 

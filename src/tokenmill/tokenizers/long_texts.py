@@ -8,15 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.tokenizers.base import Encoded, Tokenizer
+from tokenmill.tokenizers.base import Encode, Encoded, Tokenizer
 
-Encode = Callable[[list[str]], Encoded]
 # From a text and a place in it to the next (stop, start) at which the tokenizer starts afresh: the
 # text's ids are those of `text[:stop]`, then those of `text[start:]`. None if there is none.
 FindCut = Callable[[str, int], "tuple[int, int] | None"]
 
 # Letters by every version of Unicode. A pattern with them takes 5 ms to compile: do it late.
-LETTER = "[A-Za-zа-яぁ-ん\u4e00-\u9fa5가-힣]"
+LETTER = (
+    "[A-Za-zа-яぁ-ん\u4e00-\u9fa5가-힣"
+    "\u03b1-\u03c9\u05d0-\u05ea\u0627-\u063a\u0641-\u064a"  # Greek, Hebrew and Arabic.
+    "\u0915-\u0939\u0995-\u09a8\u0e01-\u0e2e]"  # Devanagari, Bengali and Thai.
+)
 _REFERENCE_CHARS = 1 << 18
 
 

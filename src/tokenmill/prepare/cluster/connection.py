@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import pickle
 import socket
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -54,8 +55,14 @@ def _keep_to_this_machine(held: ExitStack) -> None:
     metadata services who hosts it, even with the dashboard and usage statistics off.
     """
     held.enter_context(patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
-    held.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-    held.enter_context(patch("ray._private.node.Node.start_api_server"))
+    try:
+        held.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        held.enter_context(patch("ray._private.node.Node.start_api_server"))
+    except (AttributeError, ImportError) as error:
+        raise ConfigError(
+            f"This version of Ray cannot be kept to this machine ({error}). Install Ray 2.61, or "
+            "start a cluster yourself and give its address."
+        ) from None
 
 
 def _knock(address: str) -> None:
@@ -90,7 +97,7 @@ class Cluster:
         """An argument for tasks, which get it pickled: each node fetches it once."""
         try:
             return self._ray.put(self._ray.cloudpickle.dumps(value))
-        except TypeError as error:
+        except (TypeError, pickle.PicklingError) as error:
             raise ConfigError(
                 f"The filter or the tokenizer cannot be sent to Ray's workers ({error}). "
                 "Name the filter as MODULE:FUNCTION."
@@ -156,6 +163,11 @@ class Cluster:
         errors = self._ray.exceptions
         try:
             return self._ray.get(task, timeout=seconds)
+        except errors.GetTimeoutError:
+            raise TokenmillError(
+                f"A Ray node has not answered in {seconds} s. Check the nodes with `ray status`, "
+                "and that they reach the inputs, then run this again."
+            ) from None
         except errors.RayTaskError as error:
             if isinstance(error.cause, TokenmillError):
                 raise error.cause from None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
-import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -31,8 +30,9 @@ from tokenmill.prepare.cluster.readiness import check_nodes
 from tokenmill.prepare.cluster.storage import ObjectStore, SharedDisk, Storage, remove_parts
 from tokenmill.prepare.cluster.worker import Receipt, Setup, Task, tokenize_span, warm_up
 from tokenmill.prepare.journal import Entry, Journal
-from tokenmill.prepare.staging import BadRecords, Job, Progress, finish, no_documents
-from tokenmill.readers.records import BadRecord, Wanted
+from tokenmill.prepare.staging import Job, Progress, finish, no_documents
+from tokenmill.readers.records import BadRecord, BadRecords, Wanted
+from tokenmill.tokenizers.engines import REFERENCE
 
 _log = logging.getLogger(__name__)
 SPAN_BYTES = 16 << 20
@@ -54,12 +54,10 @@ class ClusterStaging:
     ) -> None:
         self._cluster, self._job, self._journal, self._prefix = cluster, job, journal, prefix
         corpora = range(len(entry.counts))
+        self._entry = Entry([], [{} for _ in corpora], entry.engine)
         if entry.writers:
             _log.warning("The interrupted build ran on threads. Ray starts from the beginning.")
-            journal.save(Entry([], [{} for _ in corpora], entry.engine), [])
-            for corpus in corpora:
-                shutil.rmtree(journal.stage(corpus), ignore_errors=True)
-        self._entry = Entry([], [{} for _ in corpora], entry.engine)
+            journal.start_over(self._entry)
         self._remote = remote.is_url(prefix)
         self._storage: Storage = SharedDisk()
         self._folder = str(journal.stage(0).absolute() / "parts")
@@ -98,14 +96,9 @@ class ClusterStaging:
             raise
         return engine
 
-    def clean_up(self) -> None:
-        """After the commit. On a file system, the parts went with the journal."""
-        if self._remote:
-            remove_parts(f"{self._prefix}.partial")
-
     def _tasks(self) -> Iterator[tuple[int, Task]]:
         job, step = self._job, max(SPAN_BYTES, spans.LEAST_SPAN_BYTES)
-        wanted = Wanted.of(job.keys, job.optional_keys)
+        wanted = Wanted.of(job.select.layout.keys, job.select.layout.optional_keys)
         large = [source for source in job.inputs if (source.size or 0) > step]
         calls = ((source, wanted, job.recipe.reading.encoding, step) for source in large)
         cut = iter(list(self._cluster.in_order(spans.spans_of, calls)))
@@ -118,7 +111,7 @@ class ClusterStaging:
     def _tokenize(self, setup: object) -> str:
         job, cluster = self._job, self._cluster
         before = list(accumulate((each.size or 0 for each in job.inputs), initial=0))
-        bad_records, engine, lines = BadRecords(job.recipe), self._entry.engine, 0
+        bad_records, engine, lines = BadRecords(job.recipe.on_bad_record), REFERENCE, 0
         tasks, ahead = tee(self._tasks())
         with closing(cluster.in_order(tokenize_span, ((setup, t) for _, t in ahead))) as results:
             for receipt, (number, task) in zip(results, tasks, strict=True):
@@ -132,7 +125,9 @@ class ClusterStaging:
                 bad = [BadRecord(lines + line, cause) for line, cause in receipt.bad]
                 bad_records.report(task.source, bad)
                 self._add(receipt, task.source.path, lines)
-                engine, lines = receipt.engine, lines + receipt.lines
+                lines += receipt.lines
+                if receipt.engine != REFERENCE:
+                    engine = receipt.engine
                 if job.progress:
                     read = before[number] + task.span.bytes_read
                     job.progress(Progress(read, before[-1], self._documents[0], self._tokens))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -11,7 +10,7 @@ import xxhash
 
 from tokenmill.core.arrays import offsets_of
 from tokenmill.core.errors import StorageError
-from tokenmill.corpus.documents import Documents, join_hashes
+from tokenmill.corpus.documents import Documents, join_hashes, shard_edges
 from tokenmill.prepare.cluster.storage import Storage
 
 COLUMNS = ("lengths", "sequence_counts", "lines", "tokens", "mask")
@@ -80,7 +79,7 @@ def cut_part(storage: Storage, part: Run, dtype: np.dtype[Any], room: int, size:
     documents = Documents(**arrays)
     tokens, sequences = documents.token_offsets, offsets_of(documents.sequence_counts)
     runs = []
-    for start, stop in _shard_edges(tokens, room, size):
+    for start, stop in shard_edges(tokens, room, size):
         run, columns = documents.part(start, stop), {}
         firsts = {"lengths": sequences[start], "tokens": tokens[start], "mask": tokens[start]}
         for column, (at, _) in part.columns.items():
@@ -89,16 +88,3 @@ def cut_part(storage: Storage, part: Run, dtype: np.dtype[Any], room: int, size:
         counts = len(run), len(run.lengths), len(run.tokens)
         runs.append(Run(part.path, *counts, run.content_hash, columns))
     return runs
-
-
-def _shard_edges(offsets: Any, room: int, size: int) -> Iterator[tuple[int, int]]:
-    """As `CorpusWriter` cuts: at the first document that finds a shard full and has tokens."""
-    start = 0
-    while (goal := int(offsets[start]) + room) < offsets[-1]:
-        full = offsets[np.searchsorted(offsets, goal)]
-        if full == offsets[-1]:
-            break
-        cut = int(np.searchsorted(offsets, full, side="right")) - 1
-        yield start, cut
-        start, room = cut, size
-    yield start, len(offsets) - 1

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import uuid
 from collections.abc import Callable
 
 from tokenmill import __version__
+from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, TokenmillError
 from tokenmill.prepare.cluster.connection import Cluster
 from tokenmill.prepare.cluster.storage import Storage
@@ -24,7 +26,12 @@ def check_nodes(cluster: Cluster, job: Job, storage: Storage, folder: str) -> No
             )
     mark, content = f"{folder}/mark", uuid.uuid4().bytes
     storage.write(mark, [content])
-    inputs = cluster.share((job.inputs, [each.stamp for each in job.call.inputs]))
+    # One object stands for its folder: a request for each from every node could take hours.
+    samples = {
+        os.path.dirname(source.path) if remote.is_url(source.path) else source.path: (source, stamp)
+        for source, stamp in zip(job.inputs, (each.stamp for each in job.call.inputs), strict=True)
+    }
+    inputs = cluster.share(list(samples.values()))
     for node, problem in cluster.on_each_node(_problem, inputs, storage, mark, content).items():
         if problem:
             raise ConfigError(f"The Ray node {node} {problem}")
@@ -41,7 +48,7 @@ def _version_task() -> Callable[[], str | None]:
 
 
 def _problem(inputs: bytes, storage: Storage, mark: str, content: bytes) -> str | None:
-    for source, stamp in zip(*pickle.loads(inputs), strict=True):
+    for source, stamp in pickle.loads(inputs):
         try:
             if source.stamp() != stamp:
                 return f"has another file in the place of the input {source.path}. {_SHARE}"

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
-from typing import IO, Any, Literal, NamedTuple, cast
+from typing import IO, Literal, NamedTuple, cast
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.files import storage_errors
 from tokenmill.readers import jsonl, plain
 from tokenmill.readers.compression import compression_of
-from tokenmill.readers.records import Block, Deferred, Input, Position, Records, Wanted
+from tokenmill.readers.records import Block, Input, Position, Records, Wanted
 from tokenmill.readers.streams import HEAD_BYTES, Stream, as_utf8, open_bytes
 
 LEAST_SPAN_BYTES = 2 * HEAD_BYTES  # Every span's reader must see the same head of the file.
@@ -45,23 +45,12 @@ def spans_of(source: Input, wanted: Wanted, encoding: str | None, step: int) -> 
         if compression_of(stream.peek(16)) or as_utf8(stream, encoding) is not stream:
             return whole(source)
         first = next(source.blocks(wanted.keys, Position(), wanted.optional), None)
-        if kind := _line_format(first):
+        if first and (kind := first.line_format):
             edges = [*range(0, size, step), size]
             return [Span(kind, start, stop, stop) for start, stop in pairwise(edges)]
         if first and stream.peek(4) == b"PAR1":
             return _row_spans(file, size, step) or whole(source)
     return whole(source)
-
-
-def _line_format(block: Block | None) -> Literal["jsonl", "text"] | None:
-    """Asks which reader made a block, so that formats are told apart in one place only."""
-    decode: Any = block and block.decode
-    if isinstance(decode, partial):
-        if decode.func.__module__ == jsonl.__name__:
-            return "jsonl" if decode.func is jsonl._decode else None
-        if decode.func is plain._decode and decode.args[2] == "line":
-            return "text"
-    return None
 
 
 def _row_spans(file: IO[bytes], size: int, step: int) -> list[Span]:
@@ -90,7 +79,7 @@ def blocks_of(source: Input, span: Span, wanted: Wanted, lines: int) -> Iterator
     for block in source.blocks(wanted.keys, Position(span.start, span.start), wanted.optional):
         if not last and block.stop.lines >= span.stop:
             decode = partial(_up_to, block, span.stop)
-            yield Deferred(Position(span.stop, span.stop), 0, block.num_bytes, decode)
+            yield Block(Position(span.stop, span.stop), 0, block.num_bytes, decode)
             return
         yield block
 

@@ -19,10 +19,11 @@ from tokenmill.prepare.cluster.parts import Run, is_intact, write_part
 from tokenmill.prepare.cluster.spans import Span, blocks_of
 from tokenmill.prepare.cluster.storage import Storage
 from tokenmill.prepare.recipe import Recipe
-from tokenmill.prepare.staging import SKIPS_SHOWN, changed
-from tokenmill.readers.records import BadRecord, Input, Wanted
+from tokenmill.prepare.selection import Selector
+from tokenmill.prepare.staging import changed
+from tokenmill.readers.records import SKIPS_SHOWN, BadRecord, Input, Wanted
 from tokenmill.tokenizers.base import Tokenizer
-from tokenmill.tokenizers.engines import REFERENCE, ReferenceEngine, fastest_engine
+from tokenmill.tokenizers.engines import REFERENCE, Engine, ReferenceEngine, fastest_engine
 
 _PART_TOKENS = 1 << 24
 
@@ -56,14 +57,15 @@ class Receipt(msgspec.Struct):
 
 
 @functools.lru_cache(1)
-def _block_function(setup: bytes) -> tuple[BlockTokenizer, Setup, str]:
+def _block_function(setup: bytes) -> tuple[BlockTokenizer, Setup, Engine]:
     """Made once for each worker process, from what the driver of this job has just pickled."""
     os.environ.setdefault("RAYON_NUM_THREADS", "1")  # A task has one CPU.
     keep_freed_memory(largest_bytes=32 << 20, total_bytes=256 << 20)
     given: Setup = pickle.loads(setup)
     encoder = encoding_tokenizer(given.recipe, given.tokenizer)
     engine = ReferenceEngine(encoder) if given.engine == REFERENCE else fastest_engine(encoder)
-    return BlockTokenizer(given.recipe, given.tokenizer, engine), given, engine.name
+    select = Selector(given.recipe, given.tokenizer)
+    return BlockTokenizer(given.recipe, given.tokenizer, engine, select), given, engine
 
 
 def warm_up(setup: bytes) -> None:
@@ -93,7 +95,7 @@ def _tokenize(setup: bytes, task: Task) -> Receipt:
     corpora = range(len(given.recipe.json_keys))
     counts: list[Counter[str]] = [Counter() for _ in corpora]
     held: list[list[Documents]] = [[] for _ in corpora]
-    receipt = Receipt(engine, [[] for _ in corpora], [])
+    receipt = Receipt(engine.name, [[] for _ in corpora], [])
 
     def flush(corpus: int) -> None:
         path = f"{task.path}.{corpus}.{len(receipt.parts[corpus])}"
@@ -119,5 +121,6 @@ def _tokenize(setup: bytes, task: Task) -> Receipt:
     if task.lines:
         raise DataError(f"{task.source.name} failed to be read once. Run this again to continue.")
     receipt.counts = list(map(dict, counts))
+    receipt.engine = engine.name  # One that loads late has only now its own name.
     task.storage.write(task.path, [msgspec.json.encode(receipt)])
     return receipt

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable
 from queue import LifoQueue
 from typing import Any
 
 import numpy as np
 
 from tokenmill.core.arrays import Bytes, Ints, offsets_of
-from tokenmill.tokenizers.base import Encoded
+from tokenmill.tokenizers.base import Encode, Encoded
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.words import kernels
 from tokenmill.tokenizers.words.rules import Rules
@@ -25,7 +24,7 @@ class Compiled:
         self,
         tokenizer: HuggingFaceTokenizer,
         rules: Rules,
-        reference: Callable[[list[str]], Encoded],
+        reference: Encode,
     ) -> None:
         self._rules, self._reference = rules, reference
         with warnings.catch_warnings():  # The command hides `awkward`, which extends numba.

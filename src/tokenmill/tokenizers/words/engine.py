@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
 
-from tokenmill.tokenizers.base import Encoded
+from tokenmill.tokenizers.base import Encode, Encoded
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.long_texts import encode_in_pieces, reference_in_pieces
 from tokenmill.tokenizers.words.rules import Rules, Unverified
@@ -21,7 +20,7 @@ class WordsEngine:
         self.name = "reference"
         self._tokenizer, self._rules = tokenizer, rules
         self._reference = reference_in_pieces(tokenizer, rules.find_cut)
-        self._encode: Callable[[list[str]], Encoded] | None = None
+        self._encode: Encode | None = None
         self._chars = 0
         self._lock = threading.Lock()
 
