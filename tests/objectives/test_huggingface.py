@@ -57,6 +57,32 @@ def test_a_causal_models_loss_is_ours(corpus, family, objective):
     assert_same_loss(model, batch, logits)
 
 
+@pytest.mark.parametrize(
+    ("family", "dense_mask", "isolates"),
+    [("Llama", False, True), ("GPT2", False, True), ("Mpt", True, True), ("Bloom", True, False)],
+)
+def test_a_model_keeps_documents_apart_or_refuses(tmp_path, family, dense_mask, isolates):
+    config = getattr(transformers, f"{family}Config")(**SIZES, bos_token_id=1, eos_token_id=1)
+    model = built(transformers.AutoModelForCausalLM.from_config, config)
+    corpus = write_corpus(tmp_path / "c", [[2, 3, 4], [5, 6], [7, 8, 9], [10]])
+    batch = next(tm.Loader(corpus, tm.Causal(8, isolate_documents=True), batch_size=1))
+    arguments = tm.to_huggingface(batch, dense_mask=dense_mask)
+    if not isolates:
+        with pytest.raises(ValueError):
+            model(**arguments)
+        return
+    before = model(**arguments).logits
+    arguments["input_ids"][0, 0] = 20
+    moved = (model(**arguments).logits - before).abs().amax(2) > 1e-5
+    assert moved.tolist() == [[True] * 3 + [False] * 5]
+
+
+def test_positions_that_do_not_mark_the_segments_need_the_mask(corpus):
+    batch = next(tm.Loader(corpus, tm.Causal(24, reset_attention_mask=True), batch_size=6))
+    with pytest.raises(tm.TokenmillError, match="Leave dense_mask out"):
+        tm.to_huggingface(batch, dense_mask=False)
+
+
 def test_berts_loss_is_ours(corpus):
     model = built(transformers.BertForMaskedLM, transformers.BertConfig(**SIZES))
     objective = tm.MaskedLM(24, cls_id=2, mask_id=3)
