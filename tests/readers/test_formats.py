@@ -210,6 +210,27 @@ def test_a_doubt_names_the_flag_that_settles_it(saved, tmp_path, content, name, 
     assert [text for _, text in read(path, **options)] == ["é"]
 
 
+def test_a_quote_in_unquoted_tsv_swallows_no_rows(saved, monkeypatch):
+    path = saved('text\tlabel\n"whole"\t1\n" opens\t1\n""\t\ncloses "\t1\n', "a.tsv")
+    with pytest.raises(tm.TokenmillError, match=r"line 3: a quote joins 3 lines.*--quoting none"):
+        read(path)
+    assert read(path, quoting="none") == [
+        (2, '"whole"'),
+        (3, '" opens'),
+        (4, '""'),
+        (5, 'closes "'),
+    ]
+    assert read(path, quoting="csv") == [(2, "whole"), (3, ' opens\t1\n"\t\ncloses ')]
+    assert_cuts_do_not_matter(path, monkeypatch, quoting="none")
+
+
+def test_a_guessed_title_is_reported(saved, caplog):
+    assert read(saved("id,text\n1,a\n", "a.csv"), keys=None) == [(2, "1", "a")]
+    assert not caplog.text
+    read(saved("text\nhello, you\nbye, now\n", "a.csv"), keys=None)
+    assert "line 2 is taken for the header" in caplog.text and "'text'" in caplog.text
+
+
 def test_csv_rows_keep_their_lines_and_bad_ones_are_named(saved):
     found = read(saved('id,text\n1,"a\nb"\n2,5" disk\n3,x,y\n4,"q"r\n5,\n6,"open\n7,z\n', "a.csv"))
     assert [row for row in found if type(row) is tuple] == [(2, "a\nb"), (4, '5" disk'), (7, "")]

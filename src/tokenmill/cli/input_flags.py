@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from tokenmill.readers.options import DOCUMENT_UNITS, FORMATS
+from tokenmill.readers.options import DOCUMENT_UNITS, FORMATS, QUOTINGS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,5 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add.add_argument("--input-format", choices=FORMATS, help="the format (default: by the content)")
     add.add_argument("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8 or -16)")
     add.add_argument("--delimiter", metavar="CHAR", help="between CSV's cells, such as ';' or tab")
+    add.add_argument("--quoting", choices=QUOTINGS, help="none: quotes in CSV and TSV are text")
     add.add_argument("--records-key", metavar="KEY", help="where a JSON object has its records")
     add.add_argument("--document-per", choices=DOCUMENT_UNITS, help="in plain text (default: line)")

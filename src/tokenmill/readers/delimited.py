@@ -7,6 +7,7 @@ does not tell on which line a row starts. So cells are located here, and only wa
 from __future__ import annotations
 
 import functools
+import logging
 import re
 from collections.abc import Iterator
 from itertools import chain, pairwise
@@ -16,11 +17,13 @@ import numpy as np
 
 from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.text import excerpt
 from tokenmill.readers import records
 from tokenmill.readers.lines import NEWLINE, RETURN, line_ends, places_of
 from tokenmill.readers.records import Block, Position, Records, Wanted, fold, too_long, utf8
 from tokenmill.readers.streams import HEAD_BYTES, Stream
 
+_log = logging.getLogger(__name__)
 _QUOTE = 34
 _DELIMITERS = ",\t;|"
 _TITLE_ROWS = 30
@@ -29,12 +32,12 @@ _TITLE_ROWS = 30
 class _Rows:
     """The rows of `content`, which starts at one. The last may be unfinished."""
 
-    def __init__(self, content: bytes, delimiter: str) -> None:
-        self.content, self.delimiter = content, delimiter.encode()
+    def __init__(self, content: bytes, delimiter: str, quoting: str | None = None) -> None:
+        self.content, self.delimiter, self.quoting = content, delimiter.encode(), quoting
         self._codes = codes = np.frombuffer(content, np.uint8)
         separates = np.zeros(256, bool)
         separates[[ord(delimiter), NEWLINE, RETURN]] = True
-        quotes = places_of(_QUOTE, codes)
+        quotes = places_of(_QUOTE, codes[:0] if quoting == "none" else codes)
         self._runs = runs = quotes[np.diff(quotes, prepend=-2) > 1]
         after = quotes[np.diff(quotes, append=len(codes) + 1) > 1] + 1
         # An even run of quotes changes nothing. An odd one flips the state where a cell could
@@ -142,11 +145,23 @@ def _header(stream: Stream, wanted: Wanted, delimiter: str | None, usual: str) -
             f"{stream.name}: both {best.delimiter!r} and {found[1].delimiter!r} could separate "
             "the header's cells. Name one with --delimiter."
         )
+    top = next(_first_rows(head, best.delimiter))
+    if wanted.keys is None and top.stop < best.stop and not top.names[0].startswith("sep="):
+        _log.warning(
+            "%s: line %d is taken for the header, and what is above it for a title. If %s is the "
+            "one column, ask for it by name.",
+            *(stream.name, best.stop.lines, excerpt(top.names[0], 30)),
+        )
     return best
 
 
 def read_delimited(
-    stream: Stream, wanted: Wanted, start: Position, delimiter: str | None, usual: str
+    stream: Stream,
+    wanted: Wanted,
+    start: Position,
+    delimiter: str | None,
+    usual: str,
+    quoting: str | None,
 ) -> Iterator[Block]:
     """`usual` is the delimiter for a header of one cell, which shows none."""
     header = _header(stream, wanted, delimiter, usual)
@@ -163,7 +178,7 @@ def read_delimited(
     def whole(content: bytes) -> int:
         nonlocal rows
         del rows  # Frees the shorter look at a huge row.
-        rows = _Rows(content, header.delimiter)
+        rows = _Rows(content, header.delimiter, quoting)
         return int(rows.ends[-1]) if len(rows.ends) else 0
 
     while True:
@@ -175,26 +190,46 @@ def read_delimited(
                 stream.name, at.lines + 1, "row", "Check for a quote that is not closed."
             )
         end = end or len(content)
-        decode = functools.partial(_decode, rows, end, at.lines, header, places, wanted)
+        decode = functools.partial(
+            _decode, stream.name, rows, end, at.lines, header, places, wanted
+        )
         at = Position(at.offset + end, at.lines + int(np.searchsorted(rows.breaks, end, "right")))
         stream.skip(end)
         yield Block(at, stream.bytes_read, end, decode)
 
 
 def _decode(
-    rows: _Rows, size: int, before: int, header: Header, places: dict[str, int], wanted: Wanted
+    file: str,
+    rows: _Rows,
+    size: int,
+    before: int,
+    header: Header,
+    places: dict[str, int],
+    wanted: Wanted,
 ) -> Records:
     content, width = rows.content, len(header.names)
     named = max((place + 1 for place, name in enumerate(header.names) if name.strip()), default=0)
-    blank = re.compile(rb'(?:[ \t\x1a%s]|""(?!"))*' % re.escape(rows.delimiter))
+    quotes = rows.quoting != "none"
+    blank = re.compile(rb"(?:[ \t\x1a%s]%s)*" % (re.escape(rows.delimiter), b'|""(?!")' * quotes))
+    cell = _unquoted if quotes else bytes
+    # Many TSV files know no quoting, and a quote in one would swallow the rows up to the next.
+    doubtful = rows.quoting is None and rows.delimiter == b"\t" and width > 1
 
     def read(row: _Row) -> dict[str, str] | None:
         edges = row.edges
         if blank.fullmatch(content, edges[0] + 1, edges[-1]):
             return None
+        if doubtful and content.find(b"\n", edges[0] + 1, edges[-1]) >= 0:
+            lines = list(filter(None, content[edges[0] + 1 : edges[-1]].splitlines()))
+            if len(lines) > 1 and all(line.count(b"\t") == width - 1 for line in lines):
+                first = before + 1 + int(np.searchsorted(rows.breaks, edges[0] + 1, "right"))
+                raise ConfigError(
+                    f"{file}, line {first}: a quote joins {len(lines)} lines that could each be a "
+                    "row. Give --quoting none if quotes are text here, or else --quoting csv."
+                )
         if row.faulty:
             line = content[edges[0] + 1 : edges[-1]]
-            typed = line.split(b"\t")  # Many TSV files know no quoting.
+            typed = line.split(b"\t")
             if rows.delimiter == b"\t" and len(typed) == width and len(line.splitlines()) == 1:
                 return {key: utf8(typed[place]) for key, place in places.items()}
             span = f" in these {n} lines" if (n := len(line.splitlines())) > 1 else ""
@@ -208,6 +243,6 @@ def _decode(
                 f"{width} (a cell that holds the delimiter needs quotes; --delimiter names another)"
             )
         present = ((key, at) for key, at in places.items() if at < count)
-        return {key: utf8(_unquoted(content[edges[at] + 1 : edges[at + 1]])) for key, at in present}
+        return {key: utf8(cell(content[edges[at] + 1 : edges[at + 1]])) for key, at in present}
 
     return wanted.gather(((before + line + 1, row) for line, row in rows.each(size)), read)

@@ -95,7 +95,8 @@ def _reader(
     from tokenmill.readers.delimited import read_delimited
 
     delimiter = options.delimiter or ("\t" if options.input_format == "tsv" else None)
-    return read_delimited(stream, wanted, start, delimiter, "\t" if kind == "tsv" else ",")
+    usual = "\t" if kind == "tsv" else ","
+    return read_delimited(stream, wanted, start, delimiter, usual, options.quoting)
 
 
 def _binary_format(head: bytes, suffix: str | None) -> str | None:

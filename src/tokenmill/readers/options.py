@@ -9,6 +9,7 @@ from tokenmill.core.errors import ConfigError, did_you_mean
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow", "text", "tfrecord")
 DOCUMENT_UNITS = ("line", "paragraph", "file")
+QUOTINGS = ("csv", "none")
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 
 
@@ -19,11 +20,13 @@ class ReadOptions:
     input_format: str | None = None
     encoding: str | None = None
     delimiter: str | None = None
+    quoting: str | None = None
     records_key: str | None = None
     document_per: str | None = None
 
     def __post_init__(self) -> None:
-        for name, known in (("input_format", FORMATS), ("document_per", DOCUMENT_UNITS)):
+        choices = {"input_format": FORMATS, "quoting": QUOTINGS, "document_per": DOCUMENT_UNITS}
+        for name, known in choices.items():
             if (value := getattr(self, name)) is not None and value not in known:
                 flag = name.replace("_", "-")
                 raise ConfigError(f"--{flag} is {value!r}. {did_you_mean(str(value), known)}")

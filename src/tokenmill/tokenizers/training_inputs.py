@@ -35,6 +35,7 @@ def train_tokenizer(
     input_format: str | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
+    quoting: str | None = None,
     records_key: str | None = None,
     document_per: str | None = None,
 ) -> Tokenizer:
@@ -50,6 +51,7 @@ def train_tokenizer(
         input_format=input_format,
         encoding=encoding,
         delimiter=delimiter,
+        quoting=quoting,
         records_key=records_key,
         document_per=document_per,
     )
