@@ -72,7 +72,7 @@ def test_flat_columns_give_what_rows_give(lengths, stored, scalars, backend, set
         return repr(result), getattr(result, "dtype", None)
 
     rows = [{"x": cell} for cell in column.cells(indices)]
-    flat = outcome(lambda: collator.from_columns({"x": column}, indices))
+    flat = outcome(lambda: collator.stage_columns({"x": column}, indices).finish())
     assert flat == outcome(lambda: collator.stage(rows, indices).finish())
 
 

@@ -86,6 +86,31 @@ def test_its_own_tensors_and_dtypes_are_taken(backend):
         assert contents(pad(backend, [4], dtype=short.dtype)) == (name, [4])
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_loader_of_its_name_and_its_prepare_function(backend, workers):
+    table = tm.DataSet({"ids": [[n] * (n % 2 + 1) for n in range(5)], "text": list("abcde")})
+    table.set_pad("ids", -1).set_ignore("text")
+    options = {"num_workers": workers}
+    if backend == "jax":  # It has no named loader, and its threads make forks unsafe.
+        options |= {"backend": "jax", "multiprocessing_context": "spawn"}
+    named = getattr(tm, f"{backend.title()}DataLoader", tm.DataLoader)
+    prepare = getattr(tm, f"prepare_{backend}_dataloader", tm.prepare_dataloader)
+    loaders = prepare({"train": table, "dev": table}, 2, **options)
+    assert type(loaders["dev"]) is named
+    assert [contents(batch["ids"])[1] for batch in named(table, 2, **options)] == [
+        [[0, -1], [1, 1]],
+        [[2, -1], [3, 3]],
+        [[4]],
+    ]
+    tensor_type = getattr(import_module(backend), TENSOR_TYPES.get(backend, "Tensor"))
+    seen = []
+    for batch in loaders["train"]:
+        assert list(batch) == ["ids"] and isinstance(batch["ids"], tensor_type)
+        assert to_numpy(batch["ids"])[:, 0].tolist() == loaders["train"].get_batch_indices()
+        seen += loaders["train"].get_batch_indices()
+    assert sorted(seen) == list(range(5)) != seen
+
+
 def test_the_corpus_loader(backend, tmp_path):
     corpus = write_corpus(tmp_path / "corpus", [list(range(60_000, 60_040))], 60_040, eod=0)
     ours, plain = (

@@ -102,6 +102,7 @@ class Collator:
 
     @property
     def ignore_fields(self) -> set[Field]:
+        """The fields that `set_ignore` left out."""
         return set(map(field_of, self._ignored))
 
     @property
@@ -161,12 +162,8 @@ class Collator:
             self._ignored = {other for other in self._ignored if not is_below(other, path)} | {path}
         return self
 
-    def from_columns(self, columns: Mapping[str, Column], indices: Ints) -> Any:
-        """The batch of a table's rows. A `Flat` is a whole column, a list these rows' cells."""
-        return self.stage_columns(columns, indices).finish()
-
     def stage_columns(self, columns: Mapping[str, Column], indices: Ints) -> Staged:
-        """`from_columns`, short of `finish()`."""
+        """`stage` for a table's rows. A `Flat` is a whole column, a list these rows' cells."""
         staged = _begin(np.asarray(indices, np.int64))
         self._fill(staged, staged.fields, (), columns)
         return staged

@@ -193,6 +193,23 @@ def test_bad_arguments_are_named(table, options, message):
         list(tm.DataLoader(table, **options))
 
 
+def test_what_would_have_no_effect_is_refused(table):
+    with pytest.raises(ConfigError, match="shuffle is fixed"):
+        tm.DataLoader(table).shuffle = True
+    with pytest.raises(ConfigError, match="makes torch batches"):
+        tm.TorchDataLoader(table, backend="numpy")
+
+
+def test_what_has_no_numbered_rows_is_refused(table):
+    for given, remedy in [
+        ({"y": [1, 2]}, "DataSet first"),
+        (tm.DataBundle(datasets={"train": table}), "prepare_dataloader"),
+        (table.to_pandas(), "from_pandas"),
+    ]:
+        with pytest.raises(ConfigError, match=remedy):
+            tm.DataLoader(given)
+
+
 def test_pinning_reaches_every_part_of_a_batch():
     class Custom:
         def pin_memory(self):

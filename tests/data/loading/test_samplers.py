@@ -78,6 +78,21 @@ def test_training_ranks_take_equal_steps_and_evaluation_sees_each_once(kind, siz
     assert [len(twin) for twin in twins] == [len(list(twin)) for twin in twins]
 
 
+@pytest.mark.parametrize("kind", ["random", "bucketed"])
+@pytest.mark.parametrize(("size", "trimmed_repeats"), [(101, 0), (98, 2), (96, 0)])
+def test_a_remainder_is_filled_with_repeats_that_are_marked(kind, size, trimmed_repeats):
+    for trimmed, expected in (False, -size % 4), (True, trimmed_repeats):
+        real, repeats = [], 0
+        for member in ranks(kind, size, 2, 4):
+            if trimmed:
+                member.even_out_for_training()
+            steps = [(batch, member.cur_batch_repeats) for batch in member]
+            assert len(steps) == len(member) == -(-size // 8)
+            real += flat(batch[: len(batch) - extra] for batch, extra in steps)
+            repeats += sum(extra for _, extra in steps)
+        assert (sorted(real), repeats) == (list(range(size)), expected)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_resumed_run_equals_an_unbroken_one(kind):
     unbroken, first, second = (loader(kind, 23, 4) for _ in range(3))

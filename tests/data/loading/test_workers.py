@@ -40,6 +40,17 @@ def test_any_workers_give_the_same_batches_and_indices(method, count):
     assert run(num_workers=count, multiprocessing_context=method) == run()
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_two_ranks_see_each_sample_once_in_one_order_on_any_workers(method):
+    def run(count):
+        options = {"num_workers": count, "multiprocessing_context": method, "collate_fn": list}
+        ranks = (tm.DataLoader(range(96), 4, True, rank=n, world_size=2, **options) for n in (0, 1))
+        return [row for loader in ranks for batch in loader for row in batch]
+
+    assert run(0) == run(1) == run(3)
+    assert sorted(run(0)) == list(range(96))
+
+
 def test_prefetched_batches_do_not_count_as_consumed():
     first, second = (forked(range(40), 4, collate_fn=list) for _ in range(2))
     next(iter(first))

@@ -106,6 +106,31 @@ def test_a_bad_record_names_its_line(tmp_path):
     (tmp_path / "a.csv").write_text("text,label\na,1\nb,c,2\n")
     with pytest.raises(DataError, match=r"a\.csv, line 3: the row has 3 cells"):
         tm.DataSet.from_file(tmp_path / "a.csv")
+    (tmp_path / "a.csv").write_text("text,label\né,1\n", encoding="cp1252")
+    with pytest.raises(DataError, match=r"line 2: .*[( ]encoding="):  # Not the command's flag.
+        tm.DataSet.from_file(tmp_path / "a.csv")
+
+
+def test_what_spreadsheets_leave_is_dropped_or_named(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("text,label ,\na,x,\nTotal,,\n")
+    data = tm.DataSet.from_file(path)
+    assert data.get_field_names() == ["text", "label "]
+    with pytest.raises(ConfigError, match="'label ', with its spaces"):
+        data["label"]
+    with pytest.raises(DataError, match="row 1: A value is missing"):
+        tm.Vocabulary().from_dataset(data, field_name="label ")
+    for content in "", "text,label\n":
+        path.write_text(content)
+        with pytest.raises(DataError, match=r"a\.csv holds no records"):
+            tm.DataSet.from_file(path)
+
+
+def test_a_later_vocabulary_is_refused(tmp_path):
+    content = (FROZEN / "vocabulary-v1.jsonl").read_bytes()
+    (tmp_path / "words").write_bytes(content.replace(b'"version":1', b'"version":2'))
+    with pytest.raises(DataError, match=r"has version 2.*Upgrade"):
+        tm.Vocabulary.load(tmp_path / "words")
 
 
 def test_csv_keeps_text_as_text(tmp_path):

@@ -75,3 +75,12 @@ def test_end_and_single_tags_close_a_span():
     assert scored(metric, [[0, 2, 3, 3, 3]], [[0, 2, 3, 0, 2]])["rec"] == 0.666667
     with pytest.raises(tm.TokenmillError, match="holds 'O'"):
         tm.SpanFPreRecMetric(TAGS, "bmes")
+
+
+def test_unmasked_padding_is_not_scored_as_a_mistake():
+    scores, target = np.array([[[0.0, 1.0], [1.0, 0.0]]]), [[1, -100]]
+    metric = tm.Accuracy()
+    with pytest.raises(tm.TokenmillError, match="target holds -100"):
+        metric.update(scores, target)
+    metric.update(scores, target, seq_len=[1])
+    assert metric.get_metric() == {"acc": 1}

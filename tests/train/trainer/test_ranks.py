@@ -10,6 +10,8 @@ import torch
 
 import tokenmill as tm
 
+UNEVEN_SIZES = (9, 11)  # The last step leaves a rank no row, or one fewer than the other.
+
 
 class Model(torch.nn.Module):
     def __init__(self):
@@ -43,10 +45,10 @@ class Losses(tm.Callback):
         self.values.append(trainer.loss)
 
 
-def train(batch_size, epochs, folder, resume=False, seed=0):
+def train(batch_size, epochs, folder, resume=False, seed=0, size=24):
     torch.manual_seed(seed)
     rows = tm.DataSet(
-        {"word": [n % 9 for n in range(24)], "target": [n % 9 % 2 for n in range(24)]}
+        {"word": [n % 9 for n in range(size)], "target": [n % 9 % 2 for n in range(size)]}
     )
     model, losses = Model(), Losses()
     trainer = tm.Trainer(
@@ -70,16 +72,20 @@ def test_two_ranks_train_as_one_process_and_it_resumes_their_checkpoint(tmp_path
         [*launch, __file__, tmp_path / "two"], capture_output=True, text=True, env=env
     )
     assert result.returncode == 0, result.stderr
-    losses, history = json.loads(result.stdout)
+    (losses, history), *uneven = json.loads(result.stdout)
     rest, _ = train(4, 4, tmp_path / "two", resume=True)
     expected, scores = train(4, 4, tmp_path / "one")
     assert losses + rest == pytest.approx(expected, abs=1e-5)
     assert history == scores[:3]
     assert history[-1]["samples#seen"] == 11
+    for size, (losses, _) in zip(UNEVEN_SIZES, uneven, strict=True):  # Repeats add no loss.
+        alone, _ = train(4, 6, tmp_path / f"alone{size}", size=size)
+        assert losses == pytest.approx(alone, abs=1e-5)
 
 
 if __name__ == "__main__":
     rank = int(os.environ["RANK"])
-    outcome = train(2, 3, sys.argv[1], seed=rank)
+    outcome = [train(2, 3, sys.argv[1], seed=rank)]
+    outcome += [train(2, 6, f"{sys.argv[1]}{size}", seed=rank, size=size) for size in UNEVEN_SIZES]
     if rank == 0:
         print(json.dumps(outcome))

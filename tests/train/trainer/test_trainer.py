@@ -1,5 +1,7 @@
 import dataclasses
 import os
+import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -147,6 +149,50 @@ def test_a_monitor_must_match_exactly():
         assert run.global_steps == 0
 
 
+def test_watching_for_the_largest_loss_draws_a_warning(caplog):
+    options = {"evaluate_dataloaders": {"dev": [BATCH]}, "monitor": "loss#dev"}
+    trainer(callbacks=tm.LoadBestModelCallback(), larger_better=False, **options)
+    assert not caplog.text
+    trainer(callbacks=tm.LoadBestModelCallback(), **options)
+    assert "larger_better=False" in caplog.text
+
+
+def test_a_complete_run_says_so_and_goes_on_with_more_epochs(caplog):
+    run = trainer()
+    run.run()
+    assert not caplog.text
+    run.run()
+    assert "raise n_epochs" in caplog.text
+    run.n_epochs += 1
+    run.run()
+    assert run.global_steps == 9
+
+
+def test_evaluation_during_a_run_can_be_cut_short():
+    batches = [BATCH, {**BATCH, "scale": 9}]
+    run = trainer(evaluate_dataloaders=batches)
+    run.run(num_eval_batch_per_dl=1)
+    assert run.history[-1]["loss"] == run.evaluator.run(1)["loss"] != run.evaluator.run()["loss"]
+
+
+def test_progress_is_drawn_only_on_a_terminal(capsys, monkeypatch):
+    def drawn(**options):
+        watching(0.5, 0.25, **options).run(num_eval_sanity_batch=0)
+        out, err = capsys.readouterr()
+        assert not out
+        return err
+
+    monkeypatch.setattr("tokenmill.data.tables.progress._REFRESH_SECONDS", 0)
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    assert drawn() == ""
+    for name, value in ("FORCE_COLOR", "1"), ("TERM", "xterm"), ("COLUMNS", "120"):
+        monkeypatch.setenv(name, value)
+    stderr, shown = sys.stderr, drawn()
+    assert all(part in shown for part in ("Epoch 2, loss 0.", "v#m 0.5000", "6/6", "Scoring"))
+    assert sys.stderr is stderr
+    assert drawn(progress_bar=None) == ""
+
+
 def test_evaluation_restores_each_modules_mode():
     model = Net()
     model.layers[0].eval()
@@ -190,12 +236,12 @@ def test_early_stop_and_top_k_survive_a_resume(tmp_path):
         callbacks = [saver, tm.EarlyStopCallback(patience=3)]
         return watching(*values, n_epochs=n_epochs, callbacks=callbacks), saver
 
-    build(1, 5, float("nan"), n_epochs=3)[0].run(0)
+    build(1, 5, float("nan"), n_epochs=3)[0].run(num_eval_sanity_batch=0)
     with refused("holds checkpoints already"):
-        build(n_epochs=9)[0].run(0)
+        build(n_epochs=9)[0].run(num_eval_sanity_batch=0)
     for values in (4, 2, 9), ():  # The second time, it has stopped already.
         run, saver = build(*values, n_epochs=9)
-        run.run(0, resume_from=tmp_path)
+        run.run(num_eval_sanity_batch=0, resume_from=tmp_path)
         assert run.cur_epoch_idx == 5
         assert [path.name for path in saver.best] == ["step-00000006", "step-00000012"]
     assert sorted(os.listdir(tmp_path)) == [f"step-{step:08d}" for step in (6, 12, 15)]
@@ -208,9 +254,9 @@ def test_linear_warm_up_and_a_scheduler_that_watches():
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5)
     run.callbacks += [
         tm.WarmupCallback(2, "linear"),
-        tm.LRSchedCallback(plateau, "evaluation", "v#m"),
+        tm.LRSchedCallback(plateau, "evaluation", monitor="v#m"),
     ]
-    run.run(0)
+    run.run(num_eval_sanity_batch=0)
     assert rates == pytest.approx([0.05, 0.1, 0.08, 0.06, 0.04, 0.02])
     assert optimizer.param_groups[0]["lr"] == 0.05
 
@@ -294,6 +340,17 @@ def test_checkpoints_are_whole_and_hold_no_pickle(tmp_path):
         run.load_checkpoint(folder)
     with refused("holds no checkpoint"):
         run.load_checkpoint(tmp_path / "absent")
+
+
+def test_the_frozen_checkpoint_has_its_values_and_a_later_one_is_refused(tmp_path):
+    run = trainer()
+    run.load_checkpoint(FROZEN)
+    assert (run.global_steps, run.cur_epoch_idx, run.seed) == (2, 0, 0)
+    assert run.model.layers[1].bias.tolist() == pytest.approx([0.176092, -0.176092], abs=1e-6)
+    state = shutil.copytree(FROZEN, tmp_path / "later") / "state.json"
+    state.write_text(state.read_text().replace('"version": 1', '"version": 2', 1))
+    with refused("has version 2.*Upgrade"):
+        run.load_checkpoint(state.parent)
 
 
 def test_the_frozen_checkpoint_resumes():

@@ -18,7 +18,7 @@ from tokenmill.data.loading.samplers import Sampler, step_sizes
 class Listed(Sampler):
     """Given indices. They are the same in every process, so ranks can share them."""
 
-    kind = "listed"
+    _kind = "listed"
 
     def __init__(self, dataset: Any, indices: Iterable[int]) -> None:
         super().__init__(dataset)
@@ -37,7 +37,7 @@ class Listed(Sampler):
 class Foreign(Passes):
     """Another library's sampler, read lazily. It resumes by running again and skipping."""
 
-    kind = "custom"
+    _kind = "custom"
 
     def __init__(self, length: int, sampler: Iterable[Any], batched: bool) -> None:
         super().__init__(length)

@@ -28,6 +28,9 @@ from tokenmill.data.loading.passes import Dealing, Passes, Step, deliver
 from tokenmill.data.loading.samplers import BucketedBatchSampler, RandomSampler, Sampler, length_of
 from tokenmill.data.loading.workers import Job, Workers
 from tokenmill.data.ranks import find_share
+from tokenmill.data.tables.applying import start_method
+
+_FIXED = ("shuffle", "seed", "sampler", "batch_sampler", "backend", "pin_memory")
 
 
 class DataLoader:
@@ -36,6 +39,8 @@ class DataLoader:
     With `training`, all ranks take the same number of steps; without, each sample comes once.
     It defaults to whether the order is shuffled. `rank` and `world_size` default to the launcher's.
     """
+
+    _backend: str | None = None  # Of a subclass that fixes it.
 
     def __init__(
         self,
@@ -55,7 +60,7 @@ class DataLoader:
         prefetch_factor: int | None = 2,
         persistent_workers: bool = False,
         *,
-        backend: str | None = "numpy",
+        backend: str | None = "auto",
         seed: int = 0,
         endless: bool = False,
         training: bool | None = None,
@@ -70,6 +75,15 @@ class DataLoader:
         if worker_init_fn is not None and not callable(worker_init_fn):
             raise ConfigError(f"worker_init_fn is {worker_init_fn!r}. Give a function.")
         _context(multiprocessing_context)
+        backend = (self._backend or "numpy") if backend == "auto" else backend
+        if self._backend not in (None, backend):
+            raise ConfigError(
+                f"backend is {backend!r}, and a {type(self).__name__} makes {self._backend} "
+                "batches. Leave it out, or use DataLoader."
+            )
+        self._own_sampler = sampler is None and batch_sampler is None
+        if self._own_sampler:
+            sampler = RandomSampler(dataset, shuffle, seed)
         self.dataset, self.batch_size, self.shuffle = dataset, batch_size, bool(shuffle)
         self.sampler, self.batch_sampler, self.drop_last = sampler, batch_sampler, bool(drop_last)
         self.backend, self.seed, self.endless = backend, seed, endless
@@ -79,7 +93,8 @@ class DataLoader:
         self.persistent_workers, self.pin_memory = persistent_workers, pin_memory
         self.rank, self.world_size = rank, world_size
         self.cur_batch_indices: list[int] | None = None
-        self._own_sampler = sampler is None and batch_sampler is None
+        self.cur_batch_repeats = 0  # How many of those, at the end, only even the ranks out.
+        self._trimming = False
         self._passes = self._choose_passes()
         self.collate_fn = choose_collate_fn(dataset, collate_fn, backend)
         self.training = (self._passes.shuffle or self.drop_last) if training is None else training
@@ -87,6 +102,11 @@ class DataLoader:
         self._workers: Workers | None = None
         self._pass = 0
         self._dealing()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and name in vars(self):
+            raise ConfigError(f"A loader's {name} is fixed when it is made. Make another loader.")
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         """This rank's batches in a whole pass."""
@@ -138,6 +158,10 @@ class DataLoader:
         twin.training = twin.drop_last = twin.endless = False
         return twin
 
+    def even_out_for_training(self) -> None:
+        """Give all ranks equally many steps, and a repeat only to one that would have no row."""
+        self.training = self._trimming = True
+
     def close(self) -> None:
         """End the worker processes. They start again when a batch is next needed."""
         if self._workers is not None:
@@ -150,9 +174,6 @@ class DataLoader:
     def _choose_passes(self) -> Passes:
         length = length_of(self.dataset)
         given = self.sampler if self.batch_sampler is None else self.batch_sampler
-        if given is None:
-            self.sampler = RandomSampler(self.dataset, self.shuffle, self.seed)
-            return self.sampler
         if isinstance(given, BucketedBatchSampler):
             self.batch_size, self.drop_last = given.batch_size, given.drop_last or self.drop_last
         elif isinstance(given, Sampler) and given is self.batch_sampler:
@@ -205,6 +226,8 @@ class DataLoader:
             passes, dealing = self._current_passes(), self._dealing()
             whole = passes._begun or not passes._place.samples
             place, steps = passes._begin(dealing)
+            if self._trimming:
+                steps = map(_trimmed, steps)
             empty, length = True, passes._length
             with closing(self._fetch(steps)) as batches:
                 for step, batch in batches:
@@ -212,6 +235,7 @@ class DataLoader:
                         batch = pin(batch)
                     deliver(place, step)
                     self.cur_batch_indices, empty = step.indices.tolist(), False
+                    self.cur_batch_repeats = step.repeats
                     yield batch
                     self._require_current(number)
                     if len(self.dataset) != length:
@@ -278,8 +302,13 @@ def _context(given: Any) -> Any:
         raise ConfigError(
             f"multiprocessing_context is {given!r}. {did_you_mean(str(given), known)}"
         )
-    # Asking for the default context would fix it for the rest of the program.
-    return multiprocessing.get_context(given or multiprocessing.get_start_method(True) or known[0])
+    return multiprocessing.get_context(given or start_method())
+
+
+def _trimmed(step: Step) -> Step:
+    if 0 < step.repeats < len(step.indices):
+        return step._replace(indices=step.indices[: -step.repeats], repeats=0)
+    return step
 
 
 def _draw(generator: Any) -> int:
@@ -299,26 +328,22 @@ def _draw(generator: Any) -> int:
 class TorchDataLoader(DataLoader):
     """A `DataLoader` of torch tensors."""
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, backend="torch", **options)
+    _backend = "torch"
 
 
 class PaddleDataLoader(DataLoader):
     """A `DataLoader` of Paddle tensors."""
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, backend="paddle", **options)
+    _backend = "paddle"
 
 
 class JittorDataLoader(DataLoader):
     """A `DataLoader` of Jittor variables."""
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, backend="jittor", **options)
+    _backend = "jittor"
 
 
 class OneflowDataLoader(DataLoader):
     """A `DataLoader` of OneFlow tensors."""
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, backend="oneflow", **options)
+    _backend = "oneflow"

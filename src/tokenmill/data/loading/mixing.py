@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping
-from fractions import Fraction
 from numbers import Real
 from typing import Any
 
@@ -19,7 +18,14 @@ from tokenmill.data.loading.fetching import Fetcher, choose_collate_fn
 from tokenmill.data.loading.foreign import Listed
 from tokenmill.data.loading.loader import DataLoader
 from tokenmill.data.loading.passes import Stretch
-from tokenmill.data.loading.samplers import RandomSampler, Sampler, length_of, step_sizes
+from tokenmill.data.loading.samplers import (
+    BucketedBatchSampler,
+    RandomSampler,
+    Sampler,
+    length_of,
+    step_sizes,
+)
+from tokenmill.data.tables.splitting import share_of
 from tokenmill.order.interleave import Interleave
 
 _MODES = ("sequential", "polling", "mix")
@@ -124,11 +130,11 @@ class _Mixed(Sampler):
         self, joined: _Joined, orders: list[Sampler], quotas: list[int], mode: str, seed: int
     ) -> None:
         super().__init__(joined, any(order.shuffle for order in orders), seed)
-        self.kind, self._mode = f"mixture ({mode})", mode
+        self._kind, self._mode = f"mixture ({mode})", mode
         self._orders, self._quotas = orders, quotas
 
     def _fingerprint(self) -> str:
-        parts = [(o.kind, o._length, o.seed, o.shuffle, o._fingerprint()) for o in self._orders]
+        parts = [(o._kind, o._length, o.seed, o.shuffle, o._fingerprint()) for o in self._orders]
         return digest(parts, self._quotas)
 
     def _rows(self, epoch: int) -> Ints:
@@ -183,7 +189,7 @@ def _sampler(dataset: Any, given: Any, seed: int, name: str) -> Sampler:
         return RandomSampler(dataset, given == "rand", derive_key(seed, "mixed set", name))
     if isinstance(given, list | tuple | range | np.ndarray):
         return Listed(dataset, given)
-    if not isinstance(given, Sampler) or given.kind == "bucketed":
+    if not isinstance(given, Sampler) or isinstance(given, BucketedBatchSampler):
         raise ConfigError(
             f'The sampler of {name!r} is {given!r}. Give "seq", "rand", a list of indices, or a '
             "RandomSampler, SequentialSampler or SortedSampler."
@@ -210,8 +216,7 @@ def _quotas(ratio: Any, datasets: Mapping[str, Any], orders: list[Sampler]) -> l
     for size, (name, factor) in zip(sizes, factors.items(), strict=True):
         if not isinstance(factor, Real) or not 0 <= float(factor) < math.inf:
             raise ConfigError(f"ds_ratio of {name!r} is {factor!r}. Give a number of 0 or more.")
-        # As a fraction, since 0.29 * 100 is 28.999... in floating point.
-        quotas.append(int(Fraction(float(factor)).limit_denominator(10**9) * size))
+        quotas.append(share_of(size, factor))
     return quotas
 
 

@@ -10,6 +10,7 @@ import msgspec
 
 from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import DataError, require_whole
+from tokenmill.core.formats import require_version
 from tokenmill.data.ranks import Share
 
 VERSION = 1
@@ -64,12 +65,13 @@ class Step(NamedTuple):
     indices: Ints
     samples: int  # Within the last stretch.
     checksum: int = 0
+    repeats: int = 0  # 1 if the last index only evens the ranks out.
 
 
 class Passes(ABC):
     """An order for each epoch. Steps may be planned ahead: only `deliver` moves the place."""
 
-    kind: str
+    _kind: str
     seed = 0
     shuffle = False
 
@@ -94,7 +96,7 @@ class Passes(ABC):
         """The order in use and what all ranks were given of it, as JSON values."""
         saved = Saved(
             **msgspec.structs.asdict(self._place),
-            kind=self.kind,
+            kind=self._kind,
             length=self._length,
             seed=self.seed,
             shuffle=self.shuffle,
@@ -105,7 +107,7 @@ class Passes(ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass give what `state` had not seen, under its seed and shuffle."""
         saved = _parse(state)
-        for name, ours in ("kind", self.kind), ("length", self._length):
+        for name, ours in ("kind", self._kind), ("length", self._length):
             if getattr(saved, name) != ours:
                 raise DataError(
                     f"The state was saved with {name} {getattr(saved, name)!r}, and this sampler "
@@ -173,11 +175,7 @@ def damaged(cause: object) -> DataError:
 def _parse(state: object) -> Saved:
     if not isinstance(state, Mapping):
         raise damaged(f"it is a {type(state).__name__}, not a mapping")
-    if state.get("version", VERSION) != VERSION:
-        raise DataError(
-            f"The sampler's state has version {state['version']!r}, and this tokenmill knows "
-            f"{VERSION}. Load it with the release that saved it, or a later one."
-        )
+    require_version(state.get("version"), "The sampler's state", version=VERSION)
     if missing := [name for name in Saved.__struct_fields__ if name not in state]:
         raise damaged(f"it has no {', '.join(missing)}")
     try:

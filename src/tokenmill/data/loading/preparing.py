@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 from tokenmill.core.errors import ConfigError, did_you_mean
@@ -16,10 +17,8 @@ from tokenmill.data.loading.loader import (
 )
 
 _NAMED: dict[str | None, type[DataLoader]] = {
-    "torch": TorchDataLoader,
-    "paddle": PaddleDataLoader,
-    "jittor": JittorDataLoader,
-    "oneflow": OneflowDataLoader,
+    kind._backend: kind
+    for kind in (TorchDataLoader, PaddleDataLoader, JittorDataLoader, OneflowDataLoader)
 }
 
 
@@ -39,9 +38,7 @@ def prepare_dataloader(
     lists names, and only they take `drop_last` and `endless`. `options` are `DataLoader`'s; for
     several splits, a sampler is given as `{name: sampler}`.
     """
-    make = _NAMED.get(backend, DataLoader)
-    if make is DataLoader:
-        options["backend"] = backend
+    make = partial(_NAMED.get(backend, DataLoader), backend=backend)
     splits = dict(dataset.iter_datasets()) if hasattr(dataset, "iter_datasets") else dataset
     if not isinstance(splits, Mapping):
         if isinstance(shuffle, Collection):
@@ -104,21 +101,16 @@ def _per_split(
     return {sharing[0]: given}
 
 
-def prepare_torch_dataloader(*args: Any, **options: Any) -> Any:
-    """`prepare_dataloader` for torch."""
-    return prepare_dataloader(*args, backend="torch", **options)
+def _with_backend(backend: str) -> Callable[..., Any]:
+    def prepare(ds_or_db: Any, batch_size: int = 16, shuffle: Any = None, **options: Any) -> Any:
+        return prepare_dataloader(ds_or_db, batch_size, shuffle, backend=backend, **options)
+
+    prepare.__name__ = prepare.__qualname__ = f"prepare_{backend}_dataloader"
+    prepare.__doc__ = f'`prepare_dataloader` with `backend="{backend}"`.'
+    return prepare
 
 
-def prepare_paddle_dataloader(*args: Any, **options: Any) -> Any:
-    """`prepare_dataloader` for Paddle."""
-    return prepare_dataloader(*args, backend="paddle", **options)
-
-
-def prepare_jittor_dataloader(*args: Any, **options: Any) -> Any:
-    """`prepare_dataloader` for Jittor."""
-    return prepare_dataloader(*args, backend="jittor", **options)
-
-
-def prepare_oneflow_dataloader(*args: Any, **options: Any) -> Any:
-    """`prepare_dataloader` for OneFlow."""
-    return prepare_dataloader(*args, backend="oneflow", **options)
+prepare_torch_dataloader = _with_backend("torch")
+prepare_paddle_dataloader = _with_backend("paddle")
+prepare_jittor_dataloader = _with_backend("jittor")
+prepare_oneflow_dataloader = _with_backend("oneflow")

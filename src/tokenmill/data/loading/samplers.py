@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from numbers import Integral
 from typing import Any
 
@@ -23,11 +23,19 @@ from tokenmill.data.loading.passes import (
     deliver,
 )
 from tokenmill.data.ranks import Share, find_share
+from tokenmill.data.tables.dataset import DataSet
 from tokenmill.order.permutation import subkeys
 from tokenmill.order.windows import shuffled
 
 
 def length_of(dataset: Any) -> int:
+    if hasattr(dataset, "iloc"):  # Its index is by label, not by position.
+        raise ConfigError("dataset is of pandas. Give DataSet.from_pandas(df).")
+    if hasattr(dataset, "iter_datasets") or (isinstance(dataset, Mapping) and 0 not in dataset):
+        raise ConfigError(
+            f"dataset is a {type(dataset).__name__}, which has names and no rows. Give several "
+            "data sets to prepare_dataloader, and {field: values} to DataSet first."
+        )
     if isinstance(dataset, str | bytes) or not (
         isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
     ):
@@ -45,10 +53,6 @@ def step_sizes(samples: int, step_samples: int) -> Ints:
 
 class Sampler(Passes):
     """One order for all ranks, cut into steps. Each step's rows are dealt to the ranks in turn."""
-
-    batch_size = 1
-    drop_last = False
-    num_batch_per_bucket = 1
 
     def __init__(self, dataset: Any, shuffle: bool = False, seed: int = 0) -> None:
         super().__init__(length_of(dataset))
@@ -69,7 +73,12 @@ class Sampler(Passes):
         return (indices[0] for indices in self._batches())
 
     def _alone(self) -> Dealing:
-        return Dealing(self.batch_size, self.drop_last, *(self._ranks or (Share(0, 1), None)))
+        """How it is dealt without a loader."""
+        return Dealing(1, False, *(self._ranks or (Share(0, 1), None)))
+
+    def _stretch(self, dealing: Dealing) -> Stretch:
+        step_samples = dealing.batch_size * dealing.share.world_size
+        return Stretch(step_samples=step_samples, drop_last=dealing.drop_last)
 
     def _batches(self) -> Iterator[list[int]]:
         place, steps = self._begin(self._alone())
@@ -110,11 +119,7 @@ class Sampler(Passes):
         self._replay(saved)
 
     def _steps(self, place: Place, dealing: Dealing) -> Iterator[Step]:
-        stretch = Stretch(
-            step_samples=dealing.batch_size * dealing.share.world_size,
-            drop_last=dealing.drop_last,
-            bucket_steps=self.num_batch_per_bucket,
-        )
+        stretch = self._stretch(dealing)
         if [msgspec.structs.replace(last, samples=0) for last in place.stretches[-1:]] != [stretch]:
             place.stretches.append(stretch)
         return _dealt(*self._replay(place), dealing)
@@ -135,13 +140,14 @@ def _dealt(rows: Ints, bounds: Ints, first: int, dealing: Dealing) -> Iterator[S
         if (extra := len(step) % world_size) and dealing.pad is not None:
             step = np.resize(step, len(step) - extra + (world_size if dealing.pad else 0))
         if len(step) > rank:
-            yield Step(step[rank::world_size], stop)
+            repeats = bool(dealing.pad) and 0 < extra <= rank
+            yield Step(step[rank::world_size], stop, repeats=int(repeats))
 
 
 class RandomSampler(Sampler):
-    """A permutation that the seed and the epoch choose."""
+    """Row numbers in an order that the seed and the epoch choose."""
 
-    kind = "random"
+    _kind = "random"
 
     def __init__(self, dataset: Any, shuffle: bool = True, seed: int = 0) -> None:
         super().__init__(dataset, shuffle, seed)
@@ -153,9 +159,9 @@ class RandomSampler(Sampler):
 
 
 class SequentialSampler(Sampler):
-    """The rows as they are stored."""
+    """Row numbers in their stored order."""
 
-    kind = "sequential"
+    _kind = "sequential"
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
@@ -178,7 +184,7 @@ class _ByLength(Sampler):
 class SortedSampler(_ByLength):
     """Longest first, ties by index. `length` is a list, or a field of ints or of sequences."""
 
-    kind = "sorted"
+    _kind = "sorted"
 
     def __init__(self, dataset: Any, length: str | Sequence[int]) -> None:
         super().__init__(dataset, length)
@@ -190,7 +196,7 @@ class SortedSampler(_ByLength):
 class BucketedBatchSampler(_ByLength):
     """Batches of similar lengths, in random order. The one that may be short comes last."""
 
-    kind = "bucketed"
+    _kind = "bucketed"
 
     def __init__(
         self,
@@ -209,6 +215,13 @@ class BucketedBatchSampler(_ByLength):
 
     def __iter__(self) -> Iterator[list[int]]:
         return self._batches()
+
+    def _alone(self) -> Dealing:
+        return super()._alone()._replace(batch_size=self.batch_size, drop_last=self.drop_last)
+
+    def _stretch(self, dealing: Dealing) -> Stretch:
+        plain = super()._stretch(dealing)
+        return msgspec.structs.replace(plain, bucket_steps=self.num_batch_per_bucket)
 
     def _arrange(self, rows: Ints, stretch: Stretch, key: int) -> tuple[Ints, Ints]:
         rows, sizes = super()._arrange(self._longest_first(rows), stretch, key)
@@ -239,7 +252,7 @@ def _lengths(dataset: Any, length: str | Sequence[int]) -> Ints:
 
 
 def _field(dataset: Any, name: str) -> Sequence[Any]:
-    if hasattr(dataset, "column_values"):
+    if isinstance(dataset, DataSet):
         return dataset.column_values(name, np.arange(len(dataset)))
     values = []
     for row in range(len(dataset)):

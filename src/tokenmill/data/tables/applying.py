@@ -19,7 +19,7 @@ import numpy as np
 from tokenmill.core.errors import ConfigError, DataError, did_you_mean, require_whole
 from tokenmill.core.text import printable
 from tokenmill.data.tables.cells import Columns, copied
-from tokenmill.data.tables.display import progress
+from tokenmill.data.tables.progress import Bar, Style
 
 _ROWS_PER_MESSAGE = 256
 
@@ -66,19 +66,27 @@ class Work:
         return {key: copied(value) for key, value in result.items()}
 
 
-def run(work: Work, num_proc: int, progress_bar: str | bool | None, title: str | None) -> list[Any]:
+def run(
+    work: Work, num_proc: int = 0, progress_bar: Style = None, title: str | None = None
+) -> list[Any]:
     """The results in the order of the rows."""
     require_whole(0, num_proc=num_proc)
     if not callable(work.func):
         raise ConfigError(f"func is {work.func!r}. Give a function as the first argument.")
-    with progress(progress_bar, title or "Applying", len(work.rows)) as show:
-        if num_proc > 1 and work.rows:
-            return _in_processes(work, min(num_proc, len(work.rows)), show)
+    title, size = title or "Applying", len(work.rows)
+    with Bar(progress_bar) as bar:
+        if num_proc > 1 and size:
+            return _in_processes(work, min(num_proc, size), lambda n: bar.show(title, n, size))
         results = []
         for row in work.rows:
             results.append(work.result(row))
-            show(row + 1)
+            bar.show(title, row + 1, size)
         return results
+
+
+def start_method() -> str:
+    """multiprocessing's. Asking for its context would fix it, and fail `set_start_method`."""
+    return multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
 
 
 class WorkerTraceback(Exception):
@@ -145,9 +153,7 @@ class _Worker:
 
 
 def _in_processes(work: Work, count: int, show: Callable[[int], None]) -> list[Any]:
-    # Asking for the default context would fix it, and fail the user's own `set_start_method`.
-    method = multiprocessing.get_start_method(allow_none=True)
-    context = multiprocessing.get_context(method or multiprocessing.get_all_start_methods()[0])
+    context = multiprocessing.get_context(start_method())
     if multiprocessing.current_process().daemon:
         raise ConfigError("A daemon process cannot start workers. Set num_proc=0 here.")
     size = len(work.rows)

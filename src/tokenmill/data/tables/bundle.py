@@ -7,18 +7,19 @@ from typing import Any, TypeVar
 
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.data.tables.cells import Columns, require_known, require_name
-from tokenmill.data.tables.dataset import Bar, DataSet, Function, column_name, require_dataset
+from tokenmill.data.tables.dataset import DataSet, Function, require_dataset
 from tokenmill.data.tables.display import Grid, Tabular, counted
+from tokenmill.data.tables.settings import column_name
 from tokenmill.data.tables.vocabulary import Vocabulary
 
 T = TypeVar("T")
 
 
 class DataBundle(Tabular):
-    """A change goes to every data set that has the field, and after an error to none.
+    """Named data sets and vocabularies. It has `DataSet`'s methods, for all members at once.
 
-    A field that no data set has is an error; with `ignore_miss_dataset=False`, so is one that
-    any of them lacks.
+    A change goes to every data set that has the field, and after an error to none. A field that no
+    data set has is an error; with `ignore_miss_dataset=False`, so is one that any of them lacks.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class DataBundle(Tabular):
         return self
 
     def iter_datasets(self) -> Iterator[tuple[str, DataSet]]:
+        """Pairs of a name and its data set."""
         return iter(list(self.datasets.items()))
 
     def get_dataset_names(self) -> list[str]:
@@ -84,22 +86,17 @@ class DataBundle(Tabular):
         return self
 
     def iter_vocabs(self) -> Iterator[tuple[str, Vocabulary]]:
+        """Pairs of a name and its vocabulary."""
         return iter(list(self.vocabs.items()))
 
     def get_vocab_names(self) -> list[str]:
         return list(self.vocabs)
 
     def apply(
-        self,
-        func: Function,
-        new_field_name: str | None = None,
-        num_proc: int = 0,
-        progress_bar: Bar = "rich",
-        progress_desc: str | None = None,
+        self, func: Function, new_field_name: str | None = None, num_proc: int = 0, **bar: Any
     ) -> dict[str, list[Any]]:
-        """`DataSet.apply` on each data set; the results by its name."""
-        how = (new_field_name, num_proc, progress_bar)
-        return self._each(lambda d, name: d.apply(func, *how, _title(progress_desc, name)))
+        """The results by data set. In this family `bar` is `progress_bar` and `progress_desc`."""
+        return self._apply("apply", None, func, new_field_name, num_proc, **bar)
 
     def apply_field(
         self,
@@ -108,25 +105,15 @@ class DataBundle(Tabular):
         new_field_name: str | None = None,
         num_proc: int = 0,
         ignore_miss_dataset: bool = True,
-        progress_desc: str | None = None,
-        progress_bar: Bar = "rich",
+        **bar: Any,
     ) -> dict[str, list[Any]]:
-        how = (func, field_name, new_field_name, num_proc)
-        return self._each(
-            lambda d, name: d.apply_field(*how, _title(progress_desc, name), progress_bar),
-            self._having(field_name, ignore_miss_dataset),
-        )
+        names = self._having(field_name, ignore_miss_dataset)
+        return self._apply("apply_field", names, func, field_name, new_field_name, num_proc, **bar)
 
     def apply_more(
-        self,
-        func: Function,
-        modify_fields: bool = True,
-        num_proc: int = 0,
-        progress_desc: str | None = None,
-        progress_bar: Bar = "rich",
+        self, func: Function, modify_fields: bool = True, num_proc: int = 0, **bar: Any
     ) -> dict[str, Columns]:
-        how = (func, modify_fields, num_proc)
-        return self._each(lambda d, n: d.apply_more(*how, _title(progress_desc, n), progress_bar))
+        return self._apply("apply_more", None, func, modify_fields, num_proc, **bar)
 
     def apply_field_more(
         self,
@@ -135,14 +122,11 @@ class DataBundle(Tabular):
         modify_fields: bool = True,
         num_proc: int = 0,
         ignore_miss_dataset: bool = True,
-        progress_desc: str | None = None,
-        progress_bar: Bar = "rich",
+        **bar: Any,
     ) -> dict[str, Columns]:
+        names = self._having(field_name, ignore_miss_dataset)
         how = (func, field_name, modify_fields, num_proc)
-        return self._each(
-            lambda d, name: d.apply_field_more(*how, _title(progress_desc, name), progress_bar),
-            self._having(field_name, ignore_miss_dataset),
-        )
+        return self._apply("apply_field_more", names, *how, **bar)
 
     def drop(self, func: Function, inplace: bool = True) -> DataBundle:
         bundle = self
@@ -172,6 +156,7 @@ class DataBundle(Tabular):
         ignore_miss_dataset: bool = True,
         rename_vocab: bool = True,
     ) -> DataBundle:
+        """Rename a field, and the vocabulary of that name."""
         names = self._having(field_name, ignore_miss_dataset)
         moves = rename_vocab and field_name in self.vocabs and new_field_name != field_name
         if moves and new_field_name in self.vocabs:
@@ -184,6 +169,7 @@ class DataBundle(Tabular):
     def delete_field(
         self, field_name: str, ignore_miss_dataset: bool = True, delete_vocab: bool = True
     ) -> DataBundle:
+        """Delete a field, and the vocabulary of that name."""
         names = self._having(field_name, ignore_miss_dataset)
         self._each(lambda d, _: d.delete_field(field_name), names)
         if delete_vocab:
@@ -206,6 +192,15 @@ class DataBundle(Tabular):
             for name, dataset in self.datasets.items():
                 require_known(field, dataset.get_field_names(), where=f" in the data set {name!r}")
         return [name for name, dataset in self.datasets.items() if field in dataset]
+
+    def _apply(
+        self, method: str, names: list[str] | None, *arguments: Any, **bar: Any
+    ) -> dict[str, Any]:
+        title = bar.pop("progress_desc", None) or "Applying"
+        return self._each(
+            lambda d, name: getattr(d, method)(*arguments, progress_desc=f"{title}: {name}", **bar),
+            names,
+        )
 
     def _each(
         self, change: Callable[[DataSet, str], T], names: list[str] | None = None
@@ -241,7 +236,3 @@ class DataBundle(Tabular):
         sets = counted(len(self.datasets), "data set")
         caption = f"DataBundle: {sets}, {counted(len(self.vocabs), 'vocabulary', 'vocabularies')}"
         return Grid(caption, ["kind", "name", "size", "fields"], len(rows), rows.__getitem__)
-
-
-def _title(description: str | None, name: str) -> str:
-    return f"{description or 'Applying'}: {name}"

@@ -34,6 +34,8 @@ def require_known(
 ) -> None:
     if not isinstance(name, str) or name not in known:
         hint = did_you_mean(str(name), known)
+        if spaced := [other for other in known if other.strip() == name]:
+            hint = f"Did you mean {spaced[0]!r}, with its spaces?"
         if what in ("data set", "vocabulary") and not hint.startswith("Choose"):
             hint += f" The bundle has: {', '.join(known)}."
         raise UnknownName(printable(f"There is no {what} {name!r}{where}. {hint}"))

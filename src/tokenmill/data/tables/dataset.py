@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import logging
-import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from fractions import Fraction
-from itertools import accumulate, pairwise
-from numbers import Real
 from typing import Any, overload
 
 import numpy as np
@@ -16,9 +12,8 @@ import numpy as np
 from tokenmill.collate.collator import Collator
 from tokenmill.collate.flat import Flat
 from tokenmill.core.arrays import Ints
-from tokenmill.core.errors import ConfigError, DataError, require_whole
+from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import StrPath
-from tokenmill.core.keys import derive_key
 from tokenmill.data.tables import exchange, storage
 from tokenmill.data.tables.applying import Work, run
 from tokenmill.data.tables.cells import (
@@ -34,18 +29,21 @@ from tokenmill.data.tables.cells import (
     require_name,
     transposed,
 )
+from tokenmill.data.tables.column import Column, is_selection
 from tokenmill.data.tables.display import Grid, Tabular, counted
-from tokenmill.order.permutation import subkeys
+from tokenmill.data.tables.progress import Style
+from tokenmill.data.tables.settings import collator_of, column_name, following, settings_of
+from tokenmill.data.tables.splitting import split_rows
 
 Function = Callable[[Any], Any]
-Bar = str | bool | None
 _log = logging.getLogger(__name__)
 
 
 class DataSet(Tabular):
-    """Built from `{field: values}` or from rows. Values are copied on the way in and out.
+    """A table in memory, built from `{field: values}` or from rows.
 
-    No stored cell ever changes, so data sets share cells; they never share a column's list.
+    Values are copied on the way in and out. No stored cell ever changes, so data sets share cells;
+    they never share a column's list.
     """
 
     def __init__(self, data: Mapping[str, Any] | Iterable[Mapping[str, Any]] | None = None) -> None:
@@ -72,6 +70,7 @@ class DataSet(Tabular):
 
     @classmethod
     def from_pandas(cls, df: Any) -> DataSet:
+        """A copy of a DataFrame, without its index."""
         return cls(exchange.read_pandas(df))
 
     @classmethod
@@ -81,31 +80,27 @@ class DataSet(Tabular):
 
     @classmethod
     def load(cls, path: StrPath) -> DataSet:
+        """What `save` wrote."""
         columns, settings = storage.load(path, "data set")
         made = cls._of(columns)
         with storage.damage_at(path):
-            made.collator = _collator_of(**settings)
+            made.collator = collator_of(**settings)
         return made
 
     def save(self, path: StrPath) -> None:
         """Write the rows and the collator's settings, as data only."""
-        pads = {}
-        for field, setting in self.collator.input_fields.items():
-            if setting.pop("pad_fn") is None:
-                pads[field] = setting
-            else:
-                _log.warning("The pad_fn of %r is code and is not saved. Set it after load.", field)
-        ignored = sorted(self.collator.ignore_fields, key=str)
-        settings = {"backend": self.collator.backend, "pads": pads, "ignored": ignored}
-        storage.save(path, "data set", self._columns, settings)
+        storage.save(path, "data set", self._columns, settings_of(self.collator))
 
     def to_pandas(self) -> Any:
+        """A copy as a DataFrame."""
         return exchange.to_pandas(self._columns)
 
     def to_datasets(self) -> Any:
+        """A copy as a Hugging Face data set."""
         return exchange.to_huggingface(self._columns)
 
     def to_csv(self, path: StrPath, *, escape_formulas: bool = True) -> None:
+        """Write CSV, or TSV if the name says so. Text that a spreadsheet would run gets a `'`."""
         exchange.write_csv(path, self._columns, escape_formulas)
 
     def __len__(self) -> int:
@@ -123,7 +118,7 @@ class DataSet(Tabular):
             return self.get_field(key)
         if isinstance(key, slice):
             return self._taken(range(len(self))[key])
-        if isinstance(key, list | range) or getattr(key, "ndim", 0) == 1:
+        if is_selection(key):
             return self._taken([self._row(index) for index in key])
         row = self._row(key)
         return {name: copied(cells[row]) for name, cells in self._columns.items()}
@@ -150,6 +145,7 @@ class DataSet(Tabular):
         return list(self._columns)
 
     def get_field(self, field_name: str) -> Column:
+        """A view of a column, as `data[field_name]`."""
         require_known(field_name, self._columns)
         return Column(self, field_name)
 
@@ -165,12 +161,14 @@ class DataSet(Tabular):
         return copies(map(self._cells(name).__getitem__, rows))
 
     def append(self, instance: Mapping[str, Any]) -> None:
+        """Add a row, which has every field."""
         require_fields(instance, len(self), self._columns or None)
         for name, cell in transposed([instance]).items():
             self._columns.setdefault(name, []).extend(cell)
         self._flats.clear()
 
     def delete_instance(self, index: int) -> DataSet:
+        """Remove a row."""
         row = self._row(index)
         for cells in self._columns.values():
             del cells[row]
@@ -196,7 +194,7 @@ class DataSet(Tabular):
         return self._move(field_name, None)
 
     def rename_field(self, field_name: str, new_field_name: str) -> DataSet:
-        """The field keeps its place and its collator settings."""
+        """Rename a field, which keeps its place and its collator settings."""
         require_known(field_name, self._columns)
         require_name(new_field_name)
         if new_field_name != field_name and new_field_name in self:
@@ -204,6 +202,7 @@ class DataSet(Tabular):
         return self._move(field_name, new_field_name)
 
     def add_seq_len(self, field_name: str, new_field_name: str = "seq_len") -> DataSet:
+        """Add a field with the length of each value of another."""
         self.apply_field(len, field_name, new_field_name, progress_bar=None)
         return self
 
@@ -222,27 +221,24 @@ class DataSet(Tabular):
 
     def drop(self, func: Function, inplace: bool = True) -> DataSet:
         """Remove the rows for which `func` is true."""
-        keep = self._run(lambda row: not func(row), None, False, 0, None, None)
+        keep = self._run(lambda row: not func(row), None, False)
         kept = self._taken([row for row, wanted in enumerate(keep) if wanted])
         return self._store(kept._columns) if inplace else kept
 
     @overload
-    def split(self, ratio: float, shuffle: bool = ..., seed: int = ...) -> tuple[DataSet, ...]: ...
+    def split(
+        self, ratio: float, shuffle: bool = ..., *, seed: int = ...
+    ) -> tuple[DataSet, ...]: ...
     @overload
     def split(
-        self, ratio: Mapping[str, float], shuffle: bool = ..., seed: int = ...
+        self, ratio: Mapping[str, float], shuffle: bool = ..., *, seed: int = ...
     ) -> dict[str, DataSet]: ...
-    def split(self, ratio: Any, shuffle: bool = True, seed: int = 0) -> Any:
+    def split(self, ratio: Any, shuffle: bool = True, *, seed: int = 0) -> Any:
         """Disjoint parts: two for a ratio, or one for each of `{name: share}`.
 
         Each has floor(share * rows) rows, but the last, which has the rest.
         """
-        require_whole(0, seed=seed)
-        order = np.arange(len(self))
-        if shuffle:
-            order = np.argsort(subkeys(derive_key(seed, "table split"), order), kind="stable")
-        edges = pairwise(accumulate(_part_sizes(ratio, len(self)), initial=0))
-        parts = [self._taken(order[start:stop].tolist()) for start, stop in edges]
+        parts = list(map(self._taken, split_rows(len(self), ratio, shuffle, seed)))
         return dict(zip(ratio, parts, strict=True)) if isinstance(ratio, Mapping) else tuple(parts)
 
     def apply(
@@ -250,7 +246,7 @@ class DataSet(Tabular):
         func: Function,
         new_field_name: str | None = None,
         num_proc: int = 0,
-        progress_bar: Bar = "rich",
+        progress_bar: Style = "auto",
         progress_desc: str | None = None,
     ) -> list[Any]:
         """The results of `func` on each row, which are also stored if a name is given."""
@@ -263,7 +259,7 @@ class DataSet(Tabular):
         new_field_name: str | None = None,
         num_proc: int = 0,
         progress_desc: str | None = None,
-        progress_bar: Bar = "rich",
+        progress_bar: Style = "auto",
     ) -> list[Any]:
         """As `apply`, on each value of one field."""
         require_known(field_name, self._columns)
@@ -275,7 +271,7 @@ class DataSet(Tabular):
         modify_fields: bool = True,
         num_proc: int = 0,
         progress_desc: str | None = None,
-        progress_bar: Bar = "rich",
+        progress_bar: Style = "auto",
     ) -> Columns:
         """`func` gives a mapping for each row, and each of its keys becomes a field."""
         return self._apply_more(func, None, modify_fields, num_proc, progress_bar, progress_desc)
@@ -287,7 +283,7 @@ class DataSet(Tabular):
         modify_fields: bool = True,
         num_proc: int = 0,
         progress_desc: str | None = None,
-        progress_bar: Bar = "rich",
+        progress_bar: Style = "auto",
     ) -> Columns:
         """As `apply_more`, on each value of one field."""
         require_known(field_name, self._columns)
@@ -368,14 +364,7 @@ class DataSet(Tabular):
 
     def _move(self, old: str, new: str | None) -> DataSet:
         """Rename a field, or delete it, along with its collator settings."""
-        pads, ignored = self.collator.input_fields, self.collator.ignore_fields
-        if old in map(column_name, [*pads, *ignored]):
-            moved = {field: _moved(field, old, new) for field in [*pads, *ignored]}
-            self.collator = _collator_of(
-                self.collator.backend,
-                {moved[field]: pads[field] for field in pads if moved[field] is not None},
-                [moved[field] for field in ignored if moved[field] is not None],
-            )
+        self.collator = following(self.collator, old, new)
         renamed = ((new if name == old else name, cells) for name, cells in self._columns.items())
         self._columns = {name: cells for name, cells in renamed if name is not None}
         self._flats.clear()
@@ -389,83 +378,9 @@ class DataSet(Tabular):
         )
 
 
-class Column(Sequence[Any]):
-    """A view of one field. It gives copies; assigning to an item changes the data set."""
-
-    def __init__(self, dataset: DataSet, name: str) -> None:
-        self._dataset, self.name = dataset, name
-
-    @property
-    def content(self) -> list[Any]:
-        return list(self)
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(copied, self._dataset._cells(self.name))
-
-    def __getitem__(self, key: Any) -> Any:
-        cells = self._dataset._cells(self.name)
-        if isinstance(key, slice):
-            return copies(cells[key])
-        if isinstance(key, list | range) or getattr(key, "ndim", 0) == 1:
-            return [self[index] for index in key]
-        return copied(cells[self._dataset._row(key)])
-
-    def __setitem__(self, index: int, value: Any) -> None:
-        self._dataset._set_cell(self.name, self._dataset._row(index), value)
-
-    def __eq__(self, other: object) -> bool:
-        return list(self) == list(other) if isinstance(other, list | Column) else NotImplemented
-
-    def __repr__(self) -> str:
-        return repr(DataSet._of({self.name: self._dataset._cells(self.name)}))
-
-
-def column_name(field: Any) -> Any:
-    """The column in which a collator's field lies."""
-    return field[0] if isinstance(field, tuple) and field else field
-
-
-def _moved(field: Any, old: str, new: str | None) -> Any:
-    if column_name(field) != old:
-        return field
-    return (new, *field[1:]) if isinstance(field, tuple) and new is not None else new
-
-
-def _collator_of(backend: str | None, pads: dict[Any, Any], ignored: list[Any]) -> Collator:
-    collator = Collator(backend)
-    for field, setting in pads.items():
-        collator.set_pad(field, **setting)
-    return collator.set_ignore(*ignored)
-
-
 def require_dataset(dataset: object) -> None:
     if not isinstance(dataset, DataSet):
         raise ConfigError(
             f"A data set is of type {type(dataset).__name__}. Make it a DataSet first, with "
             "DataSet(rows), DataSet.from_pandas or DataSet.from_datasets."
         )
-
-
-def _part_sizes(ratio: Any, size: int) -> list[int]:
-    named = isinstance(ratio, Mapping)
-    shares: list[Any] = list(ratio.values()) if named else [ratio]
-    valid = all(isinstance(share, Real) and 0 < float(share) < 1 for share in shares)
-    if not valid or (named and not math.isclose(sum(shares), 1, rel_tol=1e-6)):
-        raise ConfigError(
-            f"ratio is {ratio!r}. Give a number between 0 and 1, or named shares that add up to "
-            '1, such as {"train": 0.8, "dev": 0.1, "test": 0.1}.'
-        )
-    # As fractions, since 0.29 * 100 is 28.999... in floating point.
-    exact = [Fraction(float(share)).limit_denominator(10**9) for share in shares]
-    sizes = [math.floor(share * size) for share in (exact[:-1] if named else exact)]
-    sizes.append(size - sum(sizes))
-    if 0 in sizes:
-        part = repr(list(ratio)[sizes.index(0)]) if named else "that comes first"
-        raise DataError(
-            f"Of {counted(size, 'row')}, none would be in the part {part}. Raise its share, or "
-            "add rows."
-        )
-    return sizes

@@ -1,23 +1,18 @@
-"""Tables and progress bars, for a terminal and for a notebook. Users' text stays text."""
+"""Tables for a terminal and for a notebook. Users' text stays text."""
 
 from __future__ import annotations
 
 import html
 import reprlib
 import shutil
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from tokenmill.core.errors import ConfigError
 from tokenmill.core.text import printable
 
 _END_ROWS = 5  # Shown at each end of a long table.
 _MAX_CELL_WIDTH = 60
 _MIN_CELL_WIDTH = 12
-_REFRESH_SECONDS = 0.1
 _short = reprlib.Repr()
 _short.maxlist = _short.maxtuple = 20
 _short.maxstring = _short.maxother = _MAX_CELL_WIDTH
@@ -94,46 +89,3 @@ class Tabular:
 
     def _repr_html_(self) -> str:
         return self._grid().html()
-
-
-@contextmanager
-def progress(style: str | bool | None, title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A function to call with the rows done. It draws on stderr if someone is watching."""
-    if style not in ("rich", "tqdm", True, False, None):
-        raise ConfigError(f'progress_bar is {style!r}. Give "rich" for a bar, or None for none.')
-    bar: Any = None
-    due = time.monotonic() + _REFRESH_SECONDS  # Quick work shows nothing.
-
-    def show(done: int) -> None:
-        nonlocal bar, due
-        if style and time.monotonic() >= due:
-            bar = bar or _started_bar(printable(title), total)
-            bar.update(bar.task_ids[0], completed=done, refresh=True)
-            due = time.monotonic() + _REFRESH_SECONDS
-
-    try:
-        yield show
-    finally:
-        if bar is not None and not bar.disable:
-            bar.stop()
-
-
-def _started_bar(title: str, total: int) -> Any:
-    from rich import progress as parts
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    bar = parts.Progress(
-        parts.TextColumn("{task.description}", markup=False),
-        parts.BarColumn(),
-        parts.MofNCompleteColumn(),
-        parts.TimeRemainingColumn(),
-        console=console,
-        auto_refresh=False,  # No thread, so that forking stays safe.
-        transient=True,
-        redirect_stdout=False,
-        disable=not (console.is_terminal or console.is_jupyter),
-    )
-    bar.add_task(title, total=total)
-    bar.start()
-    return bar

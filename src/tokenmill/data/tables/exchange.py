@@ -17,6 +17,8 @@ from tokenmill.data.tables.cells import Columns, copies, require_known, transpos
 from tokenmill.readers.options import ReadOptions
 from tokenmill.readers.records import Position
 
+_OPTIONS = [each.name for each in dataclasses.fields(ReadOptions)]
+_FLAG = re.compile(rf"(?<![\w/-])--(json-keys|{'|'.join(_OPTIONS).replace('_', '-')})\b")
 # What a spreadsheet would compute. A signed number is only a number.
 _FORMULA = re.compile(r"(?![+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\Z)[=+\-@\t\r]")
 
@@ -34,10 +36,22 @@ def require_rows(data: object) -> None:
 
 
 def read_files(paths: Any, fields: Sequence[str] | None, options: dict[str, Any]) -> Columns:
+    try:
+        return _read_files(paths, fields, options)
+    except (ConfigError, DataError) as error:  # The readers name the command's flags.
+        error.args = (_FLAG.sub(_as_keyword, str(error)),)
+        raise
+
+
+def _as_keyword(flag: re.Match[str]) -> str:
+    return ("fields" if flag[1] == "json-keys" else flag[1].replace("-", "_")) + "="
+
+
+def _read_files(paths: Any, fields: Sequence[str] | None, options: dict[str, Any]) -> Columns:
     from tokenmill.readers.inputs import find_inputs
 
     for option in options:
-        require_known(option, [each.name for each in dataclasses.fields(ReadOptions)], "option")
+        require_known(option, _OPTIONS, "option")
     keys = [fields] if isinstance(fields, str) else fields
     columns: Columns = {key: [] for key in keys or ()}
     size = 0
@@ -53,6 +67,10 @@ def read_files(paths: Any, fields: Sequence[str] | None, options: dict[str, Any]
             for name, cells in columns.items():
                 cells += records.columns.get(name) or [None] * len(records.lines)
             size += len(records.lines)
+    if not size:
+        raise DataError(f"{paths} holds no records. Check the path, or export the data again.")
+    if "" in columns and all(cell in ("", None) for cell in columns[""]):
+        del columns[""]  # A delimiter at the end of each line.
     return columns
 
 

@@ -20,10 +20,10 @@ Fields = str | Sequence[str]
 
 
 class Vocabulary(Tabular):
-    """`padding` is id 0 and `unknown` id 1; without one, the ids close up.
+    """Ids for words or labels, by falling count, after those of `padding` and `unknown`.
 
-    `max_size` does not count those two, and `min_freq` is inclusive. Words get their ids at the
-    first lookup after they were added.
+    Either may be None. `max_size` does not count those two, and `min_freq` is inclusive. Words get
+    their ids at the first lookup after they were added.
     """
 
     def __init__(
@@ -54,6 +54,7 @@ class Vocabulary(Tabular):
         return self
 
     def add(self, word: Hashable, no_create_entry: bool = False) -> Vocabulary:
+        """Count one word."""
         return self.update([word], no_create_entry)
 
     add_word, add_word_lst = add, update
@@ -108,6 +109,7 @@ class Vocabulary(Tabular):
         return self
 
     def to_index(self, w: Hashable) -> int:
+        """A word's id. An unseen word gets that of `unknown`, or raises if there is none."""
         if not isinstance(w, Hashable):
             raise ConfigError(f"The word is of type {type(w).__name__}. Look up one at a time.")
         ids = self.build_vocab()._ids
@@ -119,6 +121,7 @@ class Vocabulary(Tabular):
         return ids[self.unknown]
 
     def to_word(self, idx: Any) -> Any:
+        """The word with this id."""
         index = idx.item() if getattr(idx, "ndim", None) == 0 else idx
         if not isinstance(index, Integral) or not 0 <= int(index) < len(self):
             raise UnknownIndex(f"There is no id {idx!r}. Ids run from 0 to {len(self) - 1}.")
@@ -133,18 +136,22 @@ class Vocabulary(Tabular):
 
     @property
     def word2idx(self) -> Mapping[Any, int]:
+        """A read-only mapping from words to ids."""
         return MappingProxyType(self.build_vocab()._ids)
 
     @property
     def idx2word(self) -> Mapping[int, Any]:
+        """A read-only mapping from ids to words."""
         return MappingProxyType(self.build_vocab()._words)
 
     @property
     def padding_idx(self) -> int | None:
+        """The id of `padding`, or None."""
         return self._ids.get(self.padding)
 
     @property
     def unknown_idx(self) -> int | None:
+        """The id of `unknown`, or None."""
         return self._ids.get(self.unknown)
 
     def __getitem__(self, word: Hashable) -> int:
@@ -160,6 +167,7 @@ class Vocabulary(Tabular):
         return iter(list(self.word2idx.items()))
 
     def save(self, filepath: StrPath) -> None:
+        """Write the ids, counts and settings, as data only."""
         ids, counts = self.word2idx, self.word_count
         words = dict.fromkeys([*counts, *ids])  # By first appearance, which breaks later ties.
         columns = {
@@ -173,6 +181,7 @@ class Vocabulary(Tabular):
 
     @classmethod
     def load(cls, filepath: StrPath) -> Vocabulary:
+        """What `save` wrote."""
         columns, settings = storage.load(filepath, "vocabulary")
         with storage.damage_at(filepath):
             made = cls(**settings)
@@ -226,10 +235,14 @@ def _mapped(func: Callable[[Any], Any], cell: Any) -> Any:
     if isinstance(cell, list | tuple):
         return [func(item) if type(item) is str else _mapped(func, item) for item in cell]
     if cell is None or type(cell).__name__ in ("NAType", "NaTType") or cell != cell:
-        raise DataError(f"A value is missing ({cell!r}). Fill it in, or drop its row.")
+        raise _missing(cell)
     if not isinstance(cell, Hashable):
         raise DataError(f"A value of type {type(cell).__name__} is no word. Give text or numbers.")
     return func(cell)
+
+
+def _missing(cell: object) -> DataError:
+    return DataError(f"A value is missing ({cell!r}). Fill it in, or drop its row.")
 
 
 def _map_fields(
@@ -244,6 +257,8 @@ def _map_fields(
         for row in range(len(dataset)):
             for field, cells, mapped in columns:
                 try:
+                    if type(cells[row]) is str and not cells[row]:  # An empty cell of a CSV file.
+                        raise _missing("")
                     mapped.append(_mapped(func, cells[row]))
                 except DataError as error:
                     which = f" of data set {number + 1}" if len(datasets) > 1 else ""

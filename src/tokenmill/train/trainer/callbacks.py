@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -16,6 +17,7 @@ from tokenmill.train.trainer.events import Callback
 if TYPE_CHECKING:
     from tokenmill.train.trainer.trainer import Trainer
 
+_log = logging.getLogger(__name__)
 Results = Mapping[str, Any]
 Monitor = str | Callable[[Results], float] | None
 
@@ -51,6 +53,12 @@ class _Watching(Callback):
             raise ConfigError(
                 f"{type(self).__name__} has nothing to watch. Give the Trainer "
                 "evaluate_dataloaders, and a monitor such as 'acc#acc#dev'."
+            )
+        if self._active and self.larger_better and str(self.monitor).partition("#")[0] == "loss":
+            _log.warning(
+                "%s takes the largest %s as the best. Set larger_better=False for the smallest.",
+                type(self).__name__,
+                self.monitor,
             )
 
     def on_sanity_check_end(self, trainer: Trainer, results: Results) -> None:
@@ -115,7 +123,7 @@ class LoadBestModelCallback(_Watching):
 
 
 class CheckpointCallback(_Watching):
-    """Writes `folder/step-N`. It keeps the periodic ones, the `topk` best and the `last`."""
+    """Saves to `folder/step-N`, and keeps the periodic ones, the `topk` best and the `last`."""
 
     def __init__(
         self,
@@ -124,6 +132,7 @@ class CheckpointCallback(_Watching):
         every_n_batches: int | None = None,
         last: bool = False,
         topk: int = 0,
+        *,
         monitor: Monitor = None,
         larger_better: bool | None = None,
         save_object: str = "trainer",
@@ -182,9 +191,9 @@ class CheckpointCallback(_Watching):
 class LRSchedCallback(_Watching):
     """Steps a framework's scheduler after each update, epoch, or evaluation (with its result)."""
 
-    def __init__(self, scheduler: Any, step_on: str = "batch", monitor: Monitor = None) -> None:
+    def __init__(self, scheduler: Any, step_on: str = "batch", *, monitor: Monitor = None) -> None:
         _require_choice("step_on", step_on, "batch", "epoch", "evaluation")
-        super().__init__(monitor, True, active=step_on == "evaluation")
+        super().__init__(monitor, False, active=step_on == "evaluation")
         self.scheduler, self.step_on = scheduler, step_on
 
     def on_after_optimizers_step(self, trainer: Trainer, optimizers: Sequence[Any]) -> None:
@@ -210,9 +219,9 @@ class LRSchedCallback(_Watching):
 
 
 class WarmupCallback(Callback):
-    """Raises the rate over `warmup` updates (below 1: a share), then holds or lowers it."""
+    """Raises the rate over `warmup` updates (below 1: a share), then lowers or holds it."""
 
-    def __init__(self, warmup: float = 0.1, schedule: str = "constant") -> None:
+    def __init__(self, warmup: float = 0.1, schedule: str = "linear") -> None:
         _require_choice("schedule", schedule, "constant", "linear")
         if not warmup >= 0:
             raise ConfigError(f"warmup is {warmup!r}. Give a share below 1, or a number of steps.")

@@ -17,6 +17,7 @@ _log = logging.getLogger(__name__)
 class Fetched(NamedTuple):
     batch: Any
     rows: list[int] | None
+    filler: bool  # It only keeps this rank in step with the others, and must add no loss.
 
 
 def check_loader(loader: Any, title: str) -> None:
@@ -36,8 +37,8 @@ def shares_itself_out(loader: Any) -> bool:
 
 def require_shared_out(loader: Any) -> None:
     """On several ranks, each must get batches of its own, and equally many."""
-    if hasattr(loader, "for_evaluation"):
-        loader.training = True
+    if hasattr(loader, "even_out_for_training"):
+        loader.even_out_for_training()
     elif not shares_itself_out(loader):
         raise ConfigError(
             "Every rank would train on all of train_dataloader. Give a tm.DataLoader, or a loader "
@@ -124,7 +125,9 @@ class Epoch:
             batch = next(self._batches)
         except StopIteration:
             return None
-        return Fetched(batch, batch_rows(self._loader))
+        rows = batch_rows(self._loader)
+        repeats = getattr(self._loader, "cur_batch_repeats", 0)
+        return Fetched(batch, rows, filler=0 < repeats == len(rows or ()))
 
 
 def length(loader: Any) -> int | None:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 from tokenmill.core.errors import ConfigError, DataError, require_whole
+from tokenmill.data.tables.progress import Bar, Style
 from tokenmill.train.loop import Sums, weighted_means
 from tokenmill.train.trainer.drivers import open_driver
 from tokenmill.train.trainer.drivers.base import Framework
 from tokenmill.train.trainer.epochs import (
     batch_rows,
     check_loader,
+    length,
     reporting_rows,
     shares_itself_out,
 )
@@ -27,9 +29,11 @@ from tokenmill.train.trainer.matching import (
 )
 from tokenmill.train.trainer.metrics import Metric
 
+Show = Callable[[str, int, int | None], None]  # As `Bar.show`.
+
 
 class Evaluator:
-    """Runs `{name: metric}` over a loader or `{name: loader}`. Without metrics: the mean loss."""
+    """Scores a model on a loader or `{name: loader}`, by `{name: metric}` or else by its loss."""
 
     def __init__(
         self,
@@ -44,9 +48,11 @@ class Evaluator:
         output_mapping: Renaming = None,
         model_wo_auto_param_call: bool = False,
         fp16: bool = False,
+        progress_bar: Style = "auto",
     ) -> None:
         self.model = model
         self.driver = open_driver(driver, model, (), device, fp16)
+        self._bar = Bar(None if self.driver.ranks.rank else progress_bar)
         several = isinstance(dataloaders, Mapping)
         self._loaders = dict(dataloaders) if several else {None: dataloaders}
         for name, loader in self._loaders.items():
@@ -72,6 +78,10 @@ class Evaluator:
 
     def run(self, num_eval_batch_per_dl: int = -1) -> dict[str, Any]:
         """Scores by `value#metric#loader`, from that many batches of each loader (-1: all)."""
+        with self._bar:
+            return self._results(num_eval_batch_per_dl, self._bar.show)
+
+    def _results(self, num_eval_batch_per_dl: int, show: Show) -> dict[str, Any]:
         limit = None if num_eval_batch_per_dl == -1 else num_eval_batch_per_dl
         if limit is not None:
             require_whole(1, num_eval_batch_per_dl=limit)
@@ -79,18 +89,22 @@ class Evaluator:
         self.driver.ranks.share_buffers(self.model)
         with self.driver.evaluating():
             for name, loader in self._loaders.items():
-                for key, value in self._scores(loader, _title(name), limit):
+                for key, value in self._scores(loader, _title(name), limit, show):
                     results[key if name is None else f"{key}#{name}"] = value
         return results
 
-    def _scores(self, loader: Any, title: str, limit: int | None) -> Iterator[tuple[str, Any]]:
+    def _scores(
+        self, loader: Any, title: str, limit: int | None, show: Show
+    ) -> Iterator[tuple[str, Any]]:
         for metric in self.metrics.values():
             metric.reset()
         loader, shared = self._reading(loader, title)
         losses = []
+        total = min(filter(None, (length(loader), limit)), default=None)
         for number, batch in enumerate(islice(loader, limit), 1):
             with reporting_rows(f"batch {number} of {title}", batch_rows(loader)):
                 losses.append(self._evaluate(batch))
+            show(f"Scoring {title}", number, total)
         if shared:
             own = losses, [metric.counts for metric in self.metrics.values()]
             parts, counts = zip(*self.driver.ranks.gathered(own), strict=True)

@@ -16,15 +16,20 @@ _ENCODINGS = ("bio", "bmes", "bmeso", "bioes")
 
 
 class Metric:
-    """Add to `counts` in `update`, and divide only in `get_metric`: sums can be merged."""
+    """The base of a metric: add to `counts` in `update`, and divide only in `get_metric`.
+
+    Then the counts of several ranks can be merged.
+    """
 
     def __init__(self) -> None:
         self.counts: Counter[Any] = Counter()
 
     def reset(self) -> None:
+        """Forget what was counted."""
         self.counts = Counter()
 
     def get_metric(self) -> Mapping[str, float]:
+        """The scores by name."""
         raise ConfigError(f"{type(self).__name__} has no get_metric. Define it, returning a dict.")
 
 
@@ -86,7 +91,7 @@ class _FScore(Metric):
 
 
 class ClassifyFPreRecMetric(_FScore):
-    """`ignore_labels` are words of `tag_vocab`, or without it ids."""
+    """Precision, recall and F of classes. `ignore_labels` are words of `tag_vocab`, or else ids."""
 
     def __init__(
         self,
@@ -111,7 +116,7 @@ class ClassifyFPreRecMetric(_FScore):
 
 
 class SpanFPreRecMetric(_FScore):
-    """A span is right if its type and both its ends are. Tags look like `B-PER`."""
+    """Precision, recall and F of whole spans, from tags such as `B-PER`."""
 
     def __init__(
         self,
@@ -172,7 +177,8 @@ def _array(value: Any) -> NDArray[Any]:
 def _aligned(pred: Any, target: Any, seq_len: Any) -> tuple[NDArray[Any], ...]:
     """Guessed ids, true ids, and which of them count, all of one shape."""
     guesses, truths = _array(pred), _array(target)
-    if guesses.ndim == truths.ndim + 1 and guesses.shape[:-1] == truths.shape:
+    scored = guesses.ndim == truths.ndim + 1 and guesses.shape[:-1] == truths.shape
+    if scored:
         if guesses.shape[-1] < 2:
             raise DataError("pred scores only one class. Give a score per class, or class ids.")
         guesses = guesses.argmax(-1)
@@ -190,4 +196,9 @@ def _aligned(pred: Any, target: Any, seq_len: Any) -> tuple[NDArray[Any], ...]:
         if lengths.shape != truths.shape[:1]:
             raise DataError(f"seq_len has shape {lengths.shape}. Give {len(truths)} lengths.")
         counted[np.arange(truths.shape[1]) >= lengths[:, None]] = False
+    if scored and len(negative := truths[counted & (truths < 0)]):
+        raise DataError(
+            f"target holds {negative[0]}, which is no class and would count as a mistake. "
+            "Give seq_len if it is padding, or leave such positions out of pred and target."
+        )
     return guesses.astype(np.int64), truths.astype(np.int64), counted

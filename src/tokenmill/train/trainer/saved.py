@@ -14,6 +14,7 @@ import numpy as np
 
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import read_json, storage_errors, sync_folder, write_json
+from tokenmill.core.formats import require_version
 from tokenmill.train.checkpoints import Checkpoints, atomic_folder, discard_folder
 from tokenmill.train.trainer.drivers.base import Framework
 
@@ -54,8 +55,7 @@ def read_state(folder: Path, driver: Framework) -> dict[str, Any]:
     data = read_json(folder / _STATE)
     if not isinstance(data, dict) or data.get("format") != _FORMAT:
         raise DataError(f"{folder} was not saved by a Trainer. Check the path.")
-    if data.get("version") != _VERSION:
-        raise DataError(f"{folder} has version {data.get('version')!r}. Upgrade tokenmill.")
+    require_version(data.get("version"), folder, version=_VERSION)
     if data.get("driver") != driver.name:
         raise DataError(f"{folder} holds a {data.get('driver')} model. Load it in that framework.")
     try:

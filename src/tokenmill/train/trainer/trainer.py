@@ -13,6 +13,7 @@ from typing import Any
 from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.core.keys import derive_key
+from tokenmill.data.tables.progress import Bar, Style
 from tokenmill.train.loop import Batch, Step, run_loop
 from tokenmill.train.trainer.callbacks import Monitor, monitored
 from tokenmill.train.trainer.drivers import open_driver
@@ -28,7 +29,7 @@ _PROGRESS = ("seed", "cur_epoch_idx", "global_forward_batches", "global_steps", 
 
 
 class Trainer:
-    """Trains a torch, Paddle, Jittor or OneFlow model. docs/trainer.md describes the arguments."""
+    """Trains a torch, Paddle, Jittor or OneFlow model, with evaluation, callbacks and resuming."""
 
     def __init__(
         self,
@@ -54,6 +55,7 @@ class Trainer:
         output_mapping: Renaming = None,
         model_wo_auto_param_call: bool = False,
         seed: int | None = None,
+        progress_bar: Style = "auto",
     ) -> None:
         self.model, self.train_dataloader = model, train_dataloader
         self.optimizers = _listed(optimizers)
@@ -89,6 +91,7 @@ class Trainer:
                 input_mapping=input_mapping,
                 output_mapping=output_mapping,
                 model_wo_auto_param_call=model_wo_auto_param_call,
+                progress_bar=progress_bar,
             )
         elif metrics or monitor:
             raise ConfigError("metrics and monitor need evaluate_dataloaders. Give those too.")
@@ -106,6 +109,8 @@ class Trainer:
         self.history: list[dict[str, Any]] = []  # Each evaluation, with its "epoch" and "step".
         self._epoch: Epoch | None = None
         self._place: Mapping[str, Any] | None = None  # In the epoch, while that is not open.
+        self._bar = Bar(None if self.driver.ranks.rank else progress_bar)
+        self._planned_steps: int | None = None
         self._step_batches = 0
         self._stopped = False
         self._waiting: list[Callable[[], None]] | None = None  # A list while a step is under way.
@@ -125,12 +130,22 @@ class Trainer:
             )
         return epochs * math.ceil((batches or 0) / size) + math.ceil(rest / size)
 
-    def run(self, num_eval_sanity_batch: int = 2, resume_from: StrPath | None = None) -> None:
+    def run(
+        self,
+        *,
+        num_eval_batch_per_dl: int = -1,
+        num_eval_sanity_batch: int = 2,
+        resume_from: StrPath | None = None,
+    ) -> None:
         """Train to the end. `resume_from` is a checkpoint, or a `CheckpointCallback`'s folder."""
+        if num_eval_batch_per_dl != -1:
+            require_whole(1, num_eval_batch_per_dl=num_eval_batch_per_dl)
         self._stopped = False
         try:
             if resume_from is not None:
                 self.load_checkpoint(resume_from)
+            elif self._finished:
+                _log.warning("The run is complete. To go on, raise n_epochs or n_batches.")
             if self.evaluator is not None and num_eval_sanity_batch:
                 self._emit("on_sanity_check_begin")
                 results = self.evaluator.run(num_eval_sanity_batch)
@@ -140,14 +155,7 @@ class Trainer:
             self.model.train()
             self._emit("on_train_begin")
             if not self._finished:
-                run_loop(
-                    self._updater,
-                    self._groups(),
-                    lambda _: 1.0,  # The rates are the optimizers' own.
-                    [self._after_step],
-                    first=self.global_steps + 1,
-                    last=sys.maxsize,  # A loader need not know its length.
-                )
+                self._train(num_eval_batch_per_dl)
             self._emit("on_train_end")
         except BaseException as error:
             self._emit("on_exception", error)
@@ -164,6 +172,7 @@ class Trainer:
         self._between_steps(partial(self._save_checkpoint, Path(folder)))
 
     def load_checkpoint(self, folder: StrPath) -> None:
+        """Take up what `save_checkpoint` saved. `run` then continues from there."""
         state = read_state(Path(folder), self.driver)
         if "progress" not in state:
             raise DataError(f"{folder} holds a model alone. Load it with load_model.")
@@ -182,6 +191,7 @@ class Trainer:
         self.driver.set_rates(state["rates"])
 
     def save_model(self, folder: StrPath) -> None:
+        """Save the weights alone."""
         self._write(Path(folder), {"model": self.model.state_dict()})
 
     def load_model(self, folder: StrPath) -> None:
@@ -235,6 +245,36 @@ class Trainer:
             return self._place is None and self.cur_epoch_idx % every == 0
         return every > 0 and self.global_forward_batches % every < self._step_batches
 
+    def _train(self, evaluation_batches: int) -> None:
+        known = self.n_batches is not None or length(self.train_dataloader) is not None
+        self._planned_steps = self.n_steps if known else None
+        with self._bar:
+            run_loop(
+                self._updater,
+                self._groups(),
+                lambda _: 1.0,  # The rates are the optimizers' own.
+                [partial(self._after_step, evaluation_batches)],
+                first=self.global_steps + 1,
+                last=sys.maxsize,  # A loader need not know its length.
+            )
+
+    def _show(self, title: str) -> None:
+        self._bar.show(title, self.global_steps, self._planned_steps)
+
+    def _status(self) -> str:
+        """The epoch, the loss, and the latest score: the monitored one, or else the first."""
+        status = f"Epoch {self.cur_epoch_idx + 1}, loss {self.loss:.4f}"
+        scores = list(self.history[-1].items())[2:] if self.history else []
+        for key, value in scores:
+            if isinstance(value, float) and (key == self.monitor or type(self.monitor) is not str):
+                return f"{status}, {key} {value:.4f}"
+        return status
+
+    def _report(self, message: str, *values: object) -> None:
+        if _log.isEnabledFor(logging.INFO):
+            self._bar.make_room()
+            _log.info(message, *values)
+
     def _groups(self) -> Iterator[Batch]:
         """The batches of each update. A group never spans two epochs."""
         while True:
@@ -249,13 +289,14 @@ class Trainer:
             self._step_batches = len(group)
             yield {"group": group}
 
-    def _after_step(self, step: Step) -> None:
+    def _after_step(self, evaluation_batches: int, step: Step) -> None:
         assert self._epoch is not None and self._waiting is not None
+        self._show(self._status())
         self._place = self._epoch.state()
         if self._epoch.ended:
             self._epoch = self._place = None
             self.cur_epoch_idx += 1
-            _log.info(
+            self._report(
                 "Epoch %d ended at step %d, loss %.4f.", self.cur_epoch_idx, step.number, self.loss
             )
             self._emit("on_train_epoch_end")
@@ -265,9 +306,11 @@ class Trainer:
             or (self._finished and not self._stopped)
         ):
             self._emit("on_evaluate_begin")
-            results = self.evaluator.run()
+            results = self.evaluator._results(
+                evaluation_batches, lambda title, done, _: self._show(f"{title}, batch {done:,}")
+            )
             self.history.append({"epoch": self.cur_epoch_idx, "step": step.number, **results})
-            _log.info("Step %d: %s", step.number, results)
+            self._report("Step %d: %s", step.number, results)
             self._emit("on_evaluate_end", results)
         self._emit("on_step_end")
         waiting, self._waiting = self._waiting, None

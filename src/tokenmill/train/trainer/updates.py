@@ -25,13 +25,14 @@ class Updater:
         trainer._reseed("step", step, *[ranks.rank] * (ranks.rank > 0))
         driver.zero_grad()
         unit = total = weights = 0.0
-        for position, (inputs, rows) in enumerate(group, 1):
+        for position, (inputs, rows, filler) in enumerate(group, 1):
             with reporting_rows(f"training batch {trainer.global_forward_batches + 1}", rows):
                 inputs = driver.move(adapted(inputs, self._input_mapping))
                 trainer._emit("on_train_batch_begin", inputs, rows)
                 with driver.autocast():
                     output = self._call(inputs, needs_loss=True)
-                if weight := loss_weight(inputs, output):  # A mean over nothing would be NaN.
+                weight = 0.0 if filler else loss_weight(inputs, output)
+                if weight:  # A mean over nothing would be NaN.
                     trainer._emit("on_before_backward", output)
                     total += self._value(output["loss"]) * weight
                     weights += weight
