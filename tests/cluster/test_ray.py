@@ -6,9 +6,11 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import tokenizer_zoo as zoo
 from ray_cluster import ENVIRONMENT, free_port, ray_cluster
 from s3_server import WEED, s3, s3_server  # noqa: F401
 from support import TOKENMILL, corpus_bytes, tiny_tokenizer, write_jsonl
@@ -16,7 +18,8 @@ from support import TOKENMILL, corpus_bytes, tiny_tokenizer, write_jsonl
 import tokenmill as tm
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError
-from tokenmill.prepare.cluster import assembly, driver, readiness, spans
+from tokenmill.corpus import multipart
+from tokenmill.prepare.cluster import assembly, connection, driver, readiness, spans
 from tokenmill.prepare.cluster.connection import connect
 from tokenmill.readers.inputs import FileInput
 from tokenmill.readers.records import Wanted
@@ -117,6 +120,46 @@ def test_from_s3_to_s3(address, s3, tmp_path, monkeypatch, shard_tokens):  # noq
     assert shard_tokens or len(local["c_text_document.bin"]) > 5 << 20
     assert sorted(remote.listing(f"{s3}/out", deep=True)) == sorted(local)
     assert [name for name in local if remote.read(f"{s3}/out/{name}") != local[name]] == []
+
+
+def test_a_dropped_upload_blocks_no_rerun(address, s3, tmp_path, monkeypatch):  # noqa: F811
+    call = write_jsonl(tmp_path / "in.jsonl", texts(20)), f"{s3}/c", tiny_tokenizer()
+
+    def killed_and_expired(upload):
+        multipart._request(upload.url, "abort_multipart_upload", UploadId=upload.id)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(multipart.Upload, "complete", killed_and_expired)
+        tm.preprocess(*call, ray_address=address)
+    with pytest.raises(tm.TokenmillError, match="dropped its unfinished upload"):
+        tm.preprocess(*call, ray_address=address)
+    assert tm.preprocess(*call, ray_address=address, overwrite=True).corpora[0].verify()
+    remote.write(f"{s3}/c.partial/parts-0/left", b"by a kill just after the commit")
+    assert tm.preprocess(*call, ray_address=address).engine is None
+    assert not remote.listing(f"{s3}/c.partial", deep=True)
+
+
+def test_threads_use_nothing_that_ray_staged(address, s3, tmp_path, monkeypatch):  # noqa: F811
+    call = write_jsonl(tmp_path / "in.jsonl", texts(20)), f"{s3}/c", tiny_tokenizer()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(driver, "finish", lambda *_: 1 / 0)
+        tm.preprocess(*call, ray_address=address)
+    monkeypatch.setattr(multipart.Upload, "complete", pytest.fail)
+    assert tm.preprocess(*call).corpora[0].verify()
+    assert not remote.listing(f"{s3}/c.partial", deep=True)
+
+
+def test_an_engine_that_loads_late_is_named(address, tmp_path):
+    sources = [write_jsonl(tmp_path / "in.jsonl", ["1 2 " * 140_000, "3"])]
+    built = tm.preprocess(sources, tmp_path / "c", zoo.tokenizer("bert"), ray_address=address)
+    assert built.engine == "words"
+
+
+def test_a_ray_that_cannot_be_kept_local_is_refused(monkeypatch):
+    monkeypatch.delattr("ray._private.node.Node.start_api_server")
+    with ExitStack() as held, pytest.raises(ConfigError, match="start a cluster yourself"):
+        connection._keep_to_this_machine(held)
 
 
 def test_the_first_bad_record_is_named(address, tmp_path):

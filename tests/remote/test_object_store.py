@@ -17,12 +17,13 @@ from support import corpus_bytes, make_corpus, run_cli, tiny_tokenizer, write_co
 import tokenmill as tm
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError, StorageError, TokenmillError
+from tokenmill.core.fetched_run import fetch_run
 from tokenmill.corpus import remote_shards
 from tokenmill.corpus.chunk_cache import chunk_cache
 from tokenmill.readers.inputs import find_inputs
 from tokenmill.readers.names import files_named
 from tokenmill.readers.records import Position
-from tokenmill.train.remote_run import fetch_run, mirror_run
+from tokenmill.train.remote_run import mirror_run
 
 # ruff: noqa: F811 - fixtures are imported, then named as arguments.
 
@@ -282,6 +283,24 @@ def test_a_bare_pair_opens_and_a_wrong_name_gets_a_hint(s3, tmp_path):
     assert documents(tm.Corpus(f"{s3}/pair.bin")) == [[1, 2, 3], [4]]
     with pytest.raises(DataError, match=f"Did you mean {s3}/pair"):
         tm.Corpus(f"{s3}/pai")
+
+
+def test_a_folder_of_corpora_merges_and_a_pair_opens_without_a_listing(s3, tmp_path, monkeypatch):
+    for name, ids in {"b": [3], "a": [1, 2]}.items():
+        tm.merge(write_corpus(tmp_path / name, [ids], 9), f"{s3}/parts/{name}")
+    for _ in range(2):
+        assert documents(tm.merge(f"{s3}/parts", f"{s3}/parts/all")) == [[1, 2], [3]]
+    monkeypatch.setattr(remote, "listing", pytest.fail)
+    assert documents(tm.Corpus(f"{s3}/parts/b")) == [[3]]
+
+
+def test_record_files_are_read_from_a_url(s3, tmp_path):
+    tm.write_tfrecords(tmp_path / "a", [b"one", b"two"])
+    remote.upload(tmp_path / "a", f"{s3}/a")
+    remote.write(f"{s3}/b.txt", "\ufeffthree\nfour".encode())
+    records = tm.RecordFiles([f"tfrecord:{s3}/a", f"text:{s3}/*.txt"])
+    assert list(records) == list(pickle.loads(pickle.dumps(records)))
+    assert list(records) == [b"one", b"two", "three", "four"]
 
 
 def test_a_server_that_stops_is_waited_for_and_then_named(big, s3_server, monkeypatch, caplog):
