@@ -109,6 +109,25 @@ def test_workers_keep_the_order_and_the_state_counts_what_arrived(corpus, worker
     assert loader.step == 11
 
 
+@pytest.mark.parametrize(("before", "after"), [(0, 3), (2, 1), (3, 0)])
+def test_two_ranks_get_each_sample_once_across_a_resume_on_other_workers(counting, before, after):
+    corpus, seen = counting(385), []
+
+    def batches(rank, workers):
+        loader = loader_of(corpus, rank=rank, world_size=2)
+        start = "fork" if workers else None
+        return loader.to_torch(num_workers=workers, multiprocessing_context=start)
+
+    for rank in range(2):
+        first, resumed = batches(rank, before), batches(rank, after)
+        own = ids(islice(first, 3))
+        resumed.load_state_dict(first.state_dict())
+        seen.append(own + ids(resumed))
+    steps = [left + right for left, right in zip(*seen, strict=True)]
+    assert steps == ids(loader_of(corpus))
+    assert sorted(row[0] for step in steps for row in step) == list(range(0, 384, 4))
+
+
 def test_a_second_loop_goes_on_where_the_first_stopped(corpus):
     batches = loader_of(corpus).to_torch(num_workers=2, multiprocessing_context="fork")
     assert ids(islice(batches, 3)) + ids(batches) == ids(loader_of(corpus))

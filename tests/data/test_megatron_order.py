@@ -149,15 +149,42 @@ def test_a_change_is_refused(saved, now, message):
 
 def test_states_of_other_orders_and_damaged_ones_are_refused():
     plain, state = tm.Loader(A, tm.Causal(8), batch_size=4), megatron().state_dict()
-    for loader, wrong in [
-        (plain, state),
-        (megatron(), plain.state_dict()),
-        (megatron(), {**state, "step": 3}),
-        (megatron(), {"consumed_samples": -1}),
-        (megatron(), {"consumed_samples": 10**6}),
+    scattered = tm.Loader(A, tm.Causal(8), batch_size=4, scatter=1)
+    for loader, wrong, message in [
+        (plain, state, 'saved with order="megatron", and this loader has the default order'),
+        (megatron(), plain.state_dict(), "saved with the default order"),
+        (megatron(), scattered.state_dict(), "saved with scatter"),
+        (plain, {"consumed_samples": 8}, 'needs order="megatron"'),
+        (megatron(), {**state, "version": 2}, "version 2.*Upgrade"),
+        (scattered, {**scattered.state_dict(), "version": 2}, "version 2.*Upgrade"),
+        (megatron(), {**state, "step": 3}, "do not add up"),
+        (megatron(), {"consumed_samples": -1}, "0 or more"),
+        (megatron(), {"consumed_samples": 10**6}, "this order has"),
     ]:
-        with pytest.raises(tm.TokenmillError):
+        with pytest.raises(tm.TokenmillError, match=message):
             loader.load_state_dict(wrong)
+
+
+@pytest.mark.parametrize("options", [{}, {"order": "megatron", "num_samples": 8}])
+def test_a_corpus_rewritten_in_place_is_read_anew_and_nothing_is_cached(tmp_path, options):
+    def loader():
+        return tm.Loader(tmp_path / "c", tm.Causal(4), batch_size=8, **options)
+
+    write_corpus(tmp_path / "c", [[1] * 20, [1] * 21])
+    files, old = set(tmp_path.rglob("*")), loader()
+    assert set(next(old).input_ids.flat) == {1}
+    assert set(tmp_path.rglob("*")) == files
+    write_corpus(tmp_path / "c", [[2] * 11, [2] * 30])
+    assert set(next(loader()).input_ids.flat) == {2}
+    with pytest.raises(tm.TokenmillError, match="does not fit this loader"):
+        loader().load_state_dict(old.state_dict())
+
+
+def test_a_split_without_a_sequence_is_named_and_not_repeated_for_ever(tmp_path):
+    # 7% of ten documents is one, but 7% of their six sequences is none.
+    corpus = write_corpus(tmp_path / "c", [[1] * 9] * 5 + [[]] * 4 + [[1] * 9])
+    with pytest.raises(tm.TokenmillError, match=r"validation split.* 0 tokens in 0 sequences"):
+        megatron(corpus.split("93,7")[1])
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,12 @@ def test_colours_are_ours_and_the_texts_escapes_and_markup_stay_text(tmp_path, m
 
 @pytest.mark.parametrize(
     ("flags", "named"),
-    [("--objective Casual", "Causal"), ("--set pack=whole", "packing"), ("--preset x", "presets")],
+    [
+        ("--objective Casual", "Causal"),
+        ("--set pack=whole", "packing"),
+        ("--preset x", "presets"),
+        ("--objective Cloze", "needs cls_id"),
+    ],
 )
 def test_a_wrong_name_gets_a_suggestion(flags, named):
     result = run_cli("preview", "unread", *flags.split())

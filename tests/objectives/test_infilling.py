@@ -183,6 +183,28 @@ def test_only_targets_with_loss_in_the_corpus_have_loss(tmp_path):
         assert np.array_equal(batch.loss_mask[rows, ends], targets[rows, ends - 1] == answer)
 
 
+def test_chinese_marks_and_newlines_end_sentences_in_a_byte_level_vocabulary(tmp_path):
+    hub_file("openai-community/gpt2", "tokenizer.json")
+    corpus = make_corpus(tmp_path, ["水车转。mill\n" * 3] * 9, tokenizer="openai-community/gpt2")
+    objective = GLM(64, bert_prob=0, gap_sentence_prob=1, sample_one_document=True)
+    tokenizer, batch = (
+        objective.tokenizer(corpus),
+        next(tm.Loader(corpus, objective, batch_size=30)),
+    )
+    rows = (unmasked(batch, r, tokenizer.special_ids) for r in range(30))
+    blanks = {tokenizer.decode(sample[a:b]) for sample, spans in rows for a, b in spans}
+    assert blanks == {"水车转。", "mill\n"}
+
+
+def test_the_seed_changes_the_blanks_of_an_equal_sample(tmp_path):
+    corpus = write_corpus(tmp_path / "c", [list(range(1, 60))], vocab_size=60)
+    objective = GLM(64, sample_one_document=True)
+    ids = objective.tokenizer(corpus).special_ids
+    batches = (next(tm.Loader(corpus, objective, batch_size=1, seed=seed)) for seed in (0, 0, 1))
+    first, again, other = (unmasked(batch, 0, ids) for batch in batches)
+    assert first == again and first[0] == other[0] and first[1] != other[1]
+
+
 def test_masked_lm_masks_the_same_spans_in_place(corpus):
     ids = GLM(64).tokenizer(corpus).special_ids
     blocks = next(tm.Loader(corpus, GLM(64), batch_size=50))

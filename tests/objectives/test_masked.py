@@ -172,7 +172,7 @@ def record(**features):
     return b"".join(part + struct.pack("<I", masked_crc(part)) for part in parts)
 
 
-def test_ready_masked_records(tmp_path):
+def test_ready_masked_records(tmp_path, monkeypatch):
     fixed = {
         "input_mask": [1, 1, 1, 0],
         "segment_ids": [0, 0, 1, 0],
@@ -192,6 +192,9 @@ def test_ready_masked_records(tmp_path):
     assert batches[0].token_type_ids[0].tolist() == fixed["segment_ids"]
     share = next(tm.bert_records(paths, batch_size=4, first_step=2, rank=1, world_size=2))
     assert share.input_ids[:, 0].tolist() == firsts[6:8]
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert next(tm.bert_records(paths, batch_size=4)).input_ids[:, 0].tolist() == firsts[2:4]
     paths[0].write_bytes(record(input_ids=[1]))
     with pytest.raises(tm.TokenmillError, match="record 1: it has no input_mask"):
         tm.bert_records(paths, batch_size=4)

@@ -17,13 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("corpus", metavar="CORPUS", help="the corpus's path without `.bin`")
     names = "Causal (the default), CausalStreams, BlankInfilling, MaskedLM or SpanCorruption"
     add("--objective", default="Causal", metavar="NAME", help=names)
-    add("--seq-length", type=int, default=_SEQ_LENGTH, metavar="N", help="(default: %(default)s)")
+    length = "tokens in a row (default: %(default)s)"
+    add("--seq-length", type=int, default=_SEQ_LENGTH, metavar="N", help=length)
     add("--preset", metavar="NAME", help="one of BlankInfilling's published configs")
     option = "an option of the objective, such as packing=whole; may be repeated"
     add("--set", action="append", default=[], metavar="KEY=VALUE", help=option)
-    add("--rows", type=int, default=2, metavar="N", help="(default: %(default)s)")
-    add("--step", type=int, default=1, metavar="N", help="(default: %(default)s)")
-    add("--seed", type=int, default=0, metavar="N", help="(default: %(default)s)")
+    add("--rows", type=int, default=2, metavar="N", help="the batch's size (default: %(default)s)")
+    add("--step", type=int, default=1, metavar="N", help="which batch (default: %(default)s)")
+    add("--seed", type=int, default=0, metavar="N", help="the loader's seed (default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -36,7 +37,10 @@ def run(args: argparse.Namespace) -> None:
     settings = {"objective": args.objective}
     if args.preset is not None:
         if not hasattr(kind := objective_class(args.objective), "preset"):
-            raise ConfigError(f"{kind.__name__} has no presets. Leave out --preset.")
+            raise ConfigError(
+                f"{kind.__name__} has no presets. Add --objective BlankInfilling, or leave out "
+                "--preset."
+            )
         settings = kind.preset(args.preset).settings()
     settings |= {"seq_length": args.seq_length, **dict(map(_option, args.set))}
     objective = objective_from(settings)

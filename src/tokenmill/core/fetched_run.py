@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 import xxhash
@@ -17,10 +17,12 @@ import xxhash
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import StrPath, atomic_write, storage_errors
+from tokenmill.core.formats import require_format
 
 COMMIT = "mirror.json"  # At the URL. It goes up last, and only what it lists counts.
 _SEEN = ".mirror.json"  # In the working folder: the commit that it last sent or fetched.
 SOURCE = ".url"
+_FORMAT, _VERSION = "tokenmill run mirror", 1
 CHECKPOINT = re.compile(r"checkpoints/step-\d+/.*")
 # No part starts with a dot, so a commit cannot point outside its folder.
 _Name = Annotated[str, msgspec.Meta(pattern=r"\A[^./][^/]*(/(?!\.\.?(/|\Z))[^/]+)*\Z")]
@@ -29,8 +31,8 @@ _Name = Annotated[str, msgspec.Meta(pattern=r"\A[^./][^/]*(/(?!\.\.?(/|\Z))[^/]+
 class Commit(msgspec.Struct, frozen=True):
     files: dict[_Name, str]  # With the XXH3-128 of each.
     best: Annotated[str, msgspec.Meta(pattern=r"\Acheckpoints/step-\d+\Z")] | None = None
-    format: Literal["tokenmill run mirror"] = "tokenmill run mirror"
-    version: Literal[1] = 1
+    format: str = _FORMAT
+    version: int = _VERSION
 
 
 def fetch_run(run_dir: StrPath, *, existing: bool = False) -> StrPath:
@@ -103,13 +105,14 @@ def file_hash(path: Path) -> str:
 
 
 def parse_commit(content: bytes | None, url: str) -> Commit:
+    if content is None:
+        return Commit({})
     try:
-        return Commit({}) if content is None else msgspec.json.decode(content, type=Commit)
+        data = msgspec.json.decode(content)
+        require_format(data, f"{url}/{COMMIT}", format=_FORMAT, version=_VERSION)
+        return msgspec.convert(data, Commit)
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise DataError(
-            f"{url}/{COMMIT} is damaged, or of a later version ({error}). Restore it, or upgrade "
-            "tokenmill."
-        ) from None
+        raise DataError(f"{url}/{COMMIT} is damaged ({error}). Restore it.") from None
 
 
 def seen_commit(folder: Path) -> bytes | None:

@@ -71,13 +71,15 @@ class NestedMap(dict[str, Any]):
         return trees.select(self, keep)
 
     def get_path(self, path: str) -> Any:
+        """The leaf or branch at a path such as `a.b[0].c`."""
         return trees.get_path(self, path)
 
     def set_path(self, path: str, value: Any) -> None:
-        """Missing branches are made. A list grows by one item at most."""
+        """Put `value` at `path`. Missing branches are made; a list grows by one item at most."""
         trees.set_path(self, path, value)
 
     def same_structure(self, other: dict[str, Any]) -> bool:
+        """Whether both have the same branches and keys, whatever their leaves."""
         return self.transform(lambda _: None) == trees.transform(other, lambda _: None)
 
     def union(self, other: dict[str, Any]) -> NestedMap:

@@ -50,7 +50,7 @@ class MegatronPlan:
             request.sources,
             seq_length=request.objective.settings()["seq_length"],
             seed=request.seed,
-            num_samples=None if request.num_samples is None else int(request.num_samples),
+            num_samples=request.num_samples,
         )
         self._steps = Steps((Stretch(first_step=1, first_sample=0, batch_size=request.batch_size),))
         self._cyclic = None
@@ -100,7 +100,7 @@ class MegatronPlan:
         settings = {
             "seed": request.seed,
             **request.objective.settings(),
-            "num_samples": None if request.num_samples is None else int(request.num_samples),
+            "num_samples": request.num_samples,
             "sampler": self._sampler,
         }
         if self._cyclic is not None:
@@ -127,7 +127,7 @@ class MegatronPlan:
         if isinstance(state, Mapping) and state.keys() - {"step"} == {"consumed_samples"}:
             step, consumed, before = self._from_megatron(state)
         else:
-            saved = parse_state(state, _Saved, "megatron", 'order="megatron"')
+            saved = parse_state(state, _Saved, "megatron")
             require_same(saved.settings, self._settings(), _WHY)
             step, consumed, before = saved.step, saved.consumed_samples, _steps_of(saved)
         if self._cyclic is None and consumed > self._dataset.length:
@@ -187,15 +187,13 @@ def _steps_of(saved: _Saved) -> Steps:
         and end[1] - begin[1] == (end[0] - begin[0]) * stretch.batch_size
         for stretch, (begin, end) in zip(saved.stretches, pairwise(ends), strict=True)
     ):
-        raise damaged_state("its steps and samples do not add up")
+        raise damaged_state()
     return Steps(tuple(saved.stretches))
 
 
 def _check(request: Request, sampler: str) -> None:
     if sampler not in _SAMPLERS:
         raise ConfigError(f"Unknown sampler {sampler!r}. {did_you_mean(str(sampler), _SAMPLERS)}")
-    if request.num_samples is not None:
-        require_whole(1, num_samples=request.num_samples)
     settings = request.objective.settings()
     conflicts = {
         "an objective other than Causal": settings["objective"] != "Causal",

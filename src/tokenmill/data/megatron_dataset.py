@@ -85,7 +85,8 @@ class MegatronDataset:
         weights = normalized(normalized(given) if given else lengths.tolist())
         self.weights = weights.tolist()
         limits = lengths if num_samples is None else np.full_like(lengths, self.length)
-        *self._blend, counts = blend(weights, limits, self.length)
+        owners, items, counts = blend(weights, limits, self.length)
+        self._blend = owners, items
         for number in np.flatnonzero(counts > lengths).tolist():
             raise ConfigError(
                 f"Megatron's blend draws {counts[number]:,} samples from "

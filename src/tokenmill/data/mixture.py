@@ -17,8 +17,9 @@ from tokenmill.corpus.corpus import Corpus
 from tokenmill.data.bucketing import Buckets
 from tokenmill.data.changes import differences, match_sources, phase_of, same_phase
 from tokenmill.data.plan import Draw, Part, Request
+from tokenmill.data.plan_state import damaged_state
 from tokenmill.data.progress import Progress, Settings
-from tokenmill.data.state import State, not_adding_up
+from tokenmill.data.state import State
 from tokenmill.objectives.base import Objective
 from tokenmill.objectives.catalog import objective_from
 from tokenmill.order.pieces import RowOrder
@@ -104,7 +105,7 @@ class _Run:
         timeline = Timeline(phases, len(cursors))
         counts = [timeline.counts(phase.first_sample) for phase in phases]
         if counts[-1] != [cursor.samples for cursor in cursors]:
-            raise not_adding_up()
+            raise damaged_state()
         corpora = {n: given.corpus for n, given in zip(self._places, request.sources, strict=True)}
         copies: Counter[str] = Counter()
         self._sources = []
@@ -159,11 +160,11 @@ class _Run:
             return
         buckets = self._buckets_at(saved.step)
         if buckets is None:
-            raise not_adding_up()
+            raise damaged_state()
         buckets.restore(window)
         rest = [buckets.step(step) for step in range(saved.step + 1, coming.first_step)]
         if None in rest:
-            raise not_adding_up()
+            raise damaged_state()
         if cut_short:
             dropped = buckets.tokens_after(saved.step)
             cursors = [
@@ -191,8 +192,11 @@ class _Run:
         self._objectives.append((settings, objective))
         return objective
 
+    def _settings_at(self, sample: int) -> Settings:
+        return self._start.phases[self._timeline.phase_at(sample)].settings
+
     def _objective_at(self, sample: int) -> Objective:
-        return self._objective(self._start.phases[self._timeline.phase_at(sample)].settings)
+        return self._objective(self._settings_at(sample))
 
     def _order(self, settings: Settings, corpus: Corpus, seed: int) -> RowOrder:
         order: Any = self._objective(settings).order(corpus, seed)
@@ -220,9 +224,7 @@ class _Run:
             return None
         if number not in self._buckets:
             stop = stretches[number + 1].first_sample if number + 1 < len(stretches) else 2**62
-            seed = self._start.phases[self._timeline.phase_at(stretch.first_sample)].settings[
-                "seed"
-            ]
+            seed = self._settings_at(stretch.first_sample)["seed"]
             self._buckets[number] = Buckets(self, stretch, stop, objective, seed)
         return self._buckets[number]
 

@@ -1,4 +1,4 @@
-"""Checks on the saved states of Megatron's order and of scatter."""
+"""What the saved states of all plans have in common: the version, and how one is refused."""
 
 from __future__ import annotations
 
@@ -9,30 +9,41 @@ import msgspec
 
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.formats import require_version
+from tokenmill.order.shuffle import ORDER_VERSION
 
 Saved = TypeVar("Saved")
 
 VERSION = 1
 _REMEDY = "Pass what Loader.state_dict() returned, unchanged."
+# By a state's `order`, which the default plan leaves out.
+_PLANS = {None: "the default order", "megatron": 'order="megatron"', "scatter": "scatter"}
 
 
-def parse_state(state: object, kind: type[Saved], order: str, option: str) -> Saved:
-    """`state` as a `kind`, if a loader of `order`, which `option` asks for, saved it."""
+def parse_state(state: object, kind: type[Saved], order: str | None = None) -> Saved:
+    """`state` as a `kind`, if the plan of `order` saved it."""
     if not isinstance(state, Mapping) or "version" not in state:
-        raise DataError(f"This is not a loader's state: it has no version. {_REMEDY}")
-    if state.get("order") != order:
-        raise ConfigError(
-            f"The state was saved without {option}, so it counts other samples. Go back to the "
-            "saved loader's options, or start again without the state."
+        hint = ' A count from Megatron needs order="megatron".' * (
+            isinstance(state, Mapping) and "consumed_samples" in state and order != "megatron"
         )
-    require_version(state["version"], "The loader's state", version=VERSION)
+        raise DataError(f"This is not a loader's state: it has no version. {_REMEDY}{hint}")
+    what = "The loader's state"
+    require_version(state["version"], what, version=VERSION)
+    if (saved := state.get("order")) != order:
+        raise ConfigError(
+            f"The state was saved with {_PLANS.get(saved and str(saved), saved)}, and this loader "
+            f"has {_PLANS[order]}, so it counts other samples. Go back to the saved loader's "
+            "options, or start again without the state."
+        )
+    if order is None:  # Scatter's parts each have one, and Megatron's order is not ours to change.
+        found = state.get("order_version")
+        require_version(found, what, version=ORDER_VERSION, field="order_version")
     try:
         return msgspec.convert(state, kind)
     except msgspec.ValidationError as error:
         raise damaged_state(str(error)) from None
 
 
-def damaged_state(cause: str) -> DataError:
+def damaged_state(cause: str = "its steps and samples do not add up") -> DataError:
     return DataError(f"The loader's state is damaged: {cause}. {_REMEDY}")
 
 

@@ -85,7 +85,7 @@ class ScatterPlan:
         return dict(msgspec.to_builtins(_Saved(settings=self._settings, parts=parts)))
 
     def load(self, state: Mapping[str, Any], allow_change: bool) -> int:
-        saved = parse_state(state, _Saved, "scatter", "scatter")
+        saved = parse_state(state, _Saved, "scatter")
         require_same(saved.settings, self._settings, _WHY)
         if len(saved.parts) != len(self._plans):
             raise damaged_state(f"it has {len(saved.parts)} of {len(self._plans)} parts")

@@ -1,22 +1,17 @@
-"""A loader's saved state: where it stands, and how it got there."""
+"""The default plan's saved state: where it stands, and how it got there."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 import msgspec
 
-from tokenmill.core.errors import DataError
-from tokenmill.core.formats import require_version
+from tokenmill.data.plan_state import VERSION, damaged_state, parse_state
 from tokenmill.order.shuffle import ORDER_VERSION
 from tokenmill.order.steps import Stretch
 from tokenmill.order.timeline import Phase
-
-STATE_VERSION = 1
-_REMEDY = "Pass what Loader.state_dict() returned, unchanged."
 
 
 class Cursor(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -44,7 +39,7 @@ class BucketWindow:
 class State:
     """Nothing in it depends on a rank or a path, so any rank's state serves every other."""
 
-    version: int = STATE_VERSION
+    version: int = VERSION
     order_version: int = ORDER_VERSION
     step: int = 0  # The last one that was consumed.
     sources: list[Cursor] = field(default_factory=list)  # All that the run ever named.
@@ -62,21 +57,9 @@ class State:
     @staticmethod
     def from_dict(saved: object, *, may_idle: bool = False) -> State:
         """With `may_idle`, steps may have gone by after the last sample."""
-        if not isinstance(saved, Mapping) or not {"version", "order_version"} <= saved.keys():
-            raise DataError(f"This is not a loader's state: it has no version. {_REMEDY}")
-        for name, known in ("version", STATE_VERSION), ("order_version", ORDER_VERSION):
-            require_version(saved[name], "The loader's state", version=known, field=name)
-        if "phases" not in saved:
-            raise DataError(
-                "The loader's state has no phases: it is damaged, or comes from a loader with "
-                "another order or with scatter. Load it into a loader made with the same options."
-            )
-        try:
-            state = msgspec.convert(saved, State)
-        except msgspec.ValidationError as error:
-            raise DataError(f"The loader's state is damaged: {error}. {_REMEDY}") from None
+        state = parse_state(saved, State)
         if not (state._phases_add_up() and state._steps_add_up(may_idle)):
-            raise not_adding_up()
+            raise damaged_state()
         return state
 
     def _phases_add_up(self) -> bool:
@@ -105,9 +88,3 @@ class State:
             if samples < 0 or idle < 0 or (idle and not may_idle):
                 return False
         return True
-
-
-def not_adding_up() -> DataError:
-    return DataError(
-        f"The loader's state is damaged: its steps and samples do not add up. {_REMEDY}"
-    )

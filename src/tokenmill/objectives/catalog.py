@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from importlib import import_module
 from typing import Any
 
@@ -39,4 +39,8 @@ def objective_from(settings: Mapping[str, Any]) -> Objective:
     if unknown := sorted(arguments.keys() - set(known)):
         advice = did_you_mean(unknown[0], known)
         raise ConfigError(f"{kind.__name__} has no option {unknown[0]!r}. {advice}")
+    if missing := [
+        f.name for f in fields(kind) if f.default is MISSING and f.name not in arguments
+    ]:
+        raise ConfigError(f"{kind.__name__} needs {', '.join(missing)}. Set each of them.")
     return kind(**arguments)

@@ -88,7 +88,7 @@ class Causal:
             return CutOrder(order, corpus, sequences=self.inter_document_masking)
         return order
 
-    def report(self, corpus: Corpus, seed: int = 0) -> dict[str, int | float]:
+    def report(self, corpus: Corpus, *, seed: int = 0) -> dict[str, int | float]:
         """What packing costs in one epoch, with padding counted up to `seq_length`.
 
         The keys are `rows`, `padding_tokens`, `padding_fraction`, `cut_documents` (those whose

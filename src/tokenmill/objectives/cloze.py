@@ -15,8 +15,9 @@ from tokenmill.core.nested import NestedMap
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.objectives.base import Builder, Text
 from tokenmill.objectives.options import normalize, settings_of
-from tokenmill.order.documents import DocumentOrder, Rows, Window
+from tokenmill.order.documents import DocumentOrder, Window
 from tokenmill.order.pieces import RowOrder
+from tokenmill.order.windows import Rows
 
 _ADDED_TOKENS = 2  # [CLS] and [MASK].
 

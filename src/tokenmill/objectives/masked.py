@@ -22,7 +22,7 @@ from tokenmill.order.sentences import sentence_order
 
 @dataclass(frozen=True)
 class MaskedLM:
-    """Predict masked words in `[CLS] A [SEP]`, or in `[CLS] A [SEP] B [SEP]`.
+    """BERT's objective: predict masked words in `[CLS] A [SEP]`, or in `[CLS] A [SEP] B [SEP]`.
 
     Each key is [rows, seq_length]. `targets` is the row before masking, and `loss_mask` marks the
     chosen tokens. With `sentence_pairs`, `is_random` [rows] is 1 where A and B were swapped.
@@ -35,7 +35,6 @@ class MaskedLM:
     whole_words: bool = True
     short_seq_prob: float = 0.1
     sentence_pairs: bool = False
-    fixed_shape: bool = True  # Accepted as by every objective: these rows always have one shape.
     cls_id: int | None = None
     sep_id: int | None = None
     mask_id: int | None = None
@@ -50,7 +49,7 @@ class MaskedLM:
         return self.seq_length - (3 if self.sentence_pairs else 2)
 
     def settings(self) -> dict[str, Any]:
-        return settings_of(self, ignored="fixed_shape")
+        return settings_of(self)
 
     def order(self, corpus: Corpus, seed: int) -> RowOrder:
         short, pairs = self.short_seq_prob, self.sentence_pairs

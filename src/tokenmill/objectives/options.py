@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import fields
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tokenmill.core.errors import ConfigError, require_whole
-from tokenmill.corpus.corpus import Corpus
+
+if TYPE_CHECKING:
+    from tokenmill.corpus.corpus import Corpus
 
 
 def normalize(objective: Any, **minimums: int) -> None:
     """Check each field by its annotation, and store it as a plain value: NumPy's are not JSON.
 
-    An integer is at least its entry in `minimums`, or 0. A float is a probability.
+    An integer is at least its entry in `minimums`, or 0. A float is above its entry, and
+    without one it is a probability.
     """
     for field in fields(objective):
         name, value = field.name, getattr(objective, field.name)
@@ -29,17 +33,21 @@ def normalize(objective: Any, **minimums: int) -> None:
                 raise ConfigError(f"{name} is {value!r}. Give True or False.")
             value = bool(value)
         elif field.type == "float":
-            if not isinstance(value, Real) or not 0 <= float(value) <= 1:
+            number = float(value) if isinstance(value, Real) else math.nan
+            if name in minimums and not minimums[name] < number < math.inf:
+                raise ConfigError(f"{name} is {value!r}. Give a number above {minimums[name]}.")
+            if name not in minimums and not 0 <= number <= 1:
                 raise ConfigError(f"{name} is {value!r}. Give a number from 0 to 1.")
-            value = float(value)
+            value = number
         object.__setattr__(objective, name, value)
 
 
-def settings_of(objective: Any, ignored: str | None = None) -> dict[str, Any]:
-    """The name and the arguments that are not default, so that a new option changes no state."""
+def settings_of(objective: Any) -> dict[str, Any]:
+    """The name, the length and what else is not default, so that a new option changes no state."""
     settings: dict[str, Any] = {"objective": type(objective).__name__}
+    settings["seq_length"] = objective.seq_length
     for field in fields(objective):
-        if (value := getattr(objective, field.name)) != field.default and field.name != ignored:
+        if (value := getattr(objective, field.name)) != field.default:
             settings[field.name] = list(value) if isinstance(value, tuple) else value
     return settings
 

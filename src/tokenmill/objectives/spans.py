@@ -25,7 +25,7 @@ _SPAN_END_PROB = 0.2
 
 @dataclass(frozen=True)
 class SpanCorruption:
-    """The encoder reads a text with sentinels for some spans, and the decoder writes the spans.
+    """T5's objective: an encoder reads a text with sentinels for spans, which a decoder writes.
 
     `input_ids`, `attention_mask` and `position_ids` are [rows, seq_length]. `decoder_input_ids`,
     `targets` and `loss_mask` are as wide as the longest possible answer.
@@ -38,7 +38,6 @@ class SpanCorruption:
     max_spans: int | None = None  # Masking stops there, even if some budget is left.
     whole_words: bool = True
     short_seq_prob: float = 0.1
-    fixed_shape: bool = True  # Accepted as by every objective: these rows always have one shape.
     sentinel_ids: Sequence[int] | None = None  # By default <extra_id_0>, <extra_id_1>, ...
     bos_id: int | None = None
     eos_id: int | None = None
@@ -54,7 +53,7 @@ class SpanCorruption:
             object.__setattr__(self, "sentinel_ids", tuple(map(int, ids)))
 
     def settings(self) -> dict[str, Any]:
-        return settings_of(self, ignored="fixed_shape")
+        return settings_of(self)
 
     def order(self, corpus: Corpus, seed: int) -> RowOrder:
         room, short = self.seq_length - 2, self.short_seq_prob

@@ -18,7 +18,7 @@ from tokenmill.order.streams import StreamsOrder
 
 @dataclass(frozen=True)
 class CausalStreams:
-    """Each row continues the same row of the step before, so a model's memory carries over.
+    """Next-token prediction for Transformer-XL: each row continues that row of the step before.
 
     Beside the keys of `Causal`, `reset` [rows] is true where a row continues nothing, and
     `segment_ids` is 1 + each input's document, in every step alike, or 0 for padding.

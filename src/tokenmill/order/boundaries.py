@@ -7,6 +7,7 @@ import numpy as np
 from tokenmill.core.arrays import Ints, offsets_of, ranges_of
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.order.pieces import Pieces, RowOrder
+from tokenmill.order.windows import cut
 
 _LOOKAHEAD_SAMPLES = 512  # Searching the index for this many costs little more than for one batch.
 
@@ -50,16 +51,15 @@ def cut_at_documents(
     kept = starts < stops
     parents = parents[kept]
     row_offsets = np.searchsorted(parents, pieces.row_offsets)
-    cut = Pieces(starts[kept], stops[kept], row_offsets, pieces.keys, pieces.flags[parents])
-    return cut, documents[kept]
+    finer = Pieces(starts[kept], stops[kept], row_offsets, pieces.keys, pieces.flags[parents])
+    return finer, documents[kept]
 
 
 class CutOrder:
     """Another order's rows, with one piece for each document or stored sequence."""
 
     def __init__(self, order: RowOrder, corpus: Corpus, *, sequences: bool) -> None:
-        self._order, self._corpus, self._sequences = order, corpus, sequences
-        self.inner = order
+        self.inner, self._corpus, self._sequences = order, corpus, sequences
         self.samples_per_epoch = order.samples_per_epoch
         self.tokens_left_out = order.tokens_left_out
         self._ahead: tuple[int, Pieces] | None = None
@@ -71,11 +71,6 @@ class CutOrder:
         ahead = self._ahead  # Read once: another thread may replace it.
         if ahead is None or not 0 <= samples.start - ahead[0] <= len(ahead[1].keys) - len(samples):
             wanted = range(samples.start, samples.start + max(len(samples), _LOOKAHEAD_SAMPLES))
-            whole = self._order.pieces(wanted)
-            cut, _ = cut_at_documents(self._corpus, whole, sequences=self._sequences)
-            self._ahead = ahead = samples.start, cut
-        first, cut = samples.start - ahead[0], ahead[1]
-        offsets = cut.row_offsets[first : first + len(samples) + 1]
-        own = slice(offsets[0], offsets[-1])
-        keys = cut.keys[first : first + len(samples)]
-        return Pieces(cut.starts[own], cut.stops[own], offsets - offsets[0], keys, cut.flags[own])
+            self._ahead = ahead = samples.start, self.refine(self.inner.pieces(wanted))
+        first, planned = samples.start - ahead[0], ahead[1]
+        return cut(planned, first, first + len(samples), planned.keys)

@@ -28,8 +28,6 @@ from tokenmill.order.windows import (
     shuffled,
 )
 
-__all__ = ["DocumentOrder", "Planner", "Rows", "Window"]
-
 _BLOCK_TOKENS = 2**16
 _MAX_BLOCK_DOCUMENTS = 128
 _WINDOW_BLOCKS = 512

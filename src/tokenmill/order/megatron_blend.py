@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.arrays import Ints
+from tokenmill.core.jit import kernel
 
 Floats = NDArray[np.float64]
 
@@ -27,7 +27,7 @@ def blend_targets(weights: Floats, num_samples: int) -> tuple[int, list[int]]:
     return sum(targets), [math.ceil(target * (1 + _SURPLUS)) for target in targets]
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def blend(weights: Floats, limits: Ints, size: int) -> tuple[NDArray[np.int32], Ints, Ints]:
     """Each sample's corpus and its item there, and how many items each corpus gives in all.
 

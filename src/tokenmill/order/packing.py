@@ -6,7 +6,8 @@ import numpy as np
 
 from tokenmill.core.arrays import Ints, offsets_of, ranges_of
 from tokenmill.core.jit import kernel
-from tokenmill.order.documents import Rows, Window
+from tokenmill.order.documents import Window
+from tokenmill.order.windows import Rows
 
 _GROUP = 64  # The search for room skips this many sizes at a time.
 

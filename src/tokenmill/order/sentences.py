@@ -12,10 +12,11 @@ from tokenmill.core.errors import DataError
 from tokenmill.core.jit import kernel
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.order.boundaries import cut_at_documents, sequence_lengths
-from tokenmill.order.documents import DocumentOrder, Rows, Window
+from tokenmill.order.documents import DocumentOrder, Window
 from tokenmill.order.draws import below, uniform
 from tokenmill.order.permutation import Keys
 from tokenmill.order.pieces import Pieces, RowOrder
+from tokenmill.order.windows import Rows
 
 SWAPPED = 1  # The flag of a pair whose second piece comes first in its document.
 _MIN_TAIL = 4  # A shorter end of a cut sentence might hold nothing but [SEP] and eod.

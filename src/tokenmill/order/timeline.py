@@ -103,9 +103,8 @@ class Timeline:
         if phase.limits is None:
             return _Segment(first, stop, self._padded(whole_weights(entries[entry][1])), counts)
         left = [a - b for a, b in zip(self._padded(phase.limits), counts, strict=True)]
-        for _, given in entries[
-            entry:
-        ]:  # If these sources are spent, the next weights start early.
+        # If these sources are spent, the next weights start early.
+        for _, given in entries[entry:]:
             whole = self._padded(whole_weights(given))
             weights = [w if rest > 0 else 0 for w, rest in zip(whole, left, strict=True)]
             if any(weights):

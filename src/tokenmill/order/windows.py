@@ -139,7 +139,7 @@ class Marks:
         return window, first
 
 
-def cut(rows: Rows, start: int, stop: int, keys: Keys) -> Pieces:
+def cut(rows: Rows | Pieces, start: int, stop: int, keys: Keys) -> Pieces:
     """Rows `start` to `stop`, with the keys of all `rows`."""
     offsets = rows.row_offsets[start : stop + 1]
     own = slice(int(offsets[0]), int(offsets[-1]))

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import KW_ONLY, dataclass, fields
-from numbers import Real
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
-
-from tokenmill.core.errors import ConfigError, DataError, did_you_mean, require_whole
+from tokenmill.core.errors import ConfigError, DataError, did_you_mean
+from tokenmill.objectives.options import normalize, settings_of
 
 if TYPE_CHECKING:
     from tokenmill.corpus.corpus import Corpus
@@ -92,9 +89,7 @@ class BlankInfilling:
     fixed_shape: bool = False  # Pad every batch to the widest row that can occur.
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = _plain(field.name, getattr(self, field.name), field.default)
-            object.__setattr__(self, field.name, value)
+        normalize(self, seq_length=4, max_position_embeddings=4, avg_block_length=0)
         if self.bert_prob + self.gap_sentence_prob > 1 + 1e-9:
             raise ConfigError(
                 f"bert_prob is {self.bert_prob} and gap_sentence_prob is {self.gap_sentence_prob}, "
@@ -131,9 +126,7 @@ class BlankInfilling:
         return cls(**_PRESETS[key] | length | changes)
 
     def settings(self) -> dict[str, Any]:
-        values = {field.name: (getattr(self, field.name), field.default) for field in fields(self)}
-        changed = {name: value for name, (value, default) in values.items() if value != default}
-        return {"objective": "BlankInfilling", "seq_length": self.seq_length, **changed}
+        return settings_of(self)
 
     def tokenizer(self, corpus: Corpus) -> Tokenizer:
         """The corpus's tokenizer with the commands that these options need, which rows are in."""
@@ -160,23 +153,3 @@ class BlankInfilling:
             block_mask=self.block_mask_prob > 0 or self.context_mask_ratio > 0,
             blocks=(self.max_position_embeddings or self.seq_length) if self.sentinel_token else 1,
         )
-
-
-def _plain(name: str, value: Any, default: object) -> object:
-    """A checked option in the type of its default, which JSON holds and kernels are cached for."""
-    if isinstance(default, bool):
-        if not isinstance(value, bool | np.bool_):
-            raise ConfigError(f"{name} is {value!r}. Give True or False.")
-        return bool(value)
-    if isinstance(default, float):
-        number = float(value) if isinstance(value, Real) else math.nan
-        if name == "avg_block_length":
-            if not 0 < number < math.inf:
-                raise ConfigError(f"{name} is {value!r}. Give a number above 0.")
-        elif not 0 <= number <= 1:
-            raise ConfigError(f"{name} is {value!r}. Give a number from 0 to 1.")
-        return number
-    if value is None and default is None:
-        return None
-    require_whole(4, **{name: value})
-    return int(value)

@@ -21,6 +21,7 @@ from tokenmill.objectives.infilling.vocabulary import Vocabulary
 from tokenmill.order.permutation import Keys, subkeys
 from tokenmill.order.pieces import Pieces
 from tokenmill.order.shuffle import ORDER_VERSION, WindowShuffle
+from tokenmill.order.windows import cut
 
 _MAX_BLOCK_TOKENS = 2**18
 _WINDOW_BLOCKS = 512
@@ -73,11 +74,7 @@ class BlockOrder:
             numbers = _expected(samples, last, min(4 * planned, _MAX_AHEAD_TOKENS // self._stride))
             first = 0
             ahead = self._ahead = numbers, self._plan(numbers)
-        starts, stops, row_offsets, keys, flags = ahead[1]
-        row_offsets = row_offsets[first : first + len(samples) + 1]
-        own = slice(row_offsets[0], row_offsets[-1])
-        keys = keys[first : first + len(samples)]
-        return Pieces(starts[own], stops[own], row_offsets - own.start, keys, flags[own])
+        return cut(ahead[1], first, first + len(samples), ahead[1].keys)
 
     def _plan(self, numbers: Ints) -> Pieces:
         options, length = self._options, self._options.seq_length

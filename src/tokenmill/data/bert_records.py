@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from tokenmill.core.arrays import Ints
-from tokenmill.core.errors import ConfigError, DataError, require_whole
+from tokenmill.core.errors import DataError, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.core.keys import derive_key
 from tokenmill.core.nested import NestedMap
+from tokenmill.data.ranks import find_share
 from tokenmill.objectives.masked import blank_rows
 from tokenmill.order.permutation import permute, subkeys
 from tokenmill.order.shuffle import ORDER_VERSION
@@ -37,28 +38,26 @@ def bert_records(
     shuffle: bool = True,
     epochs: int | None = None,
     first_step: int = 1,
-    rank: int = 0,
-    world_size: int = 1,
+    rank: int | None = None,
+    world_size: int | None = None,
 ) -> Iterator[NestedMap]:
-    """NumPy batches with the keys of `MaskedLM(sentence_pairs=True)`, from `first_step` on.
+    """BERT's ready-masked TFRecord files as NumPy batches of `MaskedLM(sentence_pairs=True)`.
 
-    As in a Loader, `batch_size` is global, and rows without loss fill up the last batch of
-    `epochs`. The files are read once to check and index them.
+    As in a Loader, `batch_size` is global, `rank` and `world_size` default to the launcher's, and
+    rows without loss fill up the last batch of `epochs`. `first_step` resumes. The files are read
+    once to check and index them.
     """
-    require_whole(1, batch_size=batch_size, first_step=first_step, world_size=world_size)
+    require_whole(1, batch_size=batch_size, first_step=first_step)
     require_whole(1, epochs=1 if epochs is None else epochs)
-    require_whole(0, seed=seed, rank=rank)
-    if batch_size % world_size or rank >= world_size:
-        raise ConfigError(
-            f"batch_size is {batch_size}, rank {rank} and world_size {world_size}. "
-            "Give a multiple of world_size, and a rank below it."
-        )
+    require_whole(0, seed=seed)
+    share = find_share(rank, world_size)
+    share.require_even(batch_size)
     files = _Files([paths] if isinstance(paths, str | os.PathLike) else paths)
-    key, num_rows = derive_key("bert records", ORDER_VERSION, seed), batch_size // world_size
+    key, rows = derive_key("bert records", ORDER_VERSION, seed), share.rows(batch_size)
 
     def batches() -> Iterator[NestedMap]:
         for first in count((first_step - 1) * batch_size, batch_size):
-            samples = first + rank * num_rows + np.arange(num_rows)
+            samples = first + np.arange(rows.start, rows.stop)
             if epochs is not None:
                 if first >= epochs * files.size:
                     return
@@ -66,7 +65,7 @@ def bert_records(
             passes, numbers = np.divmod(samples, files.size)
             if shuffle:
                 numbers = permute(numbers, files.size, subkeys(key, passes))
-            yield files.batch(numbers, num_rows)
+            yield files.batch(numbers, len(rows))
 
     return batches()
 
