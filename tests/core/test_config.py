@@ -1,5 +1,5 @@
 import json
-from dataclasses import dataclass, field
+from dataclasses import FrozenInstanceError, dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -86,6 +86,14 @@ def test_overrides_are_checked_together_and_the_last_wins():
     changed = override(Root(), ["shape.cells=3", "shape.width=5", "shape.width=9"])
     assert changed.shape == Grid(width=9, cells=3)
     assert diff(Root(), changed) == {"shape.cells": (2, 3), "shape.width": (4, 9)}
+
+
+def test_a_config_is_frozen_at_every_level():
+    config = override(Root(), ["shape.width=8", "bounds=[1, 2]"])
+    with pytest.raises(FrozenInstanceError):
+        config.shape.width = 6
+    with pytest.raises(TypeError):
+        config.bounds[0] = 3
 
 
 def test_a_path_serves_as_text():

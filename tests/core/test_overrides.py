@@ -78,7 +78,7 @@ def test_bad_entries_are_refused(text, message):
 
 def test_a_file_has_one_entry_to_a_line(tmp_path):
     path = tmp_path / "changes.txt"
-    path.write_bytes(b"\xef\xbb\xbf# one; two\r\nname : a;b\r\nlimit = 3\r\n")
+    path.write_bytes(b"\xef\xbb\xbf# one; two\rname : a;b\r\nlimit = 3\r\n")
     assert override(Root(), read_overrides(path)) == Root(name="a;b", limit=3)
     path.write_text("limit : 3\nfast\n")
     with pytest.raises(ConfigError, match=r"changes\.txt, line 2"):

@@ -3,6 +3,7 @@ import random
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 from ray_cluster import free_port
 from safetensors.torch import load_file
-from support import FROZEN
+from support import FROZEN, run_cli
 
 import tokenmill as tm
 from tokenmill.core.config import from_data, to_data
@@ -81,7 +82,8 @@ def test_a_broken_run_goes_on_with_its_half_filled_buckets(records):
     assert weight == pytest.approx(2, abs=0.3)
     valid = np.concatenate([row["x"] for row in records[41:] if len(row["x"]) <= 8])
     expected = np.mean(((weight - 2) * valid) ** 2)
-    assert tm.evaluate_run("whole")[0].scores["valid"]["loss"] == pytest.approx(expected, rel=1e-3)
+    found = json.loads(run_cli("eval", "whole", "--on", "valid", "--json").stdout)
+    assert found["scores"]["valid"]["loss"] == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize("micro_batch_size", [None, 1])
@@ -161,6 +163,19 @@ def test_a_class_is_stored_by_name_and_two_of_one_name_are_refused():
     twins = [type("Twin", (Scale,), {"__module__": module}) for module in "ab"]
     with pytest.raises(tm.TokenmillError, match="a class in a and b"):
         from_data(tm.Experiment, to_data(replace(task, model=twins[0]())))
+
+
+def test_own_fields_are_keys_and_must_be_plain_data():
+    @dataclass(frozen=True, kw_only=True)
+    class Layered(Scale):
+        widths: list[int]
+        activation: Callable | None = None
+
+    task = replace(doubling(steps=1), model=Layered(widths=[1]))
+    tm.run_experiment(task, "run", ["model.widths=[4, 5]", "model.widths[1]=6"])
+    assert tm.load_model("run").config.widths == [4, 6]
+    with pytest.raises(tm.TokenmillError, match=r"loaded back.*model\.activation"):
+        tm.run_experiment(replace(task, model=Layered(widths=[], activation=abs)), "other")
 
 
 def test_a_stored_run_of_two_tasks_is_traced_scored_and_resumed(tmp_path, monkeypatch):

@@ -191,6 +191,7 @@ def test_a_finished_run_is_left_alone(corpus, run):
 def test_steps_intervals_micro_batch_and_the_corpus_path_change_freely(corpus, run, tmp_path):
     train(corpus, run)
     free = ["train.steps=20", "train.micro_batch_size=1", "train.checkpoint_every=0"]
+    free += ["checks.numerics=true", "data.prefetch=2"]
     train(id_corpus(tmp_path / "moved"), run, *free, "train.eval_every=0")
     assert [line["step"] for line in lines(run) if "lr" in line] == list(range(1, 21))
 

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prompt", action="append", default=[], metavar="TEXT", help="decode this; may be repeated"
     )
     for name, kind in _DECODING.items():
-        add(f"--{name.replace('_', '-')}", type=kind, metavar="N", help="as for generate")
+        add(f"--{name.replace('_', '-')}", type=kind, metavar="N", help="as for tokenmill generate")
 
 
 def step(text: str) -> int | str:

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run_dir", metavar="D", help="the folder of a training run")
-    parser.add_argument("--step", type=int, required=True, metavar="N", help="the first is 1")
+    parser.add_argument(
+        "--step", type=int, required=True, metavar="N", help="the step; the first is 1"
+    )
     parser.add_argument("--json", action="store_true", help="print a list of pieces for each row")
 
 

@@ -1,7 +1,7 @@
 """Configs are frozen, keyword-only dataclasses. This module saves, loads and compares them.
 
-A field holds a bool, int, float, str, `Literal`, tuple, dict or another config, or `None` for a
-value that follows from the others. Each config checks its own ranges in `__post_init__`.
+A field holds a bool, int, float, str, `Literal`, tuple, list, dict or another config, or `None` for
+a value that follows from the others. Each config checks its own ranges in `__post_init__`.
 """
 
 from __future__ import annotations
@@ -108,10 +108,10 @@ def from_data(annotation: Any, value: Any, key: str = "") -> Any:
                 return value
             if isinstance(value, Mapping):
                 return _build(option, dict(value), f"{key}." if key else "")
-        elif get_origin(option) is tuple:
+        elif (sequence := get_origin(option)) in (tuple, list):
             if isinstance(value, list | tuple):
-                item_type = get_args(option)[0]
-                return tuple(from_data(item_type, x, f"{key}[{i}]") for i, x in enumerate(value))
+                each = get_args(option)[0]
+                return sequence(from_data(each, x, f"{key}[{i}]") for i, x in enumerate(value))
         elif get_origin(option) is dict:
             if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
                 item_type = get_args(option)[1]
@@ -157,7 +157,7 @@ def _describe(annotation: Any) -> str:
     def noun(option: Any) -> str:
         if get_origin(option) is Literal:
             return "one of " + ", ".join(map(str, get_args(option)))
-        if get_origin(option) is tuple:
+        if get_origin(option) in (tuple, list):
             return f"a JSON list, each item {_describe(get_args(option)[0])}"
         if get_origin(option) is dict:
             return f"a JSON object, each value {_describe(get_args(option)[1])}"

@@ -33,7 +33,7 @@ def read_overrides(path: StrPath) -> list[tuple[str, str]]:
     with storage_errors(path):
         content = Path(path).read_bytes()
     try:
-        return parse_overrides(content.decode("utf-8-sig").replace("\r\n", "\n"), r"\n")
+        return parse_overrides(re.sub(r"\r\n?", "\n", content.decode("utf-8-sig")), r"\n")
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Give a file of KEY : VALUE lines.") from None
     except ConfigError as error:

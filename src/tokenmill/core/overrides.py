@@ -99,8 +99,9 @@ def _apply(annotation: Any, value: Any, change: _Change, key: str) -> Any:
     for option in alternatives(annotation):
         if isinstance(option, type) and dataclasses.is_dataclass(option):
             return _apply_to_config(option, value, dict(change.parts), key)
-        if get_origin(option) is tuple:
-            return _apply_to_tuple(get_args(option)[0], value or (), dict(change.parts), key)
+        if (sequence := get_origin(option)) in (tuple, list):
+            items = _apply_to_tuple(get_args(option)[0], value or (), dict(change.parts), key)
+            return sequence(items)
         if get_origin(option) is dict:
             return _apply_to_dict(get_args(option)[1], value or {}, change.parts, key)
     raise _UnknownKeyError(change.first_key(key), ())
@@ -171,7 +172,7 @@ def _parse(annotation: Any, text: object) -> object:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             if option in (int, float):
                 return option(text)
-            if get_origin(option) in (tuple, dict) or dataclasses.is_dataclass(option):
+            if get_origin(option) in (tuple, list, dict) or dataclasses.is_dataclass(option):
                 return _container(text)
     return text
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +11,7 @@ from typing import Any
 
 from tokenmill.core.config import load_config, save_config
 from tokenmill.core.files import storage_errors, sync_folder
+from tokenmill.core.step_folders import saved_steps, step_folder
 from tokenmill.parallel.ranks import current_ranks
 from tokenmill.train.best import Best
 from tokenmill.train.health import Health
@@ -72,12 +71,10 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """The steps that have a whole checkpoint, in ascending order."""
-        with storage_errors(self.root):
-            names = os.listdir(self.root) if self.root.is_dir() else []
-        return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-[0-9]{8,}", name))
+        return saved_steps(self.root)
 
     def folder(self, step: int) -> Path:
-        return self.root / f"step-{step:08d}"
+        return step_folder(self.root, step)
 
     def save(self, driver: Driver, position: Position, keep: int, best: int | None = None) -> None:
         """Add a checkpoint, and only then remove all but the newest `keep` and that of `best`.

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenmill.core.config import from_data, to_data
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.keys import derive_key
 from tokenmill.core.nested import NestedMap
@@ -67,6 +68,14 @@ class Task(Experiment):
         test: Mapping[str, Callable[[], Iterable[Batch]]],
     ) -> Job:
         name = type(self).__name__
+        try:
+            from_data(type(self), to_data(self))
+        except ConfigError as error:
+            raise ConfigError(
+                f"the config of {name} could not be loaded back from its run: {error} Annotate "
+                "each field as bool, int, float, str or a dataclass, or as a list[...] or "
+                "dict[str, ...] of those."
+            ) from None
         if not all(hasattr(batches, each) for each in ("state_dict", "load_state_dict")):
             raise ConfigError(
                 f"{name}.batches returns a {type(batches).__name__}, whose position cannot be "
