@@ -9,7 +9,7 @@ PYTHON310 ?= $(shell python3.10 -c 'import sys; print(sys.executable)' 2>/dev/nu
 
 BIN := $(VENV)/bin
 
-.PHONY: help demo test test-frameworks test-jittor test-oneflow test-tools lint bench
+.PHONY: help demo test test-frameworks test-jittor test-oneflow test-tools test-install soak docs lint bench
 .NOTPARALLEL:  # Two pips must not share an environment, nor benchmarks a machine.
 
 help:
@@ -17,6 +17,9 @@ help:
 	@echo "make test   make lint, then the tests; ARGS goes to pytest"
 	@echo "make test-frameworks  test Jittor and OneFlow, each in an environment of its own"
 	@echo "make test-tools  fetch from conda-forge what some tests skip without"
+	@echo "make test-install  install a wheel and a git URL into new environments, and use them"
+	@echo "make soak   kill builds and training runs, and fill their disk; ARGS goes to the script"
+	@echo "make docs   write the reference pages from the source"
 	@echo "make lint   check formatting, lint rules, types and import layers"
 	@echo "make bench  time tokenmill beside its peers; ARGS names benchmarks (default: all)"
 
@@ -41,6 +44,15 @@ test-oneflow: $(ONEFLOW_VENV)/oneflow.installed
 test-tools: $(VENV)/dev.installed
 	$(BIN)/python tests/punkt_data.py
 	$(BIN)/python tests/s3_server.py
+
+test-install:
+	$(PYTHON) tests/install/check.py $(ARGS)
+
+soak: $(VENV)/dev.installed
+	$(BIN)/python tests/soak/soak.py $(ARGS)
+
+docs: $(VENV)/dev.installed
+	$(BIN)/python docs/generate.py
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff format --check .
