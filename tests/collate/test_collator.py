@@ -236,6 +236,10 @@ def test_a_pad_function_cannot_change_the_samples():
     assert cells == [[1], [2, 3]]
 
 
+def test_auto_means_numpy_though_torch_is_imported():
+    assert type(pad([1], "auto")) is type(tm.Collator()([1])) is np.ndarray
+
+
 def test_a_real_token_that_equals_the_pad_id_stays_a_target():
     rows = [{"ids": ids, "labels": ids, "mask": [1] * len(ids)} for ids in ([5, 6, 7, 2], [5, 2])]
     assert tm.Collator("raw").set_pad("ids", 2).set_pad("labels", -100)(rows) == {

@@ -220,3 +220,18 @@ def test_paddles_own_loader_resumes_to_the_same_losses(kit, tmp_path):
 
     losses = run(tm.CheckpointCallback(tmp_path, every_n_batches=10))
     assert run(resume_from=tmp_path) == losses[10:]
+
+
+def test_a_stream_in_paddles_own_loader_needs_no_length(kit):
+    if kit.name != "paddle":
+        pytest.skip("only Paddle's loader refuses len() with a ValueError")
+
+    class Stream(kit.library.io.IterableDataset):
+        def __iter__(self):
+            return ({"x": x, "y": x.sum()} for x in X)
+
+    model, loader = kit.model(), kit.library.io.DataLoader(Stream(), batch_size=11)
+    optimizer = kit.optimizer("SGD", model)
+    trainer = tm.Trainer(model, loader, optimizer, n_epochs=2, evaluate_dataloaders=loader)
+    trainer.run()
+    assert [entry["step"] for entry in trainer.history] == [2, 4]

@@ -51,8 +51,8 @@ def test_the_notebook_trains_a_classifier_and_shows_text_as_text(tmp_path, monke
         return outputs[cell][-1]["data"][form]
 
     scores = ast.literal_eval(result("score"))
-    assert scores["acc#acc"] > 0.65  # The commonest of four labels has about a third.
-    assert scores["f#macro"] > 0.6
+    assert scores["acc#acc"] > 0.8  # The commonest of four labels has about a third.
+    assert scores["f#macro"] > 0.8
     assert ast.literal_eval(result("predict")) == ["asyncio", "email"]
     assert result("train", "text/html").count("<tr>") == 1 + 5
 

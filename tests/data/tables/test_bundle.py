@@ -19,6 +19,12 @@ def test_an_unknown_name_lists_the_known_ones(bundle):
         tm.DataBundle(bundle.datasets)
 
 
+def test_members_are_listed_and_deleted(bundle):
+    assert bundle.get_vocab_names() == [name for name, _ in bundle.iter_vocabs()] == ["label"]
+    assert bundle.delete_dataset("test").get_dataset_names() == ["train"]
+    assert bundle.get_dataset("train").has_field("label")
+
+
 def test_changes_go_to_every_member_with_the_field(bundle):
     found = bundle.apply_field(str.split, "text", "words")
     assert found == {"train": [["a", "b"], ["c"]], "test": [[]]}

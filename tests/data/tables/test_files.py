@@ -111,6 +111,14 @@ def test_a_bad_record_names_its_line(tmp_path):
         tm.DataSet.from_file(tmp_path / "a.csv")
 
 
+def test_stray_quotes_do_not_join_rows(tmp_path):
+    (tmp_path / "a.tsv").write_text('text\tlabel\n" opens\t1\nok\t0\ncloses "\t1\n')
+    with pytest.raises(ConfigError, match='quoting="none"'):
+        tm.DataSet.from_file(tmp_path / "a.tsv")
+    data = tm.DataSet.from_file(tmp_path / "a.tsv", quoting="none")
+    assert data["text"] == ['" opens', "ok", 'closes "']
+
+
 def test_what_spreadsheets_leave_is_dropped_or_named(tmp_path):
     path = tmp_path / "a.csv"
     path.write_text("text,label ,\na,x,\nTotal,,\n")

@@ -21,6 +21,12 @@ def test_words_follow_by_count_then_by_appearance(settings, words):
     assert [vocab.to_word(np.int64(n)) for n in range(len(vocab))] == words.split()
 
 
+def test_fastnlps_other_names():
+    vocab = tm.Vocabulary().add_word("a").add_word_lst(["b", "b"])
+    assert vocab.idx2word == {0: "<pad>", 1: "<unk>", 2: "b", 3: "a"}
+    assert (vocab.padding_idx, vocab.has_word("a"), vocab.has_word("c")) == (0, True, False)
+
+
 def test_given_ids_never_change_and_printing_gives_none():
     vocab = tm.Vocabulary(max_size=3).add("a")
     assert "2  | a     | 1" in str(vocab)

@@ -219,6 +219,24 @@ def test_when_evaluation_happens(options, steps):
     assert run.n_steps == steps[-1]
 
 
+def test_events_come_in_the_documented_order(tmp_path):
+    events = [name for name in vars(tm.Callback) if name.startswith("on_")]
+    seen = []
+    methods = {name: lambda *_, name=name: seen.append(name[3:]) for name in events}
+    callbacks = [type("All", (tm.Callback,), methods)(), tm.CheckpointCallback(tmp_path, 1)]
+    options = {"n_epochs": 1, "accumulation_steps": 2, "evaluate_dataloaders": [BATCH]}
+    trainer([BATCH] * 2, callbacks=callbacks, **options).run()
+    batch = "train_batch_begin before_backward after_backward"
+    assert " ".join(seen) == (
+        "after_trainer_initialized sanity_check_begin sanity_check_end train_begin "
+        f"train_epoch_begin {batch} train_batch_end {batch} before_optimizers_step "
+        "after_optimizers_step train_batch_end train_epoch_end evaluate_begin evaluate_end "
+        "step_end save_checkpoint train_end"
+    )
+    page = (Path(__file__).parents[3] / "docs" / "trainer.md").read_text()
+    assert [name for name in events if f"`{name}" not in page] == []
+
+
 def test_loss_weight_makes_accumulation_a_mean_over_tokens():
     def step(self, x):
         return {"loss": self.layers[1].bias[0] + x.mean(), "loss_weight": x.numel()}
@@ -322,6 +340,27 @@ def test_a_callback_keeps_state_and_its_save_waits_for_the_step(tmp_path):
     later.load_checkpoint(tmp_path / "mine")
     assert (later.global_steps, repr(later.callbacks[0].states)) == (2, saved)
     assert os.listdir(tmp_path) == ["mine"]
+
+
+@pytest.mark.parametrize("event", ["on_after_backward", "on_after_optimizers_step"])
+def test_a_save_on_an_exception_is_of_a_whole_step_or_is_declined(event, tmp_path, caplog):
+    def interrupt(self, trainer, *_):
+        if trainer.global_forward_batches >= 4:  # In the second batch of the third step.
+            raise KeyboardInterrupt
+
+    def save(self, trainer, exception):
+        trainer.save_checkpoint(tmp_path)
+
+    whole, rest, options = Record(), Record(), {"accumulation_steps": 2, "n_batches": 8}
+    breaking = type("Breaking", (tm.Callback,), {event: interrupt, "on_exception": save})()
+    with pytest.raises(KeyboardInterrupt):
+        trainer(callbacks=breaking, **options).run()
+    if event == "on_after_optimizers_step":
+        assert "No checkpoint is saved" in caplog.text and not os.listdir(tmp_path)
+    else:
+        trainer(callbacks=whole, **options).run()
+        trainer(callbacks=rest, **options).run(resume_from=tmp_path)
+        assert rest.losses == whole.losses[2:]
 
 
 def test_checkpoints_are_whole_and_hold_no_pickle(tmp_path):

@@ -14,11 +14,14 @@ from typing import Any
 from tokenmill.core.errors import ConfigError, DataError, import_extra
 from tokenmill.core.files import StrPath, atomic_write
 from tokenmill.data.tables.cells import Columns, copies, require_known, transposed
-from tokenmill.readers.options import ReadOptions
+from tokenmill.readers.options import FORMATS, ReadOptions
 from tokenmill.readers.records import Position
 
 _OPTIONS = [each.name for each in dataclasses.fields(ReadOptions)]
-_FLAG = re.compile(rf"(?<![\w/-])--(json-keys|{'|'.join(_OPTIONS).replace('_', '-')})\b")
+_FLAG = re.compile(
+    rf"(?<![\w/-])--(json-keys|{'|'.join(_OPTIONS).replace('_', '-')})\b"
+    rf"(?: (none|{'|'.join(FORMATS)})\b)?"
+)
 # What a spreadsheet would compute. A signed number is only a number.
 _FORMULA = re.compile(r"(?![+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\Z)[=+\-@\t\r]")
 
@@ -44,7 +47,8 @@ def read_files(paths: Any, fields: Sequence[str] | None, options: dict[str, Any]
 
 
 def _as_keyword(flag: re.Match[str]) -> str:
-    return ("fields" if flag[1] == "json-keys" else flag[1].replace("-", "_")) + "="
+    name = "fields" if flag[1] == "json-keys" else flag[1].replace("-", "_")
+    return f'{name}="{flag[2]}"' if flag[2] else f"{name}="
 
 
 def _read_files(paths: Any, fields: Sequence[str] | None, options: dict[str, Any]) -> Columns:

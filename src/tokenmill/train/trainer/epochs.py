@@ -133,5 +133,5 @@ class Epoch:
 def length(loader: Any) -> int | None:
     try:
         return len(loader)
-    except TypeError:
+    except (TypeError, ValueError):  # Paddle's loader of a stream raises the second.
         return None

@@ -113,6 +113,8 @@ class Trainer:
         self._planned_steps: int | None = None
         self._step_batches = 0
         self._stopped = False
+        self._torn = False  # Whether the weights may be ahead of the place in the data.
+        self._settled_batches = 0  # `global_forward_batches` at the end of the latest step.
         self._waiting: list[Callable[[], None]] | None = None  # A list while a step is under way.
         self._emit("on_after_trainer_initialized", self.driver)
 
@@ -158,7 +160,7 @@ class Trainer:
                 self._train(num_eval_batch_per_dl)
             self._emit("on_train_end")
         except BaseException as error:
-            self._emit("on_exception", error)
+            self._abandon_step(error)
             raise
         finally:
             self._epoch = self._waiting = None  # Lets go of the loader's workers.
@@ -183,6 +185,7 @@ class Trainer:
         for name in _PROGRESS:
             setattr(self, name, state["progress"][name])
         self._epoch, self._place = None, state["place"]
+        self._torn = False
         for name, callback in self._named_callbacks():
             if (saved := state["callbacks"].pop(name, None)) is not None:
                 callback.on_load_checkpoint(self, saved)
@@ -258,6 +261,21 @@ class Trainer:
                 last=sys.maxsize,  # A loader need not know its length.
             )
 
+    def _abandon_step(self, error: BaseException) -> None:
+        """Go back to the latest whole step, so that it can still be saved or continued."""
+        if self._waiting is not None and not self._torn:
+            self.global_forward_batches = self._settled_batches
+        self._emit("on_exception", error)
+        if self._waiting and (self._torn or self.driver.ranks.world_size > 1):
+            _log.warning("No checkpoint is saved: an update or another rank may be under way.")
+        else:
+            self._end_step()
+
+    def _end_step(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        for action in waiting or ():
+            action()
+
     def _show(self, title: str) -> None:
         self._bar.show(title, self.global_steps, self._planned_steps)
 
@@ -278,7 +296,7 @@ class Trainer:
     def _groups(self) -> Iterator[Batch]:
         """The batches of each update. A group never spans two epochs."""
         while True:
-            self._waiting = []
+            self._waiting, self._settled_batches = [], self.global_forward_batches
             if self._epoch is None:
                 if self._place is None:
                     self._emit("on_train_epoch_begin")
@@ -290,7 +308,7 @@ class Trainer:
             yield {"group": group}
 
     def _after_step(self, evaluation_batches: int, step: Step) -> None:
-        assert self._epoch is not None and self._waiting is not None
+        assert self._epoch is not None
         self._show(self._status())
         self._place = self._epoch.state()
         if self._epoch.ended:
@@ -300,6 +318,7 @@ class Trainer:
                 "Epoch %d ended at step %d, loss %.4f.", self.cur_epoch_idx, step.number, self.loss
             )
             self._emit("on_train_epoch_end")
+        self._torn, self._settled_batches = False, self.global_forward_batches
         every = self.evaluate_every
         if self.evaluator is not None and (
             (every(self) if callable(every) else self._due(every))
@@ -313,9 +332,7 @@ class Trainer:
             self._report("Step %d: %s", step.number, results)
             self._emit("on_evaluate_end", results)
         self._emit("on_step_end")
-        waiting, self._waiting = self._waiting, None
-        for action in waiting:
-            action()
+        self._end_step()
         if self._finished:
             step.stop()
 

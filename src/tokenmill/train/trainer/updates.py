@@ -48,6 +48,7 @@ class Updater:
             driver.sum_over_ranks(unit / weights if weights else 0.0)
             unit = weights
         trainer.loss = total / weights if weights else 0.0
+        trainer._torn = True
         if weights:
             driver.finish_gradients(unit / weights)
             self._apply(lr * math.prod(each.lr_factor(trainer) for each in trainer.callbacks))
