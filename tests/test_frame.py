@@ -97,7 +97,7 @@ def test_without_torch_a_command_names_the_extra(call, tmp_path):
     )
     assert done.returncode == 1
     assert done.stderr.startswith("error: torch is not installed")
-    assert '".[train]"' in done.stderr
+    assert done.stderr.endswith(' -m pip install "tokenmill[train]"\n')
     assert not list(tmp_path.iterdir())
 
 

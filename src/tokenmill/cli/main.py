@@ -9,7 +9,9 @@ from __future__ import annotations
 import argparse
 import gc
 import os
+import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
 
 from tokenmill import __version__
@@ -30,11 +32,20 @@ COMMANDS = {
     "export": "write a model as a safetensors folder",
     "demo": "build a small corpus, train on it and print a sample",
 }
+_interrupts: list[int] = []
 
 
 def main(argv: list[str] | None = None) -> int:
     """Run one command, and return its exit code."""
-    argv = sys.argv[1:] if argv is None else argv
+    try:
+        return _run_command(_parse(sys.argv[1:] if argv is None else argv))
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return _interrupted()
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tokenmill", description="From raw text to a trained language model."
     )
@@ -46,7 +57,7 @@ def main(argv: list[str] | None = None) -> int:
             module = import_module(f"tokenmill.cli.{name.replace('-', '_')}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    return _run_command(parser.parse_args(argv))
+    return parser.parse_args(argv)
 
 
 def _run_command(args: argparse.Namespace) -> int:
@@ -58,23 +69,44 @@ def _run_command(args: argparse.Namespace) -> int:
     try:
         code = args.run(args)
         sys.stdout.flush()
-    except TokenmillError as error:
-        tell(f"error: {error}")
-        return error.exit_code
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes on exit.
-        return 141
-    except OSError as error:
-        tell(f"error: {explain(error)}")
-        return 1
-    except KeyboardInterrupt:
-        tell("interrupted")
-        return 130
+    except Exception as error:
+        if _interrupts:  # A library that is loading may turn Ctrl-C into an error of its own.
+            raise KeyboardInterrupt from None
+        if isinstance(error, TokenmillError):
+            tell(f"error: {error}")
+            return error.exit_code
+        if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
+            tell(f"error: {explain(error)}")
+            return 1
+        raise
     return code or 0
+
+
+def _interrupted() -> int:
+    from tokenmill.cli.terminal import tell
+
+    with suppress(OSError):  # Ctrl-C also ends whatever reads a pipe.
+        tell("interrupted")
+    return 128 + signal.SIGINT
+
+
+def _note_interrupt(number: int, frame: object) -> None:
+    _interrupts.append(number)
+    raise KeyboardInterrupt
 
 
 def run() -> None:
     """The entry point of the `tokenmill` program."""
-    code = main()
-    gc.freeze()  # Spares Python a last search for cycles among all that was imported.
-    sys.exit(code)
+    if heeds_ctrl_c := signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _note_interrupt)
+    try:
+        sys.exit(main())
+    finally:
+        if heeds_ctrl_c:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # No traceback from Python's own cleanup.
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            try:
+                stream.flush()
+            except OSError:  # Python would try again on exit, and complain.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        gc.freeze()  # Spares Python a last search for cycles among all that was imported.

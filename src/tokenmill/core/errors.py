@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 import importlib
 import operator
+import shlex
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -40,9 +42,9 @@ def import_extra(module: str, extra: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if error.name is None or error.name.partition(".")[0] != module.partition(".")[0]:
             raise
-        raise MissingExtraError(
-            f'{error.name} is not installed. In a clone of tokenmill, run: pip install ".[{extra}]"'
-        ) from None
+        # Only this Python's pip is sure to find tokenmill installed, and so to add just the extra.
+        install = f'{shlex.quote(sys.executable)} -m pip install "tokenmill[{extra}]"'
+        raise MissingExtraError(f"{error.name} is not installed. Run: {install}") from None
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
