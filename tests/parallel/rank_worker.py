@@ -4,13 +4,42 @@ import json
 import os
 import signal
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 import tokenmill as tm
-from tokenmill.core.errors import TokenmillError
+from tokenmill.core.errors import DataError, TokenmillError
 from tokenmill.parallel.ranks import AnotherRankError
 from tokenmill.train.run_folder import RunFolder
 from tokenmill.train.torch_driver import TorchDriver
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(tm.ModelConfig):
+    def build(self):
+        return torch.nn.ModuleList(torch.nn.Linear(1, 1) for _ in range(3))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routed(tm.Task):
+    """A row's first id picks one of two layers, so ranks use different ones. The third is idle."""
+
+    model: Experts = Experts()
+    corpus: str
+
+    def batches(self):
+        return tm.Loader(self.corpus, tm.Causal(8), batch_size=2, world_size=1)
+
+    def metrics(self, model, batch):
+        errors = [model[row[0] % 2](row[:, None] / 100) - 1 for row in batch.input_ids]
+        return {"loss": torch.stack(errors).square().mean()}
+
+
+def train_routed(corpus, folder):
+    settings = {"train.steps": 8, "train.lr": 0.05, "train.precision": "fp32"}
+    tm.run_experiment(Routed(corpus=corpus), folder, settings)
 
 
 def kill_while_saving(step):
@@ -24,12 +53,14 @@ def kill_while_saving(step):
     TorchDriver.save = save
 
 
-def signal_at(step):
+def upset_rank_1(signal_step, error_step):
     take = TorchDriver.train_step
 
     def train_step(self, batch, number, lr):
-        if number == step and os.environ["RANK"] == "1":
+        if number == signal_step and os.environ["RANK"] == "1":
             os.kill(os.getpid(), signal.SIGTERM)
+        if number == error_step and os.environ["RANK"] == "1":
+            raise DataError("only rank 1 fails.")
         return take(self, batch, number, lr)
 
     TorchDriver.train_step = train_step
@@ -37,7 +68,9 @@ def signal_at(step):
 
 
 def run(case):
-    if case["name"]:
+    if "routed" in case:
+        train_routed(case["routed"], case["folder"])
+    elif case["name"]:
         tm.run_experiment(case["name"], case["folder"], case["settings"])
     else:  # A stored run, whose corpus lies beside it.
         os.chdir(case["folder"])
@@ -46,14 +79,12 @@ def run(case):
 
 
 if __name__ == "__main__":
-    import torch.distributed
-
     tm.get_experiment("lm.gpt.Tiny")  # Loads the classes that stored configs name.
     torch.distributed.init_process_group("gloo")
     for case in json.loads(Path(sys.argv[1]).read_text()):
         if "kill" in case:
             kill_while_saving(case["kill"])
-        original = signal_at(case.get("signal"))
+        original = upset_rank_1(case.get("signal"), case.get("error"))
         try:
             run(case)
         except AnotherRankError:

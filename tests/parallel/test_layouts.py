@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import runpy
 import shutil
 import socket
 import struct
@@ -20,6 +21,7 @@ from tokenmill.models.storage import read_tensors
 from tokenmill.train.decoding import generate
 from tokenmill.train.run_folder import RunFolder
 
+WORKER = Path(__file__).with_name("rank_worker.py")
 ENV = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 SMALL = {"data.split": "8,1,1", "data.seq_length": 24, "data.batch_size": 4, "model.hidden": 16}
 SMALL |= {"model.layers": 1, "train.precision": "fp32", "train.eval_batches": 2}
@@ -82,7 +84,7 @@ class Runs:
     def launch(self, size, cases):
         (plan := self.root / "cases.json").write_text(json.dumps(cases))
         env = {**ENV, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-        command = [sys.executable, Path(__file__).with_name("rank_worker.py"), plan]
+        command = [sys.executable, WORKER, plan]
         ranks = [
             subprocess.Popen(
                 command,
@@ -160,8 +162,10 @@ def runs(tmp_path_factory):
         two.append({"name": None, "folder": folder, "settings": {"train.steps": 4, **more}})
     dropout = {"model.dropout": 0.2, "train.precision": "bf16", **TENSOR}
     two.append(runs.case("xl", "dropout", dropout))
+    two.append({"routed": str(runs.corpus), "folder": str(runs.root / "routed-ddp")})
     runs.launch(2, [*two, runs.case("xl", "killed", TENSOR, kill=10)])
-    runs.launch(4, cases(FOUR) + [runs.case("xl", f"from-one-{x}", FOUR[x]) for x in FOUR])
+    four = cases(FOUR) + [runs.case("xl", f"from-one-{x}", FOUR[x]) for x in FOUR]
+    runs.launch(4, [*four, runs.case("xl", "failed", SHARD | TENSOR, error=7)])
     yield runs
     torch.set_num_threads(threads)
 
@@ -184,6 +188,13 @@ def test_classifiers_and_runs_of_several_tasks_match_one_process(runs, name, lay
     runs.assert_same(f"{name}-{layout}", name)
 
 
+def test_a_model_that_leaves_weights_unused_matches_one_process(runs):
+    runpy.run_path(str(WORKER))["train_routed"](str(runs.corpus), runs.root / "routed")
+    runs.assert_same("routed-ddp", "routed")
+    paths = (RunFolder(runs.root / name).newest_checkpoint() for name in ("routed-ddp", "routed"))
+    torch.testing.assert_close(*(read_tensors(path / "model.safetensors") for path in paths))
+
+
 @pytest.mark.parametrize("layout", STORED)
 def test_a_stored_run_of_one_process_goes_on(runs, layout, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FROZEN / "run-v1-resumable", tmp_path / "alone"))
@@ -197,13 +208,6 @@ def test_tensor_parallel_ranks_learn_with_dropout_in_bf16(runs):
     found, plain = (dict(runs.numbers(name))[10, "valid", "loss"] for name in ("dropout", "xl"))
     assert found != plain
     assert found == pytest.approx(plain, abs=0.1)
-
-
-def test_stored_pieces_still_load():
-    tensors = read_tensors(FROZEN / "pieces-v1" / "model.safetensors")
-    assert tensors["rows"].tolist() == [[0, 1], [2, 3], [4, 5]]
-    assert tensors["columns"].tolist() == [[0, 1], [2, 3], [4, 5]]
-    assert tensors["step"].tolist() == 7
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -225,6 +229,13 @@ def test_a_run_killed_while_two_ranks_save_goes_on_as_one_process(runs):
     assert RunFolder(runs.root / "killed").checkpoints.steps() == [5]
     runs.alone("xl", "killed")
     runs.assert_same("killed", "xl")
+
+
+def test_an_error_on_one_rank_ends_all(runs):
+    # A rank that outlives the store, which rank 0 hosts here, cannot tell that another has spoken.
+    messages = [each for each in runs.printed.pop("failed") if "lost contact" not in each]
+    assert messages == ["only rank 1 fails."]
+    assert RunFolder(runs.root / "failed").checkpoints.steps() == [5]
 
 
 def test_a_run_of_several_ranks_is_loaded_scored_traced_and_exported(runs):

@@ -16,6 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.data.ranks import Share
+from tokenmill.models.base import LanguageModel
+from tokenmill.models.classifier import Classifier
 from tokenmill.parallel.pieces import count_pieces, own_piece, split_like
 from tokenmill.parallel.plans import shard_weights, split_layers, split_sizes
 from tokenmill.parallel.ranks import Ranks
@@ -25,7 +27,7 @@ from tokenmill.train.experiment import Experiment
 from tokenmill.train.hardware import best_device, keyed_randomness
 from tokenmill.train.loop import Batch, Sums, summed, weighted_means
 from tokenmill.train.optimizers import add_penalties
-from tokenmill.train.tasks import MEMORY, Task
+from tokenmill.train.tasks import MEMORY, TaskModule
 from tokenmill.train.torch_driver import to_floats
 from tokenmill.train.wrapped_task import WithChecks
 
@@ -33,7 +35,7 @@ from tokenmill.train.wrapped_task import WithChecks
 class ParallelDriver(TaskDriver):
     """Every number that a decision rests on is gathered, so all ranks decide alike."""
 
-    def __init__(self, task: Task, experiment: Experiment, ranks: Ranks) -> None:
+    def __init__(self, task: TaskModule, experiment: Experiment, ranks: Ranks) -> None:
         self._ranks, self._layout = ranks, experiment.parallel
         tensor = self._layout.tensor
         self._layout.require_divides({"the number of ranks": ranks.size} | split_sizes(task.model))
@@ -45,12 +47,16 @@ class ParallelDriver(TaskDriver):
             best_device().type, (self._share.world_size, tensor), mesh_dim_names=("data", "tensor")
         )
         self._is_sharded = self._layout.shard and self._share.world_size > 1
+        # DDP takes no split weights, and needs a gradient for every weight in every pass, which
+        # only our own models promise.
+        is_ours = isinstance(task.model, LanguageModel | Classifier)
+        self._uses_ddp = is_ours and not self._layout.splits_weights
         super().__init__(task, experiment)
         if self._layout.splits_weights:
             for name, weight in self._parameters.items():
                 weight.requires_grad_(name in self._trained)
 
-    def _wrapped(self, task: Task, experiment: Experiment) -> Task:
+    def _wrapped(self, task: TaskModule, experiment: Experiment) -> TaskModule:
         if not self._layout.splits_weights:
             return super()._wrapped(task, experiment)
         if self._layout.tensor > 1:
@@ -59,7 +65,7 @@ class ParallelDriver(TaskDriver):
             shard_weights(task, self._mesh["data"])
         return WithChecks(task, experiment.checks)
 
-    def _on_device(self, task: Task) -> Task:
+    def _on_device(self, task: TaskModule) -> TaskModule:
         return task if self._is_sharded else super()._on_device(task)
 
     @cached_property
@@ -79,25 +85,32 @@ class ParallelDriver(TaskDriver):
         self._share.require_even(rows)
         own = self._share.rows(rows)
         passes = math.ceil(len(own) / (self._config.micro_batch_size or len(own)))
-        plain = not self._layout.splits_weights
-        inputs = list(self._trained.values()) if plain else None
+        inputs = None if self._layout.splits_weights else list(self._trained.values())
         parts = []
         for index, some in enumerate(self._micro_batches(_rows_of(batch, own), step)):
             sync: AbstractContextManager[object] = nullcontext()
-            if plain and index < passes - 1:
+            if self._uses_ddp and index < passes - 1:
                 sync = self._replica.no_sync()
             # Ranks that share a layer must drop the same values of its input.
             key = (self._seed, "dropout", step, index, self._share.rank)
             with sync, keyed_randomness(self.device, *key):
-                sums = self._forward(some, self._replica if plain else None)
+                sums = self._forward(some, self._replica if self._uses_ddp else None)
                 # The replicas' gradients are averaged, and their sum is wanted.
                 loss = sums["loss"][0] / weight * (scale * replicas)
                 torch.autograd.backward(loss, inputs=inputs)
             parts.append(to_floats(sums))
-        if not plain and not self._is_sharded and replicas > 1:  # DDP takes no split weights.
-            for gradient in self._gradients():
-                distributed.all_reduce(gradient.div_(replicas), group=self._mesh.get_group("data"))
+        if not self._uses_ddp and not self._is_sharded and replicas > 1:
+            self._average_gradients()
         return weighted_means([self._of_all_rows(parts)])
+
+    def _average_gradients(self) -> None:
+        """A weight that no rank has used keeps no gradient, as in one process."""
+        own = [name for name, weight in self._trained.items() if weight.grad is not None]
+        for name in sorted(set().union(*self._ranks.gather(own))):
+            if (weight := self._trained[name]).grad is None:
+                weight.grad = torch.zeros_like(weight)
+            gradient = own_piece(weight.grad).div_(self._share.world_size)
+            distributed.all_reduce(gradient, group=self._mesh.get_group("data"))
 
     def _scored(self, batch: Batch) -> Sums:
         """Sharded weights need as many passes on each rank, so a spare rank repeats a row."""
