@@ -25,7 +25,8 @@ def search(first_ids, limit, table=log_probs_after, attention=None, sources=None
         seen = None if attention is None else torch.tensor([attention] * len(last))
         return torch.stack([table(history) for history in histories]), seen
 
-    return beam_search(step, first_ids, [EOS], limit, BeamSearch(**settings), sources)
+    options = BeamSearch(**settings)
+    return beam_search(step, first_ids, [EOS], limit, options, source_lengths=sources)
 
 
 def always(*chances):
@@ -73,6 +74,11 @@ def test_the_margin_stops_the_search_unless_the_beam_must_be_full():
     assert [(each.ids, each.finished) for each in early] == [([EOS], True), ([1], False)]
     [full] = search([1], 9, table, num_hyps_per_beam=2, ensure_full_beam=True)
     assert [each.ids for each in full] == [[EOS], [1, EOS]]
+
+
+def test_a_step_function_that_gives_nan_is_refused():
+    with pytest.raises(ConfigError, match="none of them NaN"):
+        search([1], 3, always(0.5, 0.5, -1.0, 0.0))
 
 
 def test_coverage_counts_each_real_source_position():

@@ -120,6 +120,14 @@ def test_later_blanks_see_earlier_ones_and_all_of_part_a(glm, tmp_path, block_st
     assert tm.generate(tmp_path, list(cases), beams=3) == searched
 
 
+def test_the_prompt_stays_as_written_where_the_tokenizer_loses_some(glm, tmp_path):
+    assert tm.generate(RUN, "3  4\n", temperature=0) == "3  4\n5 6 7 8 9"
+    options = {"temperature": 0, "max_new_tokens": 2}
+    plain = tm.generate(tmp_path, "20 31 [MASK] 44 9", **options).split()
+    filled = tm.generate(tmp_path, "20\t31 [MASK] 44\n9", **options)
+    assert filled == f"20\t31 {plain[2]} {plain[3]} 44\n9"
+
+
 def test_a_prompt_that_a_glm_cannot_take_is_refused(glm, tmp_path):
     Conventions(objective={"objective": "BlankInfilling"}).save(tmp_path)
     assert "without [gMASK]" in run_cli("generate", tmp_path, "--prompt", "9 [gMASK]").stderr

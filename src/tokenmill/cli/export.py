@@ -12,9 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="D", help="a run folder, a checkpoint or a hub name")
     parser.add_argument("--output", required=True, metavar="DIR", help="the folder to make")
     parser.add_argument("--ema", action="store_true", help="take the run's moving averages")
-    parser.add_argument("--tokenizer", metavar="NAME_OR_PATH", help="for a model that stores none")
     parser.add_argument(
-        "--heads", type=int, metavar="N", help="for an original GLM checkpoint that does not say"
+        "--tokenizer", metavar="NAME_OR_PATH", help="a tokenizer, for a model that stores none"
+    )
+    parser.add_argument(
+        "--heads", type=int, metavar="N", help="attention heads of an original GLM checkpoint"
     )
     add_import_flag(parser)
 

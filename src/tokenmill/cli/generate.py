@@ -15,12 +15,12 @@ _OPTIONS = (
     ("seed", int, "N", "another seed gives another sample (default: 0)"),
     ("beams", int, "K", "search with K hypotheses, in place of sampling"),
     ("length_normalization", float, "A", "with beams: more favours longer texts (default: 0)"),
-    ("tokenizer", str, "NAME_OR_PATH", "for a model that stores none"),
+    ("tokenizer", str, "NAME_OR_PATH", "a tokenizer, for a model that stores none"),
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", metavar="D", help="a run folder, a checkpoint or a hub name")
+    parser.add_argument("source", metavar="D", help="a run folder, a checkpoint or a hub name")
     parser.add_argument(
         "--prompt", required=True, metavar="TEXT", help="the text to continue; a GLM fills [MASK]"
     )
@@ -42,4 +42,4 @@ def run(args: argparse.Namespace) -> None:
         require_whole(1, beams=args.beams)
         given["beams"] = BeamSearch(num_hyps_per_beam=args.beams, length_normalization=alpha)
     import_modules(args.modules)
-    show(generate(args.run_dir, args.prompt, **given))
+    show(generate(args.source, args.prompt, **given))

@@ -71,14 +71,22 @@ def beam_search(
     ends: Collection[int],
     target_seq_len: int,
     settings: BeamSearch,
+    *,
     source_lengths: Sequence[int] | None = None,
 ) -> list[list[Hypothesis]]:
-    """For each input, up to `num_hyps_per_beam` hypotheses: the finished ones first, best first.
+    """For each input, up to `num_hyps_per_beam` hypotheses with `ids`, `score` and `finished`: the
+    finished ones first, best first. `step(last_ids, parents)` returns log-probabilities, and
+    attention or None.
 
     `first_ids` holds the id that each input feeds first. Attention past its `source_lengths` is
     padding. An input leaves the batch when its own search ends, so no other can change its result.
     """
     require_whole(1, target_seq_len=target_seq_len)
+    if source_lengths is not None and len(source_lengths) != len(first_ids):
+        raise ConfigError(
+            f"source_lengths has {len(source_lengths)} items and first_ids {len(first_ids)}. "
+            "Give one for each input."
+        )
     beams = [_Beam([_Path([], 0.0, row)]) for row in range(len(first_ids))]
     active, last = beams, list(first_ids)
     for length in range(1, target_seq_len + 1):
@@ -86,6 +94,11 @@ def beam_search(
             break
         parents = [path.parent for beam in active for path in beam.live]
         log_probs, attention = step(torch.tensor(last), torch.tensor(parents))
+        if log_probs.ndim != 2 or len(log_probs) != len(last) or log_probs.isnan().any():
+            raise ConfigError(
+                f"the step function returned the shape {list(log_probs.shape)}. It must return "
+                f"log-probabilities of [{len(last)}, vocabulary], none of them NaN."
+            )
         if attention is None and settings.coverage_penalty:
             raise ConfigError("coverage_penalty needs a model with a source. Leave it out.")
         force = settings.force_eos_in_last_step and length == target_seq_len

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.models.base import LanguageModel
+from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.train.beams import BeamSearch, Hypothesis, beam_search
 from tokenmill.train.sampling import Sampling
 
@@ -123,6 +124,18 @@ class Decoder:
 
 def without_end(found: Hypothesis) -> list[int]:
     return found.ids[:-1] if found.finished else found.ids
+
+
+def joined_text(tokenizer: Tokenizer, text: str, ids: list[int], new: list[int]) -> str:
+    """`text`, whose tokens are `ids`, and then the text of the tokens `new`.
+
+    Decoding `ids` would not give `text` back: a tokenizer may fold case, width and white space.
+    """
+    # A token's text can depend on the one before it.
+    start, whole = tokenizer.decode(ids), tokenizer.decode(ids + new)
+    added = whole[len(start) :] if whole.startswith(start) else tokenizer.decode(new)
+    has_its_space = text[-1:].isspace() and not start[-1:].isspace()
+    return text + (added.removeprefix(" ") if has_its_space else added)
 
 
 def require_known(ids: Sequence[int], vocab_size: int) -> None:

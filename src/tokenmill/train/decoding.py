@@ -13,7 +13,7 @@ from tokenmill.models.base import LanguageModel
 from tokenmill.models.pretrained import Pretrained, find_pretrained
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.train.beams import BeamSearch
-from tokenmill.train.continuation import Context, Decoder, require_known, without_end
+from tokenmill.train.continuation import Context, Decoder, joined_text, require_known, without_end
 from tokenmill.train.conventions import Conventions, conventions_of, tokenizer_of
 from tokenmill.train.filling import Filler
 from tokenmill.train.hardware import best_device
@@ -27,7 +27,7 @@ _PROMPTS_AT_ONCE = 16
 
 
 def generate(
-    run_dir: StrPath,
+    name_or_folder: StrPath,
     prompt: str | Sequence[str],
     *,
     max_new_tokens: int = 100,
@@ -38,17 +38,18 @@ def generate(
     seed: int = 0,
     tokenizer: StrPath | Tokenizer | None = None,
 ) -> Any:
-    """`prompt` and its continuation; from a GLM, `prompt` with its blanks filled.
+    """`prompt` and its continuation, by any model that `load_model` takes; from a GLM, `prompt`
+    with its blanks filled. A list of prompts gives a list of texts.
 
-    `run_dir` is anything that `load_model` takes. A list of prompts gives a list of texts, each as
-    it would be alone. Tokens are drawn from the `top_k` likeliest, and of those from the fewest
-    whose chance exceeds `top_p`; `temperature=0` takes the likeliest. `beams` searches instead.
-    `tokenizer` is needed only if none is stored with the model.
+    Tokens are drawn from the `top_k` likeliest, and of those from the fewest whose chance exceeds
+    `top_p`; `temperature=0` takes the likeliest. `beams` searches instead. `tokenizer` is needed
+    only if none is stored with the model.
     """
     method = _method(beams, temperature=temperature, top_k=top_k, top_p=top_p)
     require_whole(1, max_new_tokens=max_new_tokens)
     prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-    texts = _decode(find_pretrained(run_dir), prompts, method, max_new_tokens, seed, tokenizer)
+    found = find_pretrained(name_or_folder)
+    texts = _decode(found, prompts, method, max_new_tokens, seed, tokenizer)
     return texts[0] if isinstance(prompt, str) else texts
 
 
@@ -109,8 +110,7 @@ def _decode(
     for number, (_, finished) in enumerate(results, 1):
         if not finished and isinstance(method, BeamSearch):
             _log.warning("text %d is unfinished: no hypothesis ended before the limit.", number)
-    # Prompt and new tokens are decoded together: a token's text can depend on the one before it.
-    return [tokenizer.decode(ids) for ids, _ in results]
+    return [text for text, _ in results]
 
 
 def _continued(
@@ -120,7 +120,7 @@ def _continued(
     prompts: Sequence[str],
     limit: int,
     generators: Sequence[torch.Generator],
-) -> list[tuple[list[int], bool]]:
+) -> list[tuple[str, bool]]:
     special, start = tokenizer.special_ids, list(conventions.start_ids)
     ends = list(conventions.end_ids) or [special[role] for role in ("eod",) if role in special]
     encoded, contexts = tokenizer.encode_batch(prompts), []
@@ -134,4 +134,7 @@ def _continued(
         require_known(read, len(decoder.model.output_weight))
         contexts.append(Context(read))
     found = decoder.extend(contexts, ends, limit, generators)
-    return [(ids + without_end(new), new.finished) for ids, new in zip(encoded, found, strict=True)]
+    return [
+        (joined_text(tokenizer, prompt, ids, without_end(new)), new.finished)
+        for prompt, ids, new in zip(prompts, encoded, found, strict=True)
+    ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,9 +11,10 @@ import torch
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.tokenizers.base import Tokenizer
-from tokenmill.train.continuation import Context, Decoder, require_known, without_end
+from tokenmill.train.continuation import Context, Decoder, joined_text, require_known, without_end
 
 _TASK_MASKS = {"gmask": "[gMASK]", "smask": "[sMASK]"}
+_MASK = re.compile(r"\s*\[[gs]?MASK\]")  # It swallows white space, which the model writes itself.
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class _Blank:
 
 @dataclass
 class _Prompt:
+    texts: list[str]  # Before, between and after the blanks.
     pieces: list[list[int]]  # One for each id. A blank's becomes its filling.
     blanks: list[_Blank]
     context: Context
@@ -51,8 +54,8 @@ class Filler:
 
     def fill(
         self, prompts: Sequence[str], limit: int, generators: Sequence[torch.Generator]
-    ) -> list[tuple[list[int], bool]]:
-        """Each prompt's ids with its blanks filled from the left, and whether all of them ended."""
+    ) -> list[tuple[str, bool]]:
+        """Each prompt with its blanks filled from the left, and whether all of them ended."""
         rows = [self._laid_out(prompt) for prompt in prompts]
         if not self._objective.get("no_block_position"):  # Block positions end with their table.
             limit = min(limit, (self._decoder.model.position_limit or limit + 1) - 1)
@@ -68,7 +71,15 @@ class Filler:
                 row.context = context
                 for token in without_end(filling):
                     row.context = self._within_table(row.context.extended(token))
-        return [([token for piece in row.pieces for token in piece], row.finished) for row in rows]
+        return [(self._text(row), row.finished) for row in rows]
+
+    def _text(self, row: _Prompt) -> str:
+        text = row.texts[0]
+        for blank, after in zip(row.blanks, row.texts[1:], strict=True):
+            before = [token for piece in row.pieces[: blank.index] for token in piece]
+            filled = joined_text(self._tokenizer, text, before, row.pieces[blank.index])
+            text = filled + after if filled else after.lstrip()
+        return text
 
     def _within_table(self, context: Context) -> Context:
         """The last token of a filling that the table cut short has no block position to be at."""
@@ -97,6 +108,9 @@ class Filler:
             )
         require_known(part_a, len(self._decoder.model.output_weight))
         blanks = [_Blank(i, special["sop"], i + 1) for i, id_ in enumerate(ids) if id_ in masks]
+        texts = _MASK.split(prompt) + [""] * appended
+        if len(texts) != len(blanks) + 1:
+            raise ConfigError("the prompt spells a mask in another way. Write each as [MASK].")
         if self._objective.get("sentinel_token"):
             for turn, blank in enumerate(blanks[: len(blanks) - (suffix or appended)]):
                 mask, opener = self._sentinel(turn)
@@ -105,7 +119,8 @@ class Filler:
                     part_a[blank.index + 1] = mask
         places = [(position, 0) for position in range(len(part_a))]
         step = 0 if self._objective.get("no_block_position") else 1
-        return _Prompt([[id_] for id_ in ids], blanks, Context(part_a, places, len(part_a), step))
+        context = Context(part_a, places, len(part_a), step)
+        return _Prompt(texts, [[id_] for id_ in ids], blanks, context)
 
     def _sentinel(self, turn: int) -> tuple[int, int]:
         if turn == 0:
