@@ -79,7 +79,7 @@ def test_memory_carries_rows_on_through_a_checkpoint_unless_they_are_reset(famil
     model, later = build(family), torch.arange(6, 12)
     memory, restored = model.new_memory(), model.new_memory()
     model(IDS[:, :6], memory=memory)
-    memory.reset(torch.tensor([False, True, False]))
+    memory.hide(torch.tensor([False, True, False]))
     assert not any(tensor.requires_grad for tensor in memory.state_dict().values())
     restored.load_state_dict(memory.state_dict())
     found = model(IDS[:, 6:], position_ids=later, memory=restored)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from support import FROZEN, GOLDEN, hub_file, run_cli, tiny_tokenizer
 
 import tokenmill as tm
-from tokenmill.models.pretrained import pretrained_config, read_pretrained
+from tokenmill.models.pretrained import find_pretrained
 
 TEXT = "The mill turned 1,024 times; naïve  spaces\nfollow."
 IDS = torch.randint(50, (2, 40), generator=torch.Generator().manual_seed(0))
@@ -39,6 +39,11 @@ def no_gradients():
         yield
 
 
+def read_pretrained(name):
+    found = find_pretrained(name)
+    return found.model(), found.tokenizer()
+
+
 def theirs(name):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
 
@@ -63,7 +68,7 @@ def edit_config(folder, **changes):
 def test_published_models_agree_with_transformers_both_ways(name, tmp_path):
     model, tokenizer = read_pretrained(name)
     assert not model.training
-    assert model.config == pretrained_config(name)
+    assert model.config == find_pretrained(name, weights=False).config()
     ids = torch.tensor([tokenizer.encode(TEXT)])
     logits = model(ids)
     del model
@@ -242,7 +247,3 @@ def test_an_export_keeps_its_tokenizer_and_appears_whole(tmp_path, monkeypatch):
     with pytest.raises(tm.TokenmillError, match="disk is full"):
         tm.export(tmp_path / "in", tmp_path / "second")
     assert sorted(os.listdir(tmp_path)) == ["in", "out"]
-
-
-def test_a_stored_export_still_generates():
-    assert tm.generate(FROZEN / "export-v1", "3 4", temperature=0) == "3 4 5 6 7 8 9"

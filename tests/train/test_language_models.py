@@ -80,6 +80,15 @@ def test_memory_is_carried_past_evaluations_and_resumed_at_any_micro_batch(
     assert abs(forgetful[3] - whole[3]) > 1e-5
 
 
+def test_megatrons_order_resumes_but_refuses_another_number_of_steps(tmp_path, corpora):
+    keys = {"data.order": "megatron", "train.checkpoint_every": 1}
+    whole = losses(train("gpt.Tiny", tmp_path, corpora["web"], 2, **keys))
+    shutil.rmtree(tmp_path / "checkpoints/step-00000002")
+    with pytest.raises(tm.TokenmillError, match=r"was 8 and is now 12.*model\.init_from"):
+        train("gpt.Tiny", tmp_path, corpora["web"], 3, allow_change=True, **keys)
+    assert losses(train("gpt.Tiny", tmp_path, corpora["web"], 2, **keys)) == whole
+
+
 def test_sets_of_their_own_have_their_own_shape_and_free_the_splits(tmp_path, corpora):
     own = {"data.valid": corpora["held"], "data.test": f"{corpora['held']} {corpora['few']}"}
     own |= {"data.eval_seq_length": 64, "data.eval_batch_size": 2}

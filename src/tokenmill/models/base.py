@@ -20,13 +20,13 @@ C = TypeVar("C", bound="LanguageModelConfig")
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(ABC):
-    """A family of models derives from this and is named with `@kind`."""
+    """The `model.*` keys, as a frozen dataclass. Derive from it, and define `build`."""
 
     init_from: str | None = None  # A checkpoint whose weights a new run starts from.
 
     @abstractmethod
     def build(self) -> Model:
-        """A model with fresh weights from torch's generator, on torch's default device."""
+        """A torch module with fresh weights from torch's generator, on its default device."""
 
 
 class Model(nn.Module):

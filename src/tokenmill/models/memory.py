@@ -34,11 +34,12 @@ class Memory:
         """The number of tokens that each row holds now."""
         return self.layers[0][0].shape[1] if self.layers else 0
 
-    def reset(self, rows: Tensor | None = None) -> None:
-        """Forget the rows where the bool [rows] `rows` is true, or else all."""
-        if rows is None or bool(rows.all()):
-            self.layers, self.segment_ids = [], None
-        elif self.layers and bool(rows.any()):
+    def reset(self) -> None:
+        self.layers, self.segment_ids = [], None
+
+    def hide(self, rows: Tensor) -> None:
+        """Forget the rows where the bool [rows] `rows` is true. All rows keep their size."""
+        if self.layers and bool(rows.any()):
             self._require_rows(len(rows))
             segments = self._segments()
             self.segment_ids = segments.masked_fill(rows.to(segments.device)[:, None], _FORGOTTEN)

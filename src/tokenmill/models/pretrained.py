@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,6 +12,7 @@ import torch
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.fetched_run import fetch_run
 from tokenmill.core.files import StrPath, read_json
+from tokenmill.core.step_folders import saved_steps, step_folder
 from tokenmill.models.base import Model, ModelConfig
 from tokenmill.models.foreign_files import download, read_hub_weights
 from tokenmill.models.glm import GLMConfig
@@ -29,23 +29,11 @@ from tokenmill.tokenizers.loading import load_tokenizer
 def load_model(
     name_or_folder: StrPath, *, dtype: torch.dtype = torch.float32, heads: int | None = None
 ) -> Model:
-    """A model in eval mode, on the CPU.
-
-    Takes a run folder (its newest checkpoint), one checkpoint, an export, a Hugging Face GPT-2,
-    Llama, Qwen3 or GLM, or a checkpoint of the original GLM, which may need its number of `heads`.
+    """A torch module in eval mode, on the CPU, from a run folder (its newest checkpoint), one
+    checkpoint, an export, a Hugging Face GPT-2, Llama, Qwen3 or GLM, or a checkpoint of the
+    original GLM, which may need its number of `heads`.
     """
     return find_pretrained(name_or_folder).model(dtype=dtype, heads=heads)
-
-
-def read_pretrained(name_or_folder: StrPath) -> tuple[Model, Tokenizer | None]:
-    """What `load_model` gives, and the tokenizer stored with it."""
-    found = find_pretrained(name_or_folder)
-    return found.model(), found.tokenizer()
-
-
-def pretrained_config(name_or_folder: StrPath) -> ModelConfig:
-    """The config alone. No weights are downloaded."""
-    return find_pretrained(name_or_folder, weights=False).config()
 
 
 @dataclass(frozen=True)
@@ -113,11 +101,9 @@ def find_pretrained(name_or_folder: StrPath, *, weights: bool = True) -> Pretrai
         above = path.resolve().parents[:2] if (path / "state.json").is_file() else ()
         return Pretrained(path, "tokenmill", next(filter(_is_run, above), None))
     if _is_run(path):
-        folders = path.glob("checkpoints/step-*")
-        steps = {int(f.name[5:]): f for f in folders if re.fullmatch(r"step-[0-9]{8,}", f.name)}
-        if not steps:
+        if not (steps := saved_steps(path / "checkpoints")):
             raise DataError(f"{path} has no checkpoint yet. Let the run train for longer.")
-        return Pretrained(steps[max(steps)], "tokenmill", path)
+        return Pretrained(step_folder(path / "checkpoints", steps[-1]), "tokenmill", path)
     if (path / "config.json").is_file():
         return Pretrained(path, "hub")
     if path.suffix in (".safetensors", ".json") and path.is_file():

@@ -70,7 +70,8 @@ def read_model_config(folder: Path) -> ModelConfig:
 def read_model(folder: Path) -> Model:
     """The model that `save_model` wrote, on the CPU."""
     with torch.random.fork_rng(devices=[]):
-        model = read_model_config(folder).build()
+        model = (config := read_model_config(folder)).build()
+    vars(model).setdefault("config", config)  # A user's `build` may return any module.
     load_weights(model, folder)
     return model
 

@@ -7,8 +7,9 @@ import itertools
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError
@@ -96,7 +97,8 @@ class CorpusSets:
         return Cloze(seq_length=length, cls_id=ids["cls"], mask_id=ids["mask"], sop_id=ids["sop"])
 
     def batches(self) -> Batches:
-        return self.feed.batches(self._open, backend="torch", prefetch=self._data.prefetch)
+        batches = self.feed.batches(self._open, backend="torch", prefetch=self._data.prefetch)
+        return _Planned(batches, self.feed.num_samples) if self.feed.num_samples else batches
 
     def fingerprints(self) -> dict[str, str]:
         return {
@@ -165,6 +167,30 @@ class CorpusSets:
             return itertools.islice(loader, batches)
 
         return again
+
+
+@dataclass(frozen=True)
+class _Planned:
+    """Batches in Megatron's order. The loader's own refusal names no key of an experiment."""
+
+    loader: Batches
+    samples: int
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(self.loader)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_change: bool = False) -> None:
+        if (saved := state.get("settings", {}).get("num_samples")) not in (None, self.samples):
+            raise ConfigError(
+                f"train.steps times data.batch_size was {saved:,} and is now {self.samples:,}. "
+                "data.order=megatron shuffles all of a run's samples together, so another number "
+                "would repeat some and skip others. Go back to the old values, or start a new run "
+                "folder with model.init_from set to this one."
+            )
+        self.loader.load_state_dict(state, allow_change=allow_change)
 
 
 def _without(split: str, *, valid: bool, test: bool) -> str:

@@ -11,7 +11,7 @@ from tokenmill.models.loss import summed_cross_entropy
 from tokenmill.models.memory import Memory
 from tokenmill.objectives.infilling.objective import BlankInfilling
 from tokenmill.train.loop import Batch
-from tokenmill.train.tasks import MEMORY, Task
+from tokenmill.train.tasks import MEMORY, TaskModule
 
 
 class _Past:
@@ -30,16 +30,15 @@ class _Past:
     def take(self, memory: Memory, rows: range, reset: Tensor) -> Memory:
         whole = self.whole() if rows.start == 0 else self._whole
         tensors = {name: tensor[rows.start : rows.stop] for name, tensor in whole.items()}
-        if tensors:  # Hidden and not emptied, so that all rows keep one size.
-            tensors["segment_ids"] = tensors["segment_ids"].masked_fill(reset[:, None].bool(), -1)
         memory.load_state_dict(tensors)
+        memory.hide(reset.bool())
         return memory
 
     def give(self, memory: Memory) -> None:
         self._given.append(memory.state_dict())
 
 
-class PredictTokens(Task):
+class PredictTokens(TaskModule):
     """The cross-entropy of `targets`, wherever `loss_mask` is set.
 
     Batches with `reset` continue each other, so the model's memory is carried along them.

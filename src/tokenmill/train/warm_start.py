@@ -10,6 +10,7 @@ from tokenmill.core.config import to_data
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.base import LanguageModelConfig
 from tokenmill.models.lstm import LSTMConfig
+from tokenmill.models.pretrained import find_pretrained
 from tokenmill.tokenizers.base import Tokenizer
 
 _SHAPE = ("layers", "hidden", "heads", "kv_heads", "inner", "vocab_size", "max_positions")
@@ -19,9 +20,7 @@ _OURS = ("init_from", "dropout", "init_std", "init", "mem_length")
 
 def with_its_shape(config: LanguageModelConfig, given: Collection[str]) -> LanguageModelConfig:
     """`config` in the shape of its checkpoint, except for the keys that were `given`."""
-    from tokenmill.models.pretrained import pretrained_config
-
-    theirs = _same_family(config, pretrained_config(str(config.init_from)))
+    theirs = _same_family(config, find_pretrained(str(config.init_from), weights=False).config())
     names = [name for name in _SHAPE if hasattr(theirs, name) and f"model.{name}" not in given]
     _check_shape(config, theirs, set(_SHAPE) - set(names))
     return replace(config, **{name: getattr(theirs, name) for name in names})
@@ -29,9 +28,8 @@ def with_its_shape(config: LanguageModelConfig, given: Collection[str]) -> Langu
 
 def read(config: LanguageModelConfig, tokenizer: Tokenizer | None) -> Any:
     """The checkpoint's model. Its config is the one to train with."""
-    from tokenmill.models.pretrained import read_pretrained
-
-    model, its_tokenizer = read_pretrained(str(config.init_from))
+    found = find_pretrained(str(config.init_from))
+    model, its_tokenizer = found.model(), found.tokenizer()
     theirs = _same_family(config, model.config)
     _check_shape(config, theirs, _SHAPE)
     if tokenizer and its_tokenizer and not _fit(tokenizer, its_tokenizer):
