@@ -1,5 +1,6 @@
 """The loop and its hooks, on a driver without a framework whose losses are written in advance."""
 
+import errno
 import itertools
 import json
 import logging
@@ -17,6 +18,7 @@ import pytest
 
 import tokenmill as tm
 from tokenmill.cli.terminal import show_logs
+from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, TokenmillError
 from tokenmill.core.files import read_json, write_json
 from tokenmill.train.experiment import Experiment, Job
@@ -141,6 +143,43 @@ def test_the_best_checkpoint_outlives_retention_and_a_resume(run):
     assert (run.path / "best").resolve() == run.checkpoints.folder(4)
     train(run, steps=14, best_mode="max", allow_change=True)
     assert run.checkpoints.steps() == [14]
+
+
+def test_a_rerun_ends_the_last_save_that_a_full_disk_broke(run, monkeypatch):
+    train(run, {"best_at": 12}, steps=10)
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(TokenmillError, match="best: the disk is"):
+        patch.setattr(type(run.path), "symlink_to", full)
+        train(run, {"best_at": 12})
+    assert run.checkpoints.steps() == [10, 12]
+    (run.checkpoints.root / ".step-00000008.partial").mkdir()  # As after a kill while removing it.
+    train(run, {"best_at": 12})
+    assert list(run.checkpoints.root.iterdir()) == [(run.path / "best").resolve()]
+    assert run.checkpoints.steps() == [12]
+
+
+def test_a_rerun_sends_the_last_checkpoint_that_did_not_reach_the_url(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / "cache"))
+    url, config = f"memory://bucket/{tmp_path.name}", Scripted(train=TrainConfig(steps=3))
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(remote, "upload", interrupt)
+        tm.run_experiment(config, url)
+    tm.run_experiment(config, url)
+    assert "checkpoints/step-00000003/state.json" in remote.listing(url, deep=True)
+
+
+def test_a_finished_run_loses_no_checkpoint_to_other_settings(run):
+    train(run, keep_checkpoints=2, checkpoint_every=3)
+    train(run, keep_checkpoints=1, keep_best=False, best_mode="max", allow_change=True)
+    assert run.checkpoints.steps() == [4, 9, 12]
+    assert (run.path / "best").resolve() == run.checkpoints.folder(4)
 
 
 def test_early_stopping_counts_across_a_resume(run, monkeypatch, caplog):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import errno
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tokenmill.core.config import load_config, save_config
-from tokenmill.core.files import storage_errors, sync_folder
+from tokenmill.core.errors import StorageError
+from tokenmill.core.files import explain, storage_errors, sync_folder
 from tokenmill.core.step_folders import saved_steps, step_folder
 from tokenmill.parallel.ranks import current_ranks
 from tokenmill.train.best import Best
@@ -87,29 +89,40 @@ class Checkpoints:
             driver.save(_partial(self.folder(position.step)))
             ranks.wait()
             return
-        for leftover in self.root.glob(".step-*.partial"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        self._remove_leftovers()
         with atomic_folder(self.folder(position.step)) as folder:
             ranks.wait()
             driver.save(folder)
             ranks.wait()
             save_config(folder / "state.json", position, format=_FORMAT, version=_VERSION)
+        self.prune(keep, best)
+
+    def prune(self, keep: int, best: int | None) -> None:
+        """The end of a save, which may be repeated: link `best`, and remove what is not kept."""
+        self._remove_leftovers()
         self._link_best(best)
         for step in self.steps()[:-keep]:
             if step != best:
                 discard_folder(self.folder(step))
 
+    def _remove_leftovers(self) -> None:
+        for leftover in self.root.glob(".step-*.partial"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
     def _link_best(self, step: int | None) -> None:
         link = self.root.with_name("best")
         if link.exists() and not link.is_symlink():  # The user's, or a copy that followed links.
             return
-        with suppress(OSError):  # Some file systems have no links. state.json names the best too.
+        try:
             if step is None or not self.folder(step).exists():
                 link.unlink()
-            else:
+            elif link.resolve() != self.folder(step).resolve():
                 _partial(link).unlink(missing_ok=True)
                 _partial(link).symlink_to(self.folder(step).relative_to(link.parent))
                 _partial(link).replace(link)
+        except OSError as error:  # Some file systems have no links. state.json names the best too.
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # The old link would mislead.
+                raise StorageError(explain(OSError(error.errno, error.strerror), link)) from error
 
     def position(self, step: int) -> Position:
         path = self.folder(step) / "state.json"

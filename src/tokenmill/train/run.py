@@ -73,6 +73,8 @@ def _run(experiment: Experiment, folder: RunFolder, allow_change: bool, ranks: R
                 f"the ranks find different checkpoints in {folder.path}, of the steps "
                 f"{sorted(steps)}. Put the run folder on a file system that all ranks share."
             )
+        if ranks.leads and start.step:
+            _end_last_save(folder, start.step)
         if start.step >= settings.steps:
             message = "%s is at step %d already. Raise train.steps to go on."
             logger.info(message, folder.path, start.step)
@@ -85,6 +87,16 @@ def _run(experiment: Experiment, folder: RunFolder, allow_change: bool, ranks: R
             _sum_up(job, folder, start, watched)
         else:
             _train(job, folder, start, watched)
+
+
+def _end_last_save(folder: RunFolder, step: int) -> None:
+    """A kill may have come just after the checkpoint got its name. Its run's settings count."""
+    record = folder.read_record()
+    assert record is not None
+    saved_with, best = record.config["train"], folder.checkpoints.position(step).best.step
+    kept = best if saved_with.get("keep_best", True) else None
+    folder.checkpoints.prune(saved_with["keep_checkpoints"], kept)
+    mirror_run(folder.path)
 
 
 def _begin(job: Job, record: RunRecord, folder: RunFolder, done: int) -> None:

@@ -188,7 +188,8 @@ class TorchDriver:
         moments = {
             f"{name}/{slot}": value
             for name, parameter in self._parameters.items()
-            for slot, value in self._optimizer.state.get(parameter, {}).items()
+            # A resume reorders the slots, and their order decides which rank writes which.
+            for slot, value in sorted(self._optimizer.state.get(parameter, {}).items())
             if value is not None
         }
         self._write(folder / "optimizer.safetensors", moments)
