@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from queue import LifoQueue
 from typing import Any
 
@@ -27,9 +26,7 @@ class Compiled:
         reference: Encode,
     ) -> None:
         self._rules, self._reference = rules, reference
-        with warnings.catch_warnings():  # The command hides `awkward`, which extends numba.
-            warnings.filterwarnings("ignore", "Numba extension module 'awkward")
-            self._model, self._options = tables_of(tokenizer.reference(), rules)
+        self._model, self._options = tables_of(tokenizer.reference(), rules)
         # A call has one to itself, so that nothing is locked. Until used, they take no memory.
         self._idle_caches: LifoQueue[Any] = LifoQueue()
         for _ in range(os.cpu_count() or 1):
