@@ -43,6 +43,10 @@ def main(argv: list[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return _interrupted()
+    except Exception:
+        if _interrupts:  # A library that is loading may turn Ctrl-C into an error of its own.
+            return _interrupted()
+        raise
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -69,16 +73,14 @@ def _run_command(args: argparse.Namespace) -> int:
     try:
         code = args.run(args)
         sys.stdout.flush()
-    except Exception as error:
-        if _interrupts:  # A library that is loading may turn Ctrl-C into an error of its own.
-            raise KeyboardInterrupt from None
-        if isinstance(error, TokenmillError):
-            tell(f"error: {error}")
-            return error.exit_code
-        if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
-            tell(f"error: {explain(error)}")
-            return 1
+    except TokenmillError as error:
+        tell(f"error: {error}")
+        return error.exit_code
+    except BrokenPipeError:
         raise
+    except OSError as error:
+        tell(f"error: {explain(error)}")
+        return 1
     return code or 0
 
 
