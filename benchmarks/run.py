@@ -4,6 +4,7 @@ import argparse
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from corpora import corpus_file
@@ -16,10 +17,6 @@ def python(*arguments: object) -> None:
         sys.exit(code)
 
 
-def preprocess() -> None:
-    python(Path(__file__).with_name("preprocess.py"))
-
-
 def on_prose(*scripts: str) -> None:
     source = ["--input", corpus_file("prose"), "--tokenizer", GPT2, "--append-eod"]
     with tempfile.TemporaryDirectory() as folder:
@@ -28,38 +25,21 @@ def on_prose(*scripts: str) -> None:
             python(Path(__file__).with_name(script), Path(folder, "prose_text_document"))
 
 
-def loader() -> None:
-    on_prose("loader.py", "objectives.py", "order.py")
-
-
-def remote() -> None:
-    """Needs the S3 server of `make test-tools`."""
-    on_prose("remote.py")
-
-
-def resume() -> None:
-    python(Path(__file__).with_name("resume.py"))
-
-
-def training() -> None:
-    python(Path(__file__).with_name("training.py"))
-
-
-def collate() -> None:
-    python(Path(__file__).with_name("collate.py"))
-
-
-def cluster() -> None:
-    python(Path(__file__).with_name("cluster.py"))
-
-
-def learning() -> None:
-    python(Path(__file__).with_name("learning.py"))
+def alone(script: str) -> None:
+    python(Path(__file__).with_name(script))
 
 
 BENCHMARKS = {
-    each.__name__: each
-    for each in (preprocess, resume, cluster, loader, collate, training, learning, remote)
+    "preprocess": partial(alone, "preprocess.py"),
+    "resume": partial(alone, "resume.py"),
+    "cluster": partial(alone, "cluster.py"),
+    "loader": partial(on_prose, "loader.py", "objectives.py", "order.py"),
+    "collate": partial(alone, "collate.py"),
+    "training": partial(alone, "training.py"),
+    "learning": partial(alone, "learning.py"),
+    "remote": partial(on_prose, "remote.py"),  # Needs the S3 server of `make test-tools`.
+    "startup": partial(alone, "startup.py"),
+    "scaling": partial(alone, "scaling.py"),
 }
 
 
