@@ -42,7 +42,7 @@ def preview():
         Path("mill.txt").write_text("\n".join(TEXTS))
         built = tm.preprocess("mill.txt", "mill", "openai-community/gpt2", append_eod=True)
         text = tm.preview(built.corpora[0], tm.BlankInfilling(seq_length=48), rows=2)
-    console = Console(file=io.StringIO(), record=True, force_terminal=True, width=100)
+    console = Console(file=io.StringIO(), record=True, force_terminal=True, width=112)
     console.print(text)
     title = "tokenmill preview mill_text_document --objective BlankInfilling --seq-length 48"
     picture = console.export_svg(title=title)

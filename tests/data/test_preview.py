@@ -70,3 +70,9 @@ def test_colours_are_ours_and_the_texts_escapes_and_markup_stay_text(tmp_path, m
 def test_a_wrong_name_gets_a_suggestion(flags, named):
     result = run_cli("preview", "unread", *flags.split())
     assert (result.returncode, named in result.stderr) == (2, True)
+
+
+def test_an_input_below_the_working_folder_is_named_from_there(tmp_path, monkeypatch):
+    corpus = write_corpus(tmp_path / "c", [[1, 2, 3, 4, 5]], vocab_size=9)
+    monkeypatch.chdir(tmp_path)
+    assert "; from c.jsonl:1\n" in tm.preview(corpus, tm.Causal(4), rows=1).plain

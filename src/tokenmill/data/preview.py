@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, groupby, pairwise
 from typing import Any
@@ -41,14 +42,18 @@ def preview(
     return Text("\n").join(lines)
 
 
+def _origin(piece: Piece) -> str:
+    if piece.path is None:
+        return f"document {piece.document}"
+    return f"{piece.path.removeprefix(os.getcwd() + os.sep)}:{piece.line}"
+
+
 def _heading(number: int, row: Row, objective: Any, pieces: Sequence[Piece]) -> str:
     facts = [f"{len(row['input_ids'])} wide", f"{np.count_nonzero(row['loss_mask'])} with loss"]
     if "mode" in row:
         facts.append(f"{objective.MODES[row['mode']]} mode")
     facts += [word for key, word in (("reset", "reset"), ("is_random", "swapped")) if row.get(key)]
-    origins = list(
-        dict.fromkeys(f"{p.path}:{p.line}" if p.path else f"document {p.document}" for p in pieces)
-    )
+    origins = list(dict.fromkeys(map(_origin, pieces)))
     if (more := len(origins) - _SHOWN_ORIGINS) > 0:
         origins[_SHOWN_ORIGINS:] = [f"{more} more"]
     return printable(f"Row {number}: {', '.join(facts)}; from {', '.join(origins) or 'padding'}")
