@@ -2,7 +2,7 @@
 
 The larger input is the start of `code`, cut into documents of six lines. The smaller is every tenth
 of those. Resident memory includes mapped pages of files, which the kernel takes back when it needs
-them. Own memory leaves those out, and is sampled every 5 ms from Linux's /proc.
+them. Own memory leaves those out, and is sampled every 20 ms from Linux's /proc.
 """
 
 import argparse
@@ -52,7 +52,7 @@ def cost_of(arguments: list[object], folder: Path) -> Cost:
             status = Path(f"/proc/{process.pid}/status").read_text()
             if own := re.search(r"RssAnon:\s+(\d+) kB", status):
                 own_bytes = max(own_bytes, int(own[1]) * 1024)
-            time.sleep(0.005)
+            time.sleep(0.02)
         _, status, usage = ended
         if code := os.waitstatus_to_exitcode(status):
             log.seek(0)

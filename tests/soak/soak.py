@@ -125,7 +125,7 @@ class Soak:
         if any(ended.codes):
             raise Fault(f"it failed with {ended}")
         self.job.check_end()
-        self.counts["results compared"] += 1
+        self.counts["equal results"] += 1
         self._start_over()
 
     def _start_over(self) -> None:
@@ -177,7 +177,7 @@ def _described(counts: Counter) -> str:
     return (
         f"{counts['kills']} kills ({counts['during a save']} during a save, "
         f"{counts['during a swap']} during a swap), {counts['full disks']} full disks, "
-        f"{counts['results compared']} results equal, {counts['faults']} faults"
+        f"{counts['equal results']} equal results, {counts['faults']} faults"
     )
 
 

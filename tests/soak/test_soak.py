@@ -17,8 +17,8 @@ HERE = Path(__file__).parent
 UNSTEADY = """
 import os, sys
 def spoil(event, arguments):
-    if event == "os.rename" and str(arguments[1]).endswith("/out/web_text_document.idx"):
-        with open(str(arguments[1]).removesuffix("idx") + "stray", "w") as file:
+    if event == "os.rename" and str(arguments[1]).endswith("/out/web_text_document.json"):
+        with open(str(arguments[1]).removesuffix("json") + "stray", "w") as file:
             file.write(str(os.getpid()))
 sys.addaudithook(spoil)
 """
@@ -66,7 +66,7 @@ def test_a_difference_ends_the_soak_with_a_failure(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(UNSTEADY)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     result = soak("--kills", "1", PYTHONPATH=path)
-    assert result.returncode == 1 and "FAULT in build-0" in result.stdout, result.stderr
+    assert result.returncode == 1 and "stray: " in result.stdout, result.stdout + result.stderr
 
 
 def test_one_changed_bit_of_a_corpus_is_found(make_job):
