@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import fields
 
-from tokenmill.readers.options import DOCUMENT_UNITS, FORMATS, QUOTINGS
+from tokenmill.readers.options import DOCUMENT_UNITS, FORMATS, QUOTINGS, ReadOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,3 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add.add_argument("--quoting", choices=QUOTINGS, help="none: quotes in CSV and TSV are text")
     add.add_argument("--records-key", metavar="KEY", help="where a JSON object has its records")
     add.add_argument("--document-per", choices=DOCUMENT_UNITS, help="in plain text (default: line)")
+
+
+def given(args: argparse.Namespace) -> list[str]:
+    """The flags that were passed, as words for another command that reads the same input."""
+    values = {field.name: getattr(args, field.name) for field in fields(ReadOptions)}
+    return [f"--{name.replace('_', '-')}={x}" for name, x in values.items() if x is not None]

@@ -111,5 +111,7 @@ def _summarize(built: Built, seconds: float) -> None:
         assert corpus.store.manifest is not None
         for name, count in corpus.store.manifest.counts.items():
             show(f"  {_COUNTS.get(name, name.replace('_', ' '))}: {count:,}")
-    data = shlex.quote(f"data.train={built.corpora[0].path}")
-    show(f"Next: tokenmill train lm.gpt.Tiny --run-dir runs/tiny --set {data}")
+    first = built.corpora[0]
+    family = "glm" if "sop" in first.special_ids else "gpt"
+    data = shlex.quote(f"data.train={first.path}")
+    show(f"Next: tokenmill train lm.{family}.Tiny --run-dir runs/tiny --set {data}")

@@ -49,4 +49,9 @@ def run(args: argparse.Namespace) -> None:
     tokenizer = train_tokenizer(args.input, **options)
     show(f"{args.output}: {args.kind} with {tokenizer.vocab_size:,} tokens")
     call = ["--input", *args.input, "--output-prefix", "corpus", "--tokenizer", args.output]
+    if args.json_keys != ["text"]:
+        call += ["--json-keys", *args.json_keys]
+    if args.on_bad_record == "skip":
+        call += ["--on-bad-record", "skip"]
+    call += input_flags.given(args)
     show(f"Next: tokenmill preprocess {shlex.join(call)} --append-eod")
