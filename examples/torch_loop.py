@@ -42,6 +42,7 @@ def main(argv=None):
 
     # The loader is saved like the others, and in the same file, so that all are of one step.
     parts = {"model": model, "optimizer": optimizer, "loader": loader}
+    os.makedirs(os.path.dirname(args.checkpoint) or ".", exist_ok=True)
     if os.path.exists(args.checkpoint):
         for name, state in torch.load(args.checkpoint, weights_only=True).items():
             parts[name].load_state_dict(state)

@@ -24,7 +24,7 @@ def test_the_torch_loop_learns_and_resumes_as_if_unbroken(corpus, tmp_path, caps
         words = map(str.split, capsys.readouterr().out.splitlines())
         return {int(step): float(loss) for _, step, _, loss in words}
 
-    unbroken, first, rest = losses("a.pt", "20"), losses("b.pt", "7"), losses("b.pt", "20")
+    unbroken, first, rest = losses("a.pt", "20"), losses("b/c", "7"), losses("b/c", "20")
     assert list(rest) == list(range(8, 21))
     assert first | rest == pytest.approx(unbroken, abs=2e-4)
     assert unbroken[20] < unbroken[1] - 1
