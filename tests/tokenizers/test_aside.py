@@ -76,3 +76,18 @@ def test_memory_that_a_huge_document_takes_is_no_growth(monkeypatch, longest, re
     growth = _Growth()
     growth.allow_for(longest)
     assert [growth.too_large(1 << 30) for _ in range(2)] == [False, reloads]
+
+
+def test_a_site_that_prints_a_greeting_does_not_garble_the_answers(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('Welcome to the cluster')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    tokenizer = gpt2()
+    with tokenizer.reference_aside():
+        assert tokenizer.encode("hello") == [31373]
+    assert not tokenizer._references
+
+
+def test_a_bundled_program_is_not_started_again(monkeypatch):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    with (tokenizer := gpt2()).reference_aside():
+        assert tokenizer._aside is None

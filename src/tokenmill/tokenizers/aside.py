@@ -52,7 +52,8 @@ class ReferenceAside:
     def __init__(self, content: bytes) -> None:
         from subprocess import DEVNULL, PIPE, Popen
 
-        command = [sys.executable, "-c", _START, *map(str, sys.path)]
+        # Without `site`, nothing that a machine runs at start-up can print among the answers.
+        command = [sys.executable, "-S", "-c", _START, *map(str, sys.path)]
         self._process: Any = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
         self._lock = threading.Lock()
         self._loading = threading.Thread(target=self._load, args=[content], daemon=True)

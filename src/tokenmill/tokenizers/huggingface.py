@@ -109,7 +109,8 @@ class HuggingFaceTokenizer(Tokenizer):
     def reference_aside(self) -> Iterator[None]:
         """Meanwhile another process loads the reference, and answers calls with little text."""
         aside = None
-        if not self._references and len(self.content) >= _SLOW_TO_LOAD_BYTES and sys.executable:
+        has_python = sys.executable and not hasattr(sys, "frozen")  # A bundle would run itself.
+        if not self._references and len(self.content) >= _SLOW_TO_LOAD_BYTES and has_python:
             with suppress(OSError):
                 self._aside = aside = ReferenceAside(self.content)
         try:
