@@ -40,8 +40,9 @@ def test_a_bad_record_is_named_or_skipped(kind, tmp_path, caplog):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_too_small_a_vocabulary_is_refused(kind):
-    with pytest.raises(ConfigError, match=r"vocab.size"):
+    with pytest.raises(ConfigError, match=r"vocab.size") as refusal:
         tm.train_tokenizer(PROSE, kind=kind, vocab_size=10)
+    assert "character_coverage" not in str(refusal.value)  # The library's flag, and not ours.
 
 
 def test_sentencepiece_learns_from_a_long_line(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -56,6 +57,9 @@ class Training:
         except Exception as error:
             cause = str(error).rpartition("] ")[2].strip()
             advice = "Try a larger --vocab-size, or more text."
+            if needed := re.search(r"required_chars\. \d+ vs (\d+)", cause):
+                cause = f"the text's characters and the special tokens alone take {needed[1]} ids"
+                advice = f"Raise --vocab-size from {self.vocab_size}, or use the kind bpe."
             failures.append(ConfigError(f"The {self.kind} trainer failed ({cause}). {advice}"))
         if failures:
             raise failures[0] from None
