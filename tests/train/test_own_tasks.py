@@ -142,6 +142,10 @@ ONE = torch.ones((), requires_grad=True)
         ({"metrics": lambda *_: ONE}, {}, 'returns no "loss"'),
         ({"metrics": lambda *_: {"loss": ONE.repeat(3)}}, {}, r"the shape \[3\]"),
         ({"metrics": lambda *_: {"loss": ONE, "step": ONE}}, {}, "which the log uses"),
+        ({"metrics": lambda *_: {"loss": ONE, "penalty": ONE}}, {}, "which the log uses"),
+        ({"metrics": lambda *_: {"loss": ONE.item()}}, {}, "has no gradient"),
+        ({"metrics": lambda *_: {"loss": (ONE, -3)}}, {}, "the weight -3"),
+        ({"metrics": lambda *_: {"loss": ONE, "a": "x"}}, {}, "gives 'a' as 'x'"),
         ({"process": lambda *_: ({"text": "a"}, 1)}, {}, "text of a batch is no array"),
         ({"batches": lambda _: [{}]}, {}, "position cannot be saved"),
         ({"batches": lambda x: x.validation_sets()["valid"].loader}, {}, "has ended"),
@@ -189,3 +193,63 @@ def test_a_stored_run_of_two_tasks_is_traced_scored_and_resumed(tmp_path, monkey
     assert losses("run")[4:] == pytest.approx([2.29769, 0.53993], rel=1e-3)
     optimizer = load_file("run/checkpoints/step-00000006/task-double/optimizer.safetensors")
     assert optimizer["weight/step"] == 3
+
+
+def test_a_micro_batch_without_weight_leaves_the_others_their_gradient():
+    class Masked(Doubling):
+        def metrics(self, model, batch):
+            x = batch.src.x.float()
+            counted = (batch.paddings == 0) & (x[:, :1] > 0.5)
+            errors = (model(x[..., None])[..., 0] - 2 * x).square()
+            return {"loss": ((errors * counted).sum() / counted.sum(), counted.sum())}
+
+    tm.run_experiment(doubling(Masked, steps=8), "whole")
+    tm.run_experiment(doubling(Masked, steps=8, micro_batch_size=1), "split")
+    assert losses("split", "grad_norm") == pytest.approx(losses("whole", "grad_norm"), rel=1e-4)
+
+
+def test_a_change_is_allowed_with_a_loader_that_knows_of_none():
+    class OnTable(Doubling):
+        def batches(self):
+            rows = [{"src": {"x": [n / 9]}, "paddings": [0]} for n in range(9)]
+            return tm.DataLoader(rows, batch_size=2, endless=True, world_size=1)
+
+    tm.run_experiment(doubling(OnTable, steps=3), "run")
+    tm.run_experiment(doubling(OnTable, steps=4, lr=0.1), "run", allow_change=True)
+    assert len(losses("run")) == 4
+
+
+def test_activation_checkpointing_says_where_it_would_do_nothing(caplog):
+    tm.run_experiment(doubling(steps=1, activation_checkpointing=True), "run")
+    assert "no effect on the model of Doubling" in caplog.text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tangled(tm.ModelConfig):
+    """Two layers share a weight, whose memory is transposed, as with `channels_last`."""
+
+    def build(self):
+        layers = [torch.nn.Linear(a, b) for a, b in [(1, 4), (4, 4), (4, 4), (4, 1)]]
+        layers[1].weight = layers[2].weight = torch.nn.Parameter(torch.randn(4, 4).T)
+        return torch.nn.Sequential(*layers)
+
+
+def test_tied_and_strided_weights_are_saved_and_resumed():
+    task = replace(doubling(steps=8, lr=0.02), model=Tangled())
+    tm.run_experiment(task, "run")
+    whole = losses("run")
+    shutil.rmtree("run/checkpoints/step-00000008")
+    tm.run_experiment(task, "run")
+    assert losses("run") == pytest.approx(whole, rel=1e-5)
+    model = tm.load_model(tm.export("run", "exported"))
+    assert model[1].weight is model[2].weight
+
+
+def test_a_section_may_be_a_dict():
+    task = doubling()
+    assert replace(task, theta={"ema_decay": 0.9}) == tm.override(task, ["theta.ema_decay=0.9"])
+    both = {"tasks": {"a": task, "b": task}, "train": {"steps": 2}}
+    turns = tm.MultiTask(**both, task_schedule={"kind": "round_robin"})
+    assert turns == tm.override(tm.MultiTask(**both), ["task_schedule.kind=round_robin"])
+    with pytest.raises(tm.TokenmillError, match=r"no key parallel\.shards"):
+        replace(task, parallel={"shards": True})

@@ -20,8 +20,13 @@ _VERSION = 1
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
+    plain, seen = {}, set()
+    for name, tensor in tensors.items():  # The format has neither strides nor tied weights.
+        memory = (tensor := tensor.contiguous()).untyped_storage().data_ptr()
+        plain[name] = tensor.clone() if memory in seen else tensor
+        seen.add(memory)
     # Written by us, since the library's own writer hides the errno of a full disk.
-    content = import_extra("safetensors.torch", "train").save(dict(tensors), metadata or None)
+    content = import_extra("safetensors.torch", "train").save(plain, metadata or None)
     with atomic_write(path) as file:
         file.write(content)
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Protocol
 
 from tokenmill.core.checks import ChecksConfig
+from tokenmill.core.config import field_types, from_data
 from tokenmill.core.errors import require_whole
 from tokenmill.parallel.settings import ParallelConfig
 from tokenmill.tokenizers.base import Tokenizer
@@ -20,7 +21,7 @@ from tokenmill.train.theta_settings import PlacementConfig, ThetaConfig
 @dataclass(frozen=True, kw_only=True)
 class Experiment(ABC):
     """A frozen config that fixes a run, with the keys that every experiment has. For a problem of
-    your own, derive from `Task` or `RecordTask`.
+    your own, derive from `Task` or `RecordTask`. A section may be given as a dict of its keys.
     """
 
     seed: int = 0  # For the initial weights, the order of samples and dropout.
@@ -32,6 +33,10 @@ class Experiment(ABC):
 
     def __post_init__(self) -> None:
         require_whole(0, seed=self.seed)
+        for name in (each.name for each in fields(self)):
+            value = getattr(self, name)
+            if isinstance(value, Mapping) and is_dataclass(kind := field_types(type(self))[name]):
+                object.__setattr__(self, name, from_data(kind, value, name))
 
     def following(self, given: Collection[str]) -> Experiment:
         """This config once the keys `given` were overridden, if other keys must follow them."""

@@ -19,6 +19,7 @@ from tokenmill.core.arrays import Ints
 from tokenmill.core.config import require_counts
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import storage_errors
+from tokenmill.core.formats import require_version
 from tokenmill.core.keys import derive_key, digest
 from tokenmill.core.nested import NestedMap
 from tokenmill.order.shuffle import ORDER_VERSION, WindowShuffle
@@ -104,8 +105,10 @@ class ShuffledImages:
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_change: bool = False) -> None:
         seen = state.get("images_seen")
-        if state.get("order_version") != ORDER_VERSION or not isinstance(seen, int) or seen < 0:
+        if not isinstance(seen, int) or seen < 0:
             raise DataError("the checkpoint holds no position in images. Use a new run folder.")
+        found = state.get("order_version")
+        require_version(found, "The checkpoint", version=ORDER_VERSION, field="order_version")
         self._position = seen
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import logging
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -24,9 +26,13 @@ from tokenmill.train.loop import Batch
 from tokenmill.train.settings import TrainConfig
 from tokenmill.train.tasks import WEIGHT_RATIO, TaskModule
 
+_log = logging.getLogger(__name__)
 Metrics = Mapping[str, Tensor | tuple[Tensor, Tensor | float]]
 
-_RESERVED = ("step", "set", "lr", "grad_norm", "skipped", "overflow", "data_wait", WEIGHT_RATIO)
+_RESERVED = (
+    *("step", "set", "lr", "grad_norm", "skipped", "overflow", "loss_scale", "penalty"),
+    *("data_wait", "rows_per_second", WEIGHT_RATIO),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +91,12 @@ class Task(Experiment):
             if not callable(each):
                 raise ConfigError(f"the set {key} of {name} is no function. Give one of batches.")
         model = initial_model(self.model, self.seed)
+        if self.train.activation_checkpointing and not isinstance(model, Model):
+            _log.warning(
+                "train.activation_checkpointing has no effect on the model of %s. Call "
+                "torch.utils.checkpoint in its forward.",
+                name,
+            )
         driver = make_driver(_Measured(model, self), self)
         return Job(
             config=self,
@@ -121,17 +133,36 @@ class _Measured(TaskModule):
         for name, metric in metrics.items():
             if name in _RESERVED:
                 raise ConfigError(f"{where} returns {name!r}, which the log uses. Rename it.")
-            mean, weight = metric if isinstance(metric, tuple) else (metric, rows)
-            mean, weight = torch.as_tensor(mean).float(), torch.as_tensor(weight).detach()
+            try:
+                mean, weight = metric if isinstance(metric, tuple) else (metric, rows)
+                mean, weight = torch.as_tensor(mean).float(), torch.as_tensor(weight).detach()
+            except (TypeError, ValueError, RuntimeError):
+                raise ConfigError(
+                    f"{where} gives {name!r} as {metric!r:.80}. Return a number, or a pair of a "
+                    "mean and its weight."
+                ) from None
             if mean.ndim or weight.ndim:
                 raise ConfigError(
                     f"{where} gives {name!r} the shape {list(mean.shape or weight.shape)}. "
                     "Return one number, its mean, and at most one weight."
                 )
-            sums[name] = (mean * weight if weight else mean.nan_to_num() * 0), weight
+            if not weight >= 0:
+                raise ConfigError(f"{where} gives {name!r} the weight {weight}. Give 0 or more.")
+            sums[name] = (mean * weight if weight else self._nothing(mean)), weight
         if self.training:
+            if not sums["loss"][0].requires_grad:
+                raise ConfigError(
+                    f"the loss of {where} has no gradient. Return the tensor that the model's "
+                    "output led to, without item() or detach()."
+                )
             sums[WEIGHT_RATIO] = sums["loss"][1], torch.tensor(rows)
         return sums
+
+    def _nothing(self, mean: Tensor) -> Tensor:
+        """A zero in place of a mean over nothing, whose gradient may be 0/0."""
+        if self._task.parallel.shard and current_ranks().size > 1:
+            return mean.nan_to_num() * 0  # Every rank must take part in each backward pass.
+        return torch.zeros_like(mean, requires_grad=True)
 
 
 class _Flat:
@@ -156,10 +187,11 @@ class _Flat:
         return self._batches.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_change: bool = False) -> None:
-        if allow_change:
-            self._batches.load_state_dict(state, allow_change=True)
+        load = self._batches.load_state_dict
+        if allow_change and "allow_change" in inspect.signature(load).parameters:
+            load(state, allow_change=True)
         else:
-            self._batches.load_state_dict(state)
+            load(state)
 
 
 def _flat_set(name: str, batches: Callable[[], Iterable[Batch]]) -> Iterator[Batch]:

@@ -237,6 +237,8 @@ class TorchDriver:
                 on_cpu = slot == "step" and kind == "adafactor"
                 device = value.device if on_cpu else weight.device
                 placed = value if slot == "step" else self._like(value, weight)
+                if placed.shape == weight.shape and not weight.is_contiguous():
+                    placed = torch.empty_like(weight).copy_(placed)  # Fused AdamW ignores strides.
                 self._optimizer.state[weight][slot] = placed.to(device, copy=True)
 
 
