@@ -363,6 +363,29 @@ def test_a_save_on_an_exception_is_of_a_whole_step_or_is_declined(event, tmp_pat
         assert rest.losses == whole.losses[2:]
 
 
+@pytest.mark.parametrize("event", ["on_after_backward", "on_after_optimizers_step"])
+def test_going_on_after_an_interrupt_is_exact_or_says_that_it_is_not(event, tmp_path, caplog):
+    interrupts = [KeyboardInterrupt]
+
+    def interrupt(self, trainer, *_):
+        if trainer.global_forward_batches >= 4 and interrupts:
+            raise interrupts.pop()
+
+    whole, seen, options = Record(), Record(), {"accumulation_steps": 2, "n_batches": 8}
+    run = trainer(
+        callbacks=[type("Breaking", (tm.Callback,), {event: interrupt})(), seen], **options
+    )
+    with pytest.raises(KeyboardInterrupt):
+        run.run()
+    run.save_checkpoint(tmp_path)
+    run.run()
+    torn = event == "on_after_optimizers_step"
+    assert caplog.text.count("may apply its batches twice") == 2 * torn
+    if not torn:
+        trainer(callbacks=whole, **options).run()
+        assert seen.losses == whole.losses
+
+
 def test_checkpoints_are_whole_and_hold_no_pickle(tmp_path):
     folder, run = tmp_path / "saved", trainer()
     run.save_checkpoint(folder)
@@ -420,3 +443,18 @@ def test_the_frozen_checkpoint_resumes():
 def test_bad_arguments(options, message):
     with refused(message):
         trainer(**options).run()
+
+
+def test_a_fused_optimizer_resumes_on_weights_with_channels_last(tmp_path):
+    def run(batches, resume_from=None):
+        torch.manual_seed(0)
+        model, images = nn.Conv2d(3, 4, 2), torch.randn(5, 3, 4, 4)
+        model.to(memory_format=torch.channels_last)
+        model.train_step = lambda x: {"loss": model(images).square().mean()}
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01, fused=True)
+        made = tm.Trainer(model, table(), optimizer, n_batches=batches)
+        made.run(resume_from=resume_from)
+        return made
+
+    run(2).save_checkpoint(tmp_path)
+    assert torch.equal(run(4, tmp_path).model.weight, run(4).model.weight)

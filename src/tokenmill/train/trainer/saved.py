@@ -15,7 +15,8 @@ import numpy as np
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import read_json, storage_errors, sync_folder, write_json
 from tokenmill.core.formats import require_version
-from tokenmill.train.checkpoints import Checkpoints, atomic_folder, discard_folder
+from tokenmill.core.step_folders import saved_steps, step_folder
+from tokenmill.train.checkpoints import atomic_folder, discard_folder
 from tokenmill.train.trainer.drivers.base import Framework
 
 _FORMAT = "tokenmill trainer"
@@ -46,8 +47,8 @@ def write_state(folder: Path, state: Mapping[str, Any], driver: Framework) -> No
 
 def read_state(folder: Path, driver: Framework) -> dict[str, Any]:
     """The state in `folder`, or in the newest of its `step-` folders."""
-    if steps := Checkpoints(folder).steps():
-        folder = Checkpoints(folder).folder(steps[-1])
+    if steps := saved_steps(folder):
+        folder = step_folder(folder, steps[-1])
     elif not folder.exists():
         folder = _successor(folder) if _successor(folder).exists() else folder
     if not (folder / _STATE).exists():

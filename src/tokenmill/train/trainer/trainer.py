@@ -148,6 +148,7 @@ class Trainer:
                 self.load_checkpoint(resume_from)
             elif self._finished:
                 _log.warning("The run is complete. To go on, raise n_epochs or n_batches.")
+            self._warn_if_torn()
             if self.evaluator is not None and num_eval_sanity_batch:
                 self._emit("on_sanity_check_begin")
                 results = self.evaluator.run(num_eval_sanity_batch)
@@ -202,6 +203,7 @@ class Trainer:
         self.driver.load_weights(read_state(Path(folder), self.driver)["model"])
 
     def _save_checkpoint(self, folder: Path) -> None:
+        self._warn_if_torn()
         state = {
             "model": self.model.state_dict(),
             "kinds": _kinds(self.optimizers),
@@ -270,6 +272,13 @@ class Trainer:
             _log.warning("No checkpoint is saved: an update or another rank may be under way.")
         else:
             self._end_step()
+
+    def _warn_if_torn(self) -> None:
+        if self._torn:
+            _log.warning(
+                "The run broke off inside an update, so going on from here may apply its batches "
+                "twice. For an exact resume, load an earlier checkpoint."
+            )
 
     def _end_step(self) -> None:
         waiting, self._waiting = self._waiting, None

@@ -87,5 +87,12 @@ class Driver(Framework):
 
     def load_optimizer_state(self, state: Any) -> None:
         super().load_optimizer_state(state["optimizers"])
+        # Saving drops strides, and a fused optimizer takes them to be those of the weight.
+        for optimizer in self.optimizers:
+            for weight, slots in getattr(optimizer, "state", {}).items():
+                if isinstance(weight, torch.Tensor) and not weight.is_contiguous():
+                    for name, value in slots.items():
+                        if isinstance(value, torch.Tensor) and value.shape == weight.shape:
+                            slots[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
