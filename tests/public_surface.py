@@ -26,13 +26,14 @@ Causal.settings CausalStreams.builder CausalStreams.order CausalStreams.settings
 Collator.stage_columns Corpus.documents Corpus.documents_at Corpus.forget_files Corpus.parent
 Corpus.read Corpus.read_mask Corpus.request Corpus.sequence_lengths Corpus.split_of Corpus.store
 Corpus.token_offsets DataLoader.even_out_for_training DataSet.column_values DataSet.flat_column
-Experiment.following Experiment.prepare MaskedLM.builder MaskedLM.order MaskedLM.settings
-MultiTask.following MultiTask.inherited MultiTask.keys_for MultiTask.prepare RecordTask.following
+Evaluator.driver Experiment.following Experiment.prepare LRSchedCallback.larger_better
+MaskedLM.builder MaskedLM.order MaskedLM.settings MultiTask.following MultiTask.inherited
+MultiTask.keys_for MultiTask.prepare RecordLoader.fingerprint RecordTask.following
 RecordTask.prepare SequentialSampler.seed SequentialSampler.shuffle SortedSampler.seed
 SortedSampler.shuffle SpanCorruption.builder SpanCorruption.order SpanCorruption.settings
 Task.following Task.prepare Tokenizer.config Tokenizer.configured_template Tokenizer.control_ids
 Tokenizer.encode_reference Tokenizer.files Tokenizer.literal_in_corpora Tokenizer.plain
-Tokenizer.template TrainConfig.resolved TrainConfig.warmup
+Tokenizer.template TrainConfig.resolved TrainConfig.warmup Trainer.driver
 """
 INTERNAL = set(_INTERNAL.split())
 
@@ -147,7 +148,7 @@ def surface():
             own = [key for key in special if any(key in vars(c) for c in own_classes(value))]
             found |= {f"tm.{name}.{key}": [] for key in own}
     found |= {f"result of {call}": list(result_members(home)) for call, home in RESULTS.items()}
-    found["a model's call"] = facts_of(LanguageModel.forward)
+    found["a model's call"] = [x for x in facts_of(LanguageModel.forward) if "memory" not in x]
     found |= {f"tokenmill {command}": list(flags_of(command)) for command in COMMANDS}
     return found | {f"experiment {name}": keys for name, keys in experiments()}
 

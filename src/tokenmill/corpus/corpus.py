@@ -262,7 +262,7 @@ class Corpus:
         return describe_corpus(self) if document is None else describe_document(self, document)
 
     def verify(self) -> list[str]:
-        """Read every file of the corpus, and return what was checked. Damage is a `DataError`.
+        """Read every file of the corpus, and return what was checked. Damage raises an error.
 
         A split stands for its whole corpus.
         """
