@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.errors import ConfigError, DataError, did_you_mean
 from tokenmill.core.files import read_json, storage_errors
 from tokenmill.models.storage import read_tensors
 
@@ -36,6 +36,13 @@ def download(name: str, *, weights: bool) -> Path:
             if _weight_file(folder):
                 break
     except Exception as error:  # The library lets its HTTP client's errors through.
+        if "/" in name and (local := Path(name).parent).is_dir():
+            beside = [str(each) for each in local.iterdir() if each.is_dir()]
+            if beside:
+                raise ConfigError(
+                    f"{name} is no folder, and the Hugging Face hub did not give it. "
+                    + did_you_mean(name, beside)
+                ) from None
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(
             f"{name} is not a run folder or any other, and the Hugging Face hub did not give it "

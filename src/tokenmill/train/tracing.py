@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import logging
+import os
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from tokenmill.core.errors import DataError, require_whole
+from tokenmill.core.errors import DataError, TokenmillError, require_whole
 from tokenmill.core.fetched_run import fetch_run
 from tokenmill.core.files import StrPath
+from tokenmill.corpus.corpus import Corpus
 from tokenmill.data.source import Piece
 from tokenmill.train.feeds import read_phases
 from tokenmill.train.metrics import last_step, read_tasks
@@ -32,9 +36,21 @@ def trace(run_dir: StrPath, step: int) -> list[list[Piece]]:
     if step > (reached := last_step(run.metrics)) + 1:
         _log.warning("The run has reached step %d. This is what step %d would read.", reached, step)
     phase = phases[-1]
-    batches = phase.feed.batches()
+    batches = phase.feed.batches(partial(_opened, run))
     batches.load_state_dict(phase.state)
     return batches.trace(batches.step + len(steps) - bisect_left(steps, phase.first_step))
+
+
+def _opened(run: RunFolder, path: str) -> Corpus:
+    """In a project that was moved, a corpus lies to the current folder as it did to the run's."""
+    try:
+        return Corpus(path)
+    except TokenmillError:
+        record = run.read_record()
+        if record and record.working_folder and os.path.isabs(path):
+            with suppress(TokenmillError):
+                return Corpus(os.path.relpath(path, record.working_folder))
+        raise
 
 
 def _turns(run: RunFolder, step: int) -> tuple[Path, Sequence[int]]:
