@@ -46,6 +46,7 @@ def test_two_tasks_train_beside_an_evaluator_and_resume(tmp_path, monkeypatch):
     assert all(float(accuracy) > 0.95 for *_, accuracy in followed)
     assert "Resuming after step 200" in resumed
 
+    registry.experiment_names()  # The built-in ones register once, so not into the copy.
     monkeypatch.setattr(registry, "_REGISTRY", dict(registry._REGISTRY))
     monkeypatch.setattr(sys, "path", list(sys.path))
     registry.import_modules(["reviews.py"])
