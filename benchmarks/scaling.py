@@ -80,6 +80,8 @@ def write_inputs(source: str, documents: str) -> None:
         content = "".join(json.dumps({"text": text}) + "\n" for text in some).encode()
         (folder / "in.jsonl").write_bytes(content)
         (folder / "in.jsonl.gz").write_bytes(igzip.compress(content))
+        # A record passes through Python, so a tenth of them takes as long as the other rows.
+        (folder / "tenth.jsonl").write_bytes(b"".join(content.splitlines(keepends=True)[::10]))
         table = pyarrow.table({"text": some})
         pyarrow.parquet.write_table(table, folder / "in.parquet", row_group_size=10_000)
     tm.load_tokenizer(GPT2).save("gpt2")
@@ -99,7 +101,7 @@ def record_epoch() -> None:
         return {"bytes": list(line[:16].encode())}, len(line)
 
     buckets = {"bucket_upper_bound": [128, 256, 1 << 20], "bucket_batch_limit": [128, 64, 32]}
-    for _ in tm.RecordLoader("text:in.jsonl", process, repeat_count=1, **buckets):
+    for _ in tm.RecordLoader("text:tenth.jsonl", process, repeat_count=1, **buckets):
         pass
 
 
