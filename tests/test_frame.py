@@ -106,3 +106,9 @@ def test_without_torch_a_function_names_the_extra(name):
     code = f"import sys; sys.modules['torch'] = None; import tokenmill; tokenmill.{name}"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "MissingExtraError: torch is not installed" in done.stderr
+
+
+def test_a_misspelt_flag_gets_its_neighbour():
+    done = run_cli("preprocess", "--input", "a", "--output-prefix", "b", "--append-eos")
+    assert done.returncode == 2
+    assert done.stderr.endswith("--append-eos. Did you mean --append-eod?\n")

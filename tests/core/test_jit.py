@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import resource, sys
 import numpy as np
@@ -27,3 +29,26 @@ def test_a_kernel_outlives_a_failed_save_and_later_loads_without_the_compiler(tm
     for arguments, how in (["no room"], "compiled"), ([], "compiled"), ([], "loaded"):
         printed = subprocess.check_output([sys.executable, program, *arguments], text=True)
         assert printed == f"[0 1 4 9] {how}\n"
+
+
+def test_a_failed_save_does_not_bring_back_an_older_sources_code(tmp_path):
+    def printed(*arguments):
+        return subprocess.check_output([sys.executable, program, *arguments], text=True)
+
+    program = tmp_path / "program.py"
+    program.write_text(PROGRAM)
+    printed()
+    # The limit leaves room for the index, and none for the code.
+    program.write_text(PROGRAM.replace("number * number", "-number").replace("100", "3000"))
+    assert printed("little room") == printed() == "[ 0 -1 -2 -3] compiled\n"
+
+
+@pytest.mark.parametrize("ending", ["nbi", "nbc"])
+def test_a_cache_file_that_was_cut_short_is_made_again(tmp_path, monkeypatch, ending):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
+    (program := tmp_path / "program.py").write_text(PROGRAM)
+    subprocess.check_output([sys.executable, program])
+    (file,) = tmp_path.glob(f"cache/*/*.{ending}")
+    file.write_bytes(file.read_bytes()[:40])
+    for how in "compiled", "loaded":
+        assert subprocess.check_output([sys.executable, program], text=True) == f"[0 1 4 9] {how}\n"

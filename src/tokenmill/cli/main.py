@@ -61,7 +61,21 @@ def _parse(argv: list[str]) -> argparse.Namespace:
             module = import_module(f"tokenmill.cli.{name.replace('-', '_')}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    return parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        _refuse(commands.choices.get(argv[0], parser), unknown)
+    return args
+
+
+def _refuse(parser: argparse.ArgumentParser, unknown: list[str]) -> None:
+    from difflib import get_close_matches
+
+    from tokenmill.core.text import printable
+
+    near = get_close_matches(unknown[0].partition("=")[0], list(parser._option_string_actions), 1)
+    advice = f"Did you mean {near[0]}?" if near else f"See `{parser.prog} --help`."
+    words = printable(" ".join(unknown))
+    parser.exit(2, f"{parser.prog}: error: unrecognized arguments: {words}. {advice}\n")
 
 
 def _run_command(args: argparse.Namespace) -> int:
@@ -99,6 +113,8 @@ def _note_interrupt(number: int, frame: object) -> None:
 
 def run() -> None:
     """The entry point of the `tokenmill` program."""
+    if sys.stderr and not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if heeds_ctrl_c := signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _note_interrupt)
     try:

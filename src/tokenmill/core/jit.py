@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from pickle import UnpicklingError
 from typing import Any, TypeVar, cast
 
 import numba
@@ -34,9 +35,14 @@ class _Cache(FunctionCache):  # type: ignore[misc]
             return self._load_overload(signature, context)
         except AttributeError:  # Another numba, with other private names.
             return super().load_overload(signature, context)
-        except OSError:
+        except (OSError, EOFError, UnpicklingError):  # Such as a file cut short by a power loss.
+            with suppress(OSError):
+                self.flush()
             return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        with suppress(OSError):  # With a full disk, the next process compiles again.
+        try:
             super().save_overload(signature, compiled)
+        except OSError:  # With a full disk, the next process compiles again.
+            with suppress(OSError):
+                self.flush()  # The index is written first, and may name an older source's code.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import pickle
 import random
-import signal
 import sys
 import threading
 import time
@@ -20,6 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenmill.core import children
 from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import ConfigError, TokenmillError
 
@@ -148,17 +148,15 @@ def _packed(job: Job) -> bytes:
 def _stop(owner: int, processes: list[BaseProcess], pipes: list[Connection]) -> None:
     if os.getpid() != owner:  # A forked child collected its copy.
         return
+    children.end(processes)
     for process in processes:
-        process.kill()
-    for process in processes:
-        process.join()
         process.close()
     for pipe in pipes:
         pipe.close()
 
 
 def _serve(pipe: Connection, job: Job | None, number: int, seed: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on.
+    children.obey_parent()
     # Both directions have a thread, so neither side can block the other on a full pipe.
     inbox: SimpleQueue[bytes] = SimpleQueue()
     outbox: SimpleQueue[bytes] = SimpleQueue()

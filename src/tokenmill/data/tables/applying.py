@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import multiprocessing
 import pickle
-import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +15,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from tokenmill.core import children
 from tokenmill.core.errors import ConfigError, DataError, did_you_mean, require_whole
 from tokenmill.core.text import printable
 from tokenmill.data.tables.cells import Columns, copied
@@ -148,8 +148,7 @@ class _Worker:
     def stop(self) -> None:
         self.pipe.close()
         self.process.join(0 if self.busy else 1)  # One that is done flushes what it printed.
-        self.process.kill()
-        self.process.join()
+        children.end([self.process])
 
 
 def _in_processes(work: Work, count: int, show: Callable[[int], None]) -> list[Any]:
@@ -177,7 +176,7 @@ def _in_processes(work: Work, count: int, show: Callable[[int], None]) -> list[A
 
 
 def _serve(pipe: Any, current: Any, work: Work | None, inherited: list[Any]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends us.
+    children.obey_parent()
     for other in inherited:
         other.close()
     np.random.seed()  # Forks would all draw the same numbers.
