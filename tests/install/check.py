@@ -105,7 +105,8 @@ def build_wheel(folder, clone):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
     others = {name for name in names if not (name.startswith("tokenmill/") and name[-3:] == ".py")}
-    require(others == {"tokenmill/py.typed"}, f"beside its modules, the wheel has {others}")
+    typing = {"tokenmill/py.typed", "tokenmill/__init__.pyi"}
+    require(others == typing, f"beside its modules, the wheel has {others}")
     passed("the sdist builds a wheel of modules and py.typed")
     return wheel
 

@@ -380,3 +380,12 @@ def test_a_hugging_face_data_set_keeps_its_order_and_resumes(monkeypatch, tmp_pa
     for source in (data, data.to_iterable_dataset(), data.to_pandas(), tmp_path / "saved"):
         assert read(source) == list(enumerate(data["text"], 1))
     assert_cuts_do_not_matter(data, monkeypatch)
+
+
+def test_a_frame_of_an_older_pandas_is_read_as_a_table(monkeypatch):
+    import pandas
+
+    monkeypatch.delattr(pandas.DataFrame, "__arrow_c_stream__")
+    frame = pandas.DataFrame({"text": ["the mill", "turns"]})
+    corpus = tm.corpus_from_texts(frame, tiny_tokenizer())
+    assert [corpus.tokenizer.decode(ids) for ids in corpus] == ["the mill", "turns"]

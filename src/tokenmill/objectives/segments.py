@@ -95,4 +95,4 @@ def _fill(
                 loss[at - 1] = 0
         for i in range(filled, width):
             ids[2, row, i], ids[3, row, i] = i - filled, 0
-        start += size
+        start += int(size)

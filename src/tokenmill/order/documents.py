@@ -193,11 +193,11 @@ class DocumentOrder:
 
     def _documents(self, window: int) -> Window:
         first, stop = (self._num_blocks * w // self._num_windows for w in (window, window + 1))
-        blocks = np.arange(first, stop, dtype=np.int64)
+        blocks: Ints = np.arange(first, stop, dtype=np.int64)
         if self._num_windows > 1:
             blocks = np.sort(permuted(blocks, self._num_blocks, self._key))
         size = self._block_documents
-        documents = (blocks[:, None] * size + np.arange(size)).ravel()
+        documents: Ints = (blocks[:, None] * size + np.arange(size)).ravel()
         documents = documents[documents < len(self._corpus)]
         starts, stops = map(self._corpus.token_offsets, (documents, documents + 1))
         filled = stops > starts

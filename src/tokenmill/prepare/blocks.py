@@ -138,7 +138,7 @@ class BlockTokenizer:
         """Such ids mostly lie at the vocabulary's ends, which is quick to rule out."""
         middle = self._tokenizer.vocab_size // 2
         low, high = np.split(self._special_ids, [np.searchsorted(self._special_ids, middle)])
-        near = [np.empty(0, np.int64)]
+        near: list[Ints] = [np.empty(0, np.int64)]
         if len(low) and ids.min(initial=middle) <= low[-1]:
             near.append(np.flatnonzero(ids <= int(low[-1])))
         if len(high) and ids.max(initial=0) >= high[0]:

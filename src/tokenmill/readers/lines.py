@@ -53,7 +53,8 @@ def line_ends(content: Bytes) -> Ints:
 def line_blocks(stream: Stream, start: Position, *, lone_returns: bool) -> Iterator[Lines]:
     """The lines of `stream`, which stands at `start`. A block grows to hold a long line."""
     step, limit = records.BLOCK_BYTES, records.MAX_RECORD_BYTES
-    buffer, used = np.empty(step, np.uint8), 0
+    buffer: Bytes = np.empty(step, np.uint8)
+    used = 0
     while count := stream.readinto(buffer[used : used + step].data):
         if lone_returns:
             back = max(used - 1, 0)

@@ -86,4 +86,6 @@ def _is_dataset(data: object) -> bool:
 
 
 def is_table(data: object) -> bool:
-    return _is_dataset(data) or (hasattr(data, "columns") and hasattr(data, "__arrow_c_stream__"))
+    # pandas before 2.2 has only `iloc`. Taken for an iterable, it would give its columns' names.
+    converts = hasattr(data, "__arrow_c_stream__") or hasattr(data, "iloc")
+    return _is_dataset(data) or (hasattr(data, "columns") and converts)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tokenmill.core.arrays import offsets_of
+from tokenmill.core.arrays import Tokens, offsets_of
 
 
 def code_points(ranges: str) -> list[int]:
@@ -33,7 +33,7 @@ class RareCharacters:
     def _search(self, texts: list[bytes]) -> list[int]:
         joined = b"".join([*texts, b"\0\0"])
         data = np.frombuffer(joined, np.uint8)
-        pairs = np.ndarray(len(data) - 1, "<u2", joined, strides=(1,))
+        pairs: Tokens = np.ndarray(len(data) - 1, "<u2", joined, strides=(1,))
         leads = np.flatnonzero(data >= self._leads[0])
         leads = leads[self._pairs.take(pairs[leads])]
         if not len(leads):

@@ -101,7 +101,8 @@ class Sampler(Passes):
 
     def _replay(self, place: Place) -> tuple[Ints, Ints, int]:
         """The last stretch's rows, the bounds of its steps, and the first that is undelivered."""
-        rows, bounds, done = self._rows(place.epoch), np.zeros(1, np.int64), 0
+        rows, done = self._rows(place.epoch), 0
+        bounds: Ints = np.zeros(1, np.int64)
         for number, stretch in enumerate(place.stretches):
             key = derive_key(self.seed, "sampler steps", place.epoch, number)
             rows, sizes = self._arrange(rows[bounds[done] :], stretch, key)

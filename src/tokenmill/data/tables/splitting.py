@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.keys import derive_key
 from tokenmill.data.tables.display import counted
@@ -20,7 +21,7 @@ from tokenmill.order.permutation import subkeys
 def split_rows(size: int, ratio: Any, shuffle: bool, seed: int) -> list[list[int]]:
     """The row numbers of each part: two for a ratio, or one for each of `{name: share}`."""
     require_whole(0, seed=seed)
-    order = np.arange(size)
+    order: Ints = np.arange(size)
     if shuffle:
         order = np.argsort(subkeys(derive_key(seed, "table split"), order), kind="stable")
     edges = pairwise(accumulate(_part_sizes(ratio, size), initial=0))

@@ -38,7 +38,7 @@ class Compiled:
         joined = b"".join([*parts, bytes(kernels.PADDING)])
         del parts
         data = np.frombuffer(joined, np.uint8)
-        loads = np.ndarray(len(data) - 7, np.uint64, joined, strides=(1,))
+        loads: Any = np.ndarray(len(data) - 7, np.uint64, joined, strides=(1,))
         if not joined.isascii():
             seen, new = np.zeros(0x110000, np.uint8), np.empty(0x110000, np.int32)
             count = kernels.mark_new(data, loads, self._rules.characters, seen, new)

@@ -25,7 +25,8 @@ def tables_of(reference: Any, rules: Rules) -> tuple[Model, Options]:
     # As the library holds it: its parser rounds some scores otherwise than the file has them.
     model = msgspec.json.decode(reference.model.__getstate__())
     require(model["type"] in _KINDS)
-    vocab, scores = model["vocab"], np.zeros(1)
+    vocab = model["vocab"]
+    scores: Any = np.zeros(1)
     if model["type"] == "Unigram":
         scores = np.array([score for _, score in vocab], np.float64)
         vocab = {token: number for number, (token, _) in enumerate(vocab)}
