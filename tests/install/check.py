@@ -163,7 +163,7 @@ def from_git(folder, clone, train):
     user.batches()
     passed("a corpus and batches from a git URL, without torch")
     if train:
-        requirement = f"tokenmill[train] @ git+{clone.as_uri()}"
+        requirement = f"tokenmill[train] @ git+file://localhost{clone}"  # Older pips want a host.
         user.install(requirement, "--constraint", clone / "constraints.txt")
         check_demo(user)
 

@@ -12,6 +12,7 @@ import json
 import math
 import numbers
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -54,7 +55,8 @@ def require(valid: bool, key: str, value: object, wanted: str) -> None:
 
 
 def field_types(cls: type) -> dict[str, Any]:
-    hints = get_type_hints(cls)
+    # Python 3.10 does not take the `_: KW_ONLY` of a dataclass for a type.
+    hints = get_type_hints(cls, localns={"KW_ONLY": Any} if sys.version_info < (3, 11) else None)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 

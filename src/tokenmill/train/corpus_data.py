@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field, fields, make_dataclass
-from typing import TYPE_CHECKING, Any, Literal, get_type_hints
+from typing import TYPE_CHECKING, Any, Literal
 
-from tokenmill.core.config import kind, require, require_counts
+from tokenmill.core.config import field_types, kind, require, require_counts
 from tokenmill.core.errors import ConfigError
 from tokenmill.objectives.base import Objective
 from tokenmill.objectives.causal import Causal
@@ -63,7 +63,7 @@ else:  # The options of `BlankInfilling` that a decoder can train on, without th
     Blanks = make_dataclass(
         "Blanks",
         [
-            (each.name, get_type_hints(BlankInfilling)[each.name], field(default=each.default))
+            (each.name, field_types(BlankInfilling)[each.name], field(default=each.default))
             for each in fields(BlankInfilling)
             if each.name not in ("seq_length", "encoder_decoder")
         ],
