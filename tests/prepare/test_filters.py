@@ -3,7 +3,7 @@ import re
 import subprocess
 
 import pytest
-from support import TOKENMILL, make_corpus, tiny_tokenizer, write_jsonl
+from support import TOKENMILL, corpus_bytes, make_corpus, tiny_tokenizer, write_jsonl
 
 import tokenmill as tm
 from tokenmill.prepare.filters import filter_identity
@@ -64,3 +64,16 @@ def test_the_command_finds_a_filter_in_the_current_folder(tmp_path):
         command = [*TOKENMILL, "preprocess", *flags.split()]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert expected in result.stdout, result.stderr
+
+
+def test_the_commands_stand_in_for_awkward_changes_no_byte_and_hides_from_filters(tmp_path):
+    texts = ["a b", "", "水车 turns"]
+    expected = corpus_bytes(make_corpus(tmp_path, texts).path)
+    (tmp_path / "mine.py").write_text("import awkward\ndef keep(text): return awkward.sum([1])")
+    tiny_tokenizer().save(tmp_path / "tok")
+    command = [*TOKENMILL, "preprocess", "--input", "corpus.jsonl", "--tokenizer", "tok"]
+    for name, flags in {"plain": [], "filtered": ["--filter", "mine:keep"]}.items():
+        flags += ["--append-eod", "--output-prefix", name]
+        result = subprocess.run(command + flags, cwd=tmp_path, capture_output=True, text=True)
+        assert "with the gigatoken engine" in result.stdout, result.stderr
+        assert corpus_bytes(tmp_path / f"{name}_text_document") == expected

@@ -10,11 +10,10 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from tokenmill.cli import input_flags, megatron_flags
-from tokenmill.cli.tuning import tune_for_building, tune_for_documents
+from tokenmill.cli.tuning import tune_for_building
 
 if TYPE_CHECKING:
     from tokenmill.prepare.build import Built
-    from tokenmill.prepare.staging import Progress
 
 _COUNTS = {
     "skipped_records": "bad records skipped",
@@ -74,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     started = time.monotonic()
-    tune_for_building(args.workers)
+    tune_for_building(args.workers, runs_user_code=args.filter is not None)
     from tokenmill.cli.progress import BuildProgress
     from tokenmill.prepare.preprocess import preprocess
     from tokenmill.tokenizers.vocab_files import read_lines
@@ -89,12 +88,7 @@ def run(args: argparse.Namespace) -> None:
     if args.filter is not None and "" not in sys.path:
         sys.path.append("")  # As `python -m` does, find a module in the current folder.
     options = {k: v for k, v in vars(args).items() if k in (preprocess.__kwdefaults__ or ())}
-    with closing(BuildProgress()) as display:
-
-        def progress(now: Progress) -> None:
-            tune_for_documents(now.documents)
-            display(now)
-
+    with closing(BuildProgress()) as progress:
         built = preprocess(args.input, args.output_prefix, tokenizer, progress=progress, **options)
     _summarize(built, time.monotonic() - started)
 

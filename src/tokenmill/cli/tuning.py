@@ -5,26 +5,28 @@ from __future__ import annotations
 import gc
 import os
 import sys
+from types import ModuleType
 
 from tokenmill.core.allocator import keep_freed_memory
 
 
-def tune_for_building(workers: int | None) -> None:
+def tune_for_building(workers: int | None, *, runs_user_code: bool = False) -> None:
     if "numpy" in sys.modules:  # Another program called the command, and owns the process.
         return
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin while NumPy loads.
     if workers is not None and 0 < workers < (os.cpu_count() or 1):
         os.environ.setdefault("RAYON_NUM_THREADS", str(workers))  # The tokenizers' own threads.
-    # gigatoken does without `awkward`, whose import takes as long as 40 MB of text.
-    sys.modules.setdefault("awkward", None)  # type: ignore[arg-type]
+    if not runs_user_code:
+        sys.modules.setdefault("awkward", _awkward_stand_in())
     gc.set_threshold(200_000)  # Imports and vocabularies make many objects and no cycles.
     keep_freed_memory(largest_bytes=12 << 20, total_bytes=48 << 20)
 
 
-def tune_for_documents(count: int) -> None:
-    """Without `awkward` each document costs 3 µs more, so enough of them repay its import."""
-    if count > 100_000 and sys.modules.get("awkward", sys) is None:
-        del sys.modules["awkward"]
+def _awkward_stand_in() -> ModuleType:
+    """All that gigatoken uses of `awkward`, whose import takes as long as 40 MB of text."""
+    module = ModuleType("awkward")
+    vars(module).update(Array=type("Array", (), {}), unflatten=lambda ids, lengths: (ids, lengths))
+    return module
 
 
 def tune_for_training() -> None:

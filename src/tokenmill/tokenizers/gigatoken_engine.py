@@ -120,14 +120,9 @@ class GigatokenEngine:
             self._core = self._load()
         # Its pool of threads does not survive a fork.
         rows = self._core.encode_batch(texts, parallel=os.getpid() == _FIRST_PROCESS)
-        if not isinstance(rows, list):
-            return Encoded(rows.layout.content.data, np.diff(rows.layout.offsets.data))
-        # Where `awkward` cannot be imported, it gives views of one array.
-        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-        whole = rows[0].base
-        if not isinstance(whole, np.ndarray) or len(whole) != lengths.sum():
-            whole = np.concatenate(rows)
-        return Encoded(whole, lengths)
+        if isinstance(rows, tuple):  # From the command's stand-in for `awkward`.
+            return Encoded(*rows)
+        return Encoded(rows.layout.content.data, np.diff(rows.layout.offsets.data))
 
 
 def _simplified(tokenizer: HuggingFaceTokenizer, parts: ByteLevel) -> tuple[bytes, Any]:
