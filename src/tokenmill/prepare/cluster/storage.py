@@ -48,6 +48,8 @@ class DiskFile:
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
+            if hasattr(os, "posix_fadvise"):  # The next range reuses these pages of the cache.
+                os.posix_fadvise(file.fileno(), start, file.tell() - start, os.POSIX_FADV_DONTNEED)
         return ""
 
 
