@@ -25,15 +25,15 @@ BlankInfilling.builder BlankInfilling.order BlankInfilling.settings Causal.build
 Causal.settings CausalStreams.builder CausalStreams.order CausalStreams.settings Collator.stage
 Collator.stage_columns Corpus.documents Corpus.documents_at Corpus.forget_files Corpus.parent
 Corpus.read Corpus.read_mask Corpus.request Corpus.sequence_lengths Corpus.split_of Corpus.store
-Corpus.token_offsets DataLoader.even_out_for_training DataSet.column_values DataSet.flat_column
-Evaluator.driver Experiment.following Experiment.prepare LRSchedCallback.larger_better
-MaskedLM.builder MaskedLM.order MaskedLM.settings MultiTask.following MultiTask.inherited
-MultiTask.keys_for MultiTask.prepare RecordLoader.fingerprint RecordTask.following
-RecordTask.prepare SequentialSampler.seed SequentialSampler.shuffle SortedSampler.seed
-SortedSampler.shuffle SpanCorruption.builder SpanCorruption.order SpanCorruption.settings
-Task.following Task.prepare Tokenizer.config Tokenizer.configured_template Tokenizer.control_ids
-Tokenizer.encode_reference Tokenizer.files Tokenizer.literal_in_corpora Tokenizer.plain
-Tokenizer.template TrainConfig.resolved TrainConfig.warmup Trainer.driver
+Corpus.token_offsets Corpus.views DataLoader.even_out_for_training DataSet.column_values
+DataSet.flat_column Evaluator.driver Experiment.following Experiment.prepare
+LRSchedCallback.larger_better MaskedLM.builder MaskedLM.order MaskedLM.settings MultiTask.following
+MultiTask.inherited MultiTask.keys_for MultiTask.prepare RecordLoader.fingerprint
+RecordTask.following RecordTask.prepare SequentialSampler.seed SequentialSampler.shuffle
+SortedSampler.seed SortedSampler.shuffle SpanCorruption.builder SpanCorruption.order
+SpanCorruption.settings Task.following Task.prepare Tokenizer.config Tokenizer.configured_template
+Tokenizer.control_ids Tokenizer.encode_reference Tokenizer.files Tokenizer.literal_in_corpora
+Tokenizer.plain Tokenizer.template TrainConfig.resolved TrainConfig.warmup Trainer.driver
 """
 INTERNAL = set(_INTERNAL.split())
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
-from support import write_corpus
+from support import make_corpus, write_corpus
 
 import tokenmill as tm
 from tokenmill.core.errors import DataError
@@ -92,6 +92,23 @@ def test_shards_read_as_one_corpus():
     Path("c-1.bin").write_bytes(bytes(6))
     with pytest.raises(DataError, match=r"c-1\.bin: chunk 0.*documents 2 to 3, from b:1 to b:2"):
         corpus.verify()
+
+
+@pytest.mark.parametrize("shard_tokens", [None, 40])
+@pytest.mark.parametrize(("count", "longest"), [(0, 1), (5, 200), (300, 4), (300, 200)])
+def test_any_ranges_read_as_slices_of_the_stream(tmp_path, shard_tokens, count, longest):
+    rng = np.random.default_rng(count + longest)
+    records = [{"ask": str(rng.random()), "text": str(n) * (n % 7)} for n in range(60)]
+    whole = make_corpus(tmp_path, records, prompt_key="ask", shard_tokens=shard_tokens)
+    for corpus in whole, whole.split("1,2,0")[1], whole.select(rng.permutation(60)[:40]):
+        starts = rng.integers(corpus.num_tokens + 1, size=count)
+        stops = np.minimum(starts + rng.integers(longest, size=count), corpus.num_tokens)
+        for mask, read in (False, corpus.read), (True, corpus.read_mask):
+            document = corpus.loss_mask if mask else corpus.__getitem__
+            stream = np.concatenate([document(n) for n in range(len(corpus))]).tolist()
+            expected = [stream[start:stop] for start, stop in zip(starts, stops, strict=True)]
+            assert [view.tolist() for view in corpus.views(starts, stops, mask=mask)] == expected
+            assert read(starts, stops).tolist() == [n for each in expected for n in each]
 
 
 def test_a_pickle_holds_no_tokens_and_opens_from_another_folder():

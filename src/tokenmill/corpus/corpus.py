@@ -9,12 +9,13 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tokenmill.core import remote
-from tokenmill.core.arrays import Bytes, Ints, Tokens
+from tokenmill.core.arrays import Bytes, Ints, Tokens, offsets_of
 from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.core.keys import digest
@@ -312,6 +313,17 @@ class Corpus:
             return None
         return self.store.read(_MASK, *self._ranges(starts, stops))
 
+    def views(self, starts: Ints, stops: Ints, *, mask: bool = False) -> list[Tokens]:
+        """The tokens of each range, or its loss mask, uncopied where that is possible."""
+        column = _MASK if mask else _TOKENS
+        if mask and not self.store.has_mask:
+            whole = np.ones((stops - starts).sum(), np.uint8)
+        elif self._selection:  # One of its ranges may be several in the store.
+            whole = self.store.read(column, *self._ranges(starts, stops))
+        else:
+            return self.store.views(column, *self._ranges(starts, stops))
+        return [whole[start:stop] for start, stop in pairwise(offsets_of(stops - starts).tolist())]
+
     def request(self, starts: Ints, stops: Ints) -> None:
         """Start to fetch ranges that will be read soon, if they are remote."""
         if self.store.remote:
@@ -319,7 +331,7 @@ class Corpus:
                 self.store.request(column, *self._ranges(starts, stops))
 
     def _ranges(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
-        if ((starts < 0) | (stops < starts) | (stops > self.num_tokens)).any():
+        if np.count_nonzero((starts < 0) | (stops < starts) | (stops > self.num_tokens)):
             raise damaged(f"{self.path}.idx", "it points outside the tokens")
         if self._selection:
             return self._selection.stored_ranges(starts, stops)

@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.core import remote
-from tokenmill.core.arrays import Ints, offsets_of, ranges_of
+from tokenmill.core.arrays import Ints, Tokens, offsets_of, ranges_of
 from tokenmill.core.errors import DataError, did_you_mean
 from tokenmill.core.keys import digest
 from tokenmill.corpus.documents import Documents, join_hashes
@@ -26,6 +26,7 @@ from tokenmill.corpus.shard import Shard
 # A bare pair has no stored hash. Up to this size it is read whole; past it, it is sampled.
 _HASH_WHOLE_TOKENS = 1 << 26
 _PROBES = 512
+_SHORT_TOKENS = 32  # Slicing out a range costs more than picking so many tokens one by one.
 
 
 class Store:
@@ -101,23 +102,31 @@ class Store:
 
     def read(self, column: Callable[[Shard], Any], starts: Ints, stops: Ints) -> NDArray[Any]:
         """A copy of the ranges of a per-token column, end to end."""
+        first: NDArray[Any] = column(self.shards[0])
+        many = len(starts) > 64 and len(self.shards) == 1 and not self.remote
+        if many and (sizes := stops - starts).sum() < _SHORT_TOKENS * len(starts):
+            return first[ranges_of(starts, sizes)]
+        return np.concatenate(self.views(column, starts, stops) or [first[:0]])
+
+    def views(self, column: Callable[[Shard], Any], starts: Ints, stops: Ints) -> list[Tokens]:
+        """An array for each range, not to be written to: most are the files' own memory."""
         if self.remote:
             self.request(column, starts, stops)
         first = column(self.shards[0])
+        ranges = zip(starts.tolist(), stops.tolist(), strict=True)
         if len(self.shards) == 1:
-            pieces = [first[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
-            return np.concatenate(pieces or [first[:0]])
-        pieces = [first[:0]]
+            return [first[start:stop] for start, stop in ranges]
+        views = []
         owners = np.searchsorted(self.first_tokens[1:-1], starts, side="right")
-        for owner, start, stop in zip(
-            owners.tolist(), starts.tolist(), stops.tolist(), strict=True
-        ):
+        for owner, (start, stop) in zip(owners.tolist(), ranges, strict=True):
+            pieces = []
             while start < stop:
                 base = int(self.first_tokens[owner])
                 pieces.append(column(self.shards[owner])[start - base : stop - base])
                 start += len(pieces[-1])
                 owner += 1
-        return np.concatenate(pieces)
+            views.append(pieces[0] if len(pieces) == 1 else np.concatenate([first[:0], *pieces]))
+        return views
 
     def runs(self, *, tokens: bool = True) -> Iterator[Documents]:
         for shard in self.shards:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.core.arrays import Tokens, offsets_of
+from tokenmill.core.arrays import offsets_of
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.data.plan import Draw, Part
 from tokenmill.objectives.base import Text
@@ -36,36 +36,31 @@ def read(parts: Sequence[Part]) -> Text:
     if not parts:
         starts, _, row_offsets, keys, flags = joined([])
         return Text(starts.astype(np.int32), None, starts, row_offsets, keys, flags)
-    tokens = [part.corpus.read(*part.pieces[:2]) for part in parts]
-    masks = [part.corpus.read_mask(*part.pieces[:2]) for part in parts]
     places = [place for part in parts for place in part.places]
     if len(parts) == 1 and places == list(range(len(places))):
-        starts, stops, row_offsets, keys, flags = parts[0].pieces
-        return Text(tokens[0], masks[0], stops - starts, row_offsets, keys, flags)
+        corpus, (starts, stops, row_offsets, keys, flags), _ = parts[0]
+        tokens, mask = corpus.read(starts, stops), corpus.read_mask(starts, stops)
+        return Text(tokens, mask, stops - starts, row_offsets, keys, flags)
 
     rows = np.array(places).argsort()
-    lengths = np.concatenate([part.pieces.stops - part.pieces.starts for part in parts])
     keys = np.concatenate([part.pieces.keys for part in parts])
     flags = np.concatenate([part.pieces.flags for part in parts])
     if all(len(part.pieces.starts) == len(part.places) for part in parts):
         own, row_offsets = rows, np.arange(len(rows) + 1)
-        bounds = [0, *lengths.cumsum().tolist()]
     else:
         offsets = offsets_of(np.concatenate([np.diff(part.pieces.row_offsets) for part in parts]))
         own, row_offsets = pieces_of(offsets, rows)
-        bounds = offsets_of(lengths)[offsets].tolist()
-    spans = [slice(bounds[row], bounds[row + 1]) for row in rows.tolist()]
 
-    def placed(columns: Sequence[Tokens]) -> Any:
-        # A view of bytes is sliced and joined several times faster than an array.
-        whole = np.concatenate(columns)
-        return np.frombuffer(bytearray().join(map(whole.data.__getitem__, spans)), whole.dtype)
+    def placed(mask: bool) -> list[Any]:
+        views = [v for part in parts for v in part.corpus.views(*part.pieces[:2], mask=mask)]
+        return [views[number] for number in own.tolist()]
 
-    mask = None
-    if any(each is not None for each in masks):
-        pairs = zip(tokens, masks, strict=True)
-        mask = placed([np.ones(len(ids), np.uint8) if m is None else m for ids, m in pairs])
-    return Text(placed(tokens), mask, lengths[own], row_offsets, keys[rows], flags[own])
+    pieces = placed(mask=False)
+    lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
+    masked = any(part.corpus.store.has_mask for part in parts)
+    tokens = np.concatenate(pieces) if pieces else np.empty(0, np.int32)
+    mask = np.concatenate(placed(mask=True)) if masked and pieces else None
+    return Text(tokens, mask, lengths, row_offsets, keys[rows], flags[own])
 
 
 def trace(draw: Draw) -> list[list[Piece]]:
