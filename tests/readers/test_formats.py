@@ -175,6 +175,21 @@ def test_changed_bytes_raise_only_our_errors(saved, kind):
             read(path)
 
 
+def test_no_changed_byte_of_a_parquet_footer_aborts_the_process(saved):
+    content = WRITERS["parquet"](ROWS[:8])
+    footer = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+    refused = 0
+    for place in range(footer, len(content)):
+        for bit in (1, 2):
+            changed = bytearray(content)
+            changed[place] ^= bit
+            try:
+                read(saved(changed, "x.parquet"))
+            except tm.TokenmillError:
+                refused += 1
+    assert refused > 100
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(

@@ -57,11 +57,9 @@ def read_parquet(stream: Stream, wanted: Wanted, start: Position) -> Iterator[Bl
         def batches() -> Iterator[Any]:
             for number in groups:
                 group = table.metadata.row_group(number)
-                chunks = map(group.column, range(group.num_columns))
-                prefixes = tuple(f"{name}." for name in names)
-                read = [c for c in chunks if f"{c.path_in_schema}.".startswith(prefixes)]
-                held = sum(chunk.total_uncompressed_size for chunk in read)
-                rows = min(records.BLOCK_BYTES * group.num_rows // (held + 1) + 1, _MOST_ROWS)
+                # Of all columns: `group.column` aborts the process if the footer is damaged.
+                row_bytes = max(group.total_byte_size // max(group.num_rows, 1), 1)
+                rows = min(records.BLOCK_BYTES // row_bytes + 1, _MOST_ROWS)
                 yield from table.iter_batches(rows, [number], names, use_threads=False)
 
         stop = start
