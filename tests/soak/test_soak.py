@@ -66,7 +66,9 @@ def test_a_difference_ends_the_soak_with_a_failure(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(UNSTEADY)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     result = soak("--kills", "1", PYTHONPATH=path)
-    assert result.returncode == 1 and "stray: " in result.stdout, result.stdout + result.stderr
+    # A kill after the swap has the stray file found before the rerun, and one before it after.
+    found = "neither the old corpus nor the new" in result.stdout or "stray: " in result.stdout
+    assert result.returncode == 1 and found, result.stdout + result.stderr
 
 
 def test_one_changed_bit_of_a_corpus_is_found(make_job):

@@ -154,7 +154,7 @@ def test_csv_keeps_text_as_text(tmp_path):
 
 def test_pandas_in_and_out(tmp_path):
     frame = pd.DataFrame({"n": [1, 2], "x": [0.5, None], "ids": [[1], []]}, index=[7, 9])
-    frame["day"] = pd.Timestamp("2020-01-02")
+    frame["day"] = [pd.Timestamp("2020-01-02")] * 2  # In the unit that this pandas infers.
     data = tm.DataSet.from_pandas(frame)
     assert type(data[0]["n"]) is int and np.isnan(data[1]["x"])
     pd.testing.assert_frame_equal(data.to_pandas(), frame.reset_index(drop=True))
