@@ -161,3 +161,34 @@ def test_results_onto_a_full_disk_are_one_error(corpus):
         done = subprocess.run([*TOKENMILL, "inspect", corpus], stdout=full, stderr=subprocess.PIPE)
     assert done.returncode == 1
     assert done.stderr.startswith(b"error: ") and done.stderr.count(b"\n") == 1
+
+
+KEEPS_A_LOG = """
+class Log:
+    def __init__(self):
+        self.cycle, self.file = self, open("log.txt", "wb", 0)
+
+    def __del__(self):
+        self.file.write(b"closed")
+
+log = Log()
+
+def keep(text):
+    return text
+"""
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "experiments --import mine",
+        "preprocess --input in.jsonl --output-prefix out --tokenizer tokenizer --filter mine:keep",
+    ],
+    ids=["--import", "--filter"],
+)
+def test_python_cleans_up_after_a_users_module(call, tmp_path):
+    (tmp_path / "mine.py").write_text(KEEPS_A_LOG)
+    (tmp_path / "in.jsonl").write_text('{"text": "The mill turns."}\n')
+    tiny_tokenizer().save(tmp_path / "tokenizer")
+    subprocess.run([*TOKENMILL, *call.split()], check=True)
+    assert (tmp_path / "log.txt").read_text() == "closed"

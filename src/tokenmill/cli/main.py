@@ -7,7 +7,6 @@ one is imported, and it imports heavy libraries inside `run`, so that help answe
 from __future__ import annotations
 
 import argparse
-import gc
 import os
 import signal
 import sys
@@ -127,4 +126,3 @@ def run() -> None:
                 stream.flush()
             except OSError:  # Python would try again on exit, and complain.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        gc.freeze()  # Spares Python a last search for cycles among all that was imported.

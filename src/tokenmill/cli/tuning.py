@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import os
 import sys
@@ -18,6 +19,9 @@ def tune_for_building(workers: int | None, *, runs_user_code: bool = False) -> N
         os.environ.setdefault("RAYON_NUM_THREADS", str(workers))  # The tokenizers' own threads.
     if not runs_user_code:
         sys.modules.setdefault("awkward", _awkward_stand_in())
+        # Spares Python its last search for cycles, and so skips their finalizers. A user's module
+        # may need them to flush a file, and triton, which torch loads, reports leaks without them.
+        atexit.register(gc.freeze)
     gc.set_threshold(200_000)  # Imports and vocabularies make many objects and no cycles.
     keep_freed_memory(largest_bytes=12 << 20, total_bytes=48 << 20)
 
