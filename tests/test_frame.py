@@ -22,7 +22,8 @@ def libraries_loaded_by(code):
     done = subprocess.run(
         [sys.executable, "-c", REPORT_IMPORTS + code], capture_output=True, text=True, check=True
     )
-    return {name.partition(".")[0] for name in done.stderr.split()} - sys.stdlib_module_names
+    standard = {*sys.stdlib_module_names, "_missing_stdlib_info"}  # 3.15 has it, unlisted.
+    return {name.partition(".")[0] for name in done.stderr.split()} - standard
 
 
 def test_importing_the_package_loads_no_library():

@@ -52,7 +52,7 @@ BAD_LINES = [
     (b'{"text":["\\udc00"]}', "lone surrogate, U+DC00"),
     (b'{"text":"caf\xe9"}', "not UTF-8"),
     (b'"text"', "not an object"),
-    pytest.param(b'{"text":"a","x":' + b"[" * 10**5 + b"]" * 10**5 + b"}", "nested", id="deep"),
+    pytest.param(b'{"text":"a","x":' + b"[" * 10**6 + b"]" * 10**6 + b"}", "nested", id="deep"),
 ]
 
 
