@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor, nn
 
 from tokenmill.models.base import Model
@@ -20,6 +21,10 @@ class TaskModule(nn.Module, ABC):
 
     model: Model
     per_token = False  # Whether losses are weighted by tokens: evaluation then adds perplexities.
+
+    def place(self, device: torch.device) -> None:
+        """Compute on `device`. Unlike `to`, this reaches a task that is inside another."""
+        self.to(device)
 
     def check(self, batch: Batch) -> None:
         """Refuse a batch that the model cannot take, while it is still on the CPU."""

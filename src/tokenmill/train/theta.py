@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -36,11 +34,11 @@ class WithTheta(WrappedTask):
         self.homes = {name: _device(home) for name, home in placement.assign(sizes).items()}
         self._device = torch.device("cpu")
 
-    def to(self, device: torch.device) -> Any:  # type: ignore[override]
+    def place(self, device: torch.device) -> None:
         """Compute on `device`. Placed weights go to their own, without passing through it."""
         self._device = device
         homes = {id(self._weights[name]): home for name, home in self.homes.items()}
-        return self._apply(lambda tensor: tensor.to(homes.get(id(tensor), device)))
+        self._apply(lambda tensor: tensor.to(homes.get(id(tensor), device)))
 
     def theta(self) -> NestedMap:
         """The weights for the current step, or for evaluation."""

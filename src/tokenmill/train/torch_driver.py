@@ -58,7 +58,8 @@ class TorchDriver:
             task.model.checkpoint_activations = True
 
     def _on_device(self, task: TaskModule) -> TaskModule:
-        return task.to(self.device)
+        task.place(self.device)
+        return task
 
     def weights(self) -> list[Weight]:
         return [

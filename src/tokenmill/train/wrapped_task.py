@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
 from tokenmill.core.checks import ChecksConfig, check_numerics, checking
@@ -21,6 +22,9 @@ class WrappedTask(TaskModule):
         self.model = task.model
         self.per_token = task.per_token
         self.step: int | None = None  # None in evaluation.
+
+    def place(self, device: torch.device) -> None:
+        self.task.place(device)
 
     def check(self, batch: Batch) -> None:
         self.task.check(batch)
