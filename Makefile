@@ -9,12 +9,13 @@ PYTHON310 ?= $(shell python3.10 -c 'import sys; print(sys.executable)' 2>/dev/nu
 
 BIN := $(VENV)/bin
 
-.PHONY: help demo test test-frameworks test-jittor test-oneflow test-tools test-install soak docs lint bench
+.PHONY: help demo test test-gpu test-frameworks test-jittor test-oneflow test-tools test-install soak docs lint bench
 .NOTPARALLEL:  # Two pips must not share an environment, nor benchmarks a machine.
 
 help:
 	@echo "make demo   build a small corpus, train a GPT on it and print a sample"
 	@echo "make test   make lint, then the tests; ARGS goes to pytest"
+	@echo "make test-gpu  the CUDA tests and the GPU benchmark, with what is installed; ARGS goes to pytest"
 	@echo "make test-frameworks  test Jittor and OneFlow, each in an environment of its own"
 	@echo "make test-tools  fetch from conda-forge what some tests skip without"
 	@echo "make test-install  install a wheel and a git URL into new environments, and use them"
@@ -29,6 +30,16 @@ demo: $(VENV)/train.installed
 # One torch thread per test process: there is a process per core, and surplus threads spin.
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal $(ARGS)
+
+# Installs and downloads nothing: it takes $(VENV) if that is there, and otherwise $(PYTHON) itself.
+GPU_PYTHON = PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 \
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+
+test-gpu:
+	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"make test-gpu needs a CUDA device, and torch {torch.__version__} finds none.")'
+	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=2 TOKENMILL_TEST_DEVICE=cuda $(GPU_PYTHON) \
+		-m pytest tests/devices --numprocesses logical --maxprocesses 14 --dist worksteal $(ARGS)
+	$(GPU_PYTHON) benchmarks/gpu.py
 
 test-frameworks: test-jittor test-oneflow
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-FILES = sorted(Path(__file__).with_name("devices").glob("test_*.py"))
+FOLDER = Path(__file__).with_name("devices")
+FILES = sorted({*FOLDER.glob("test_*.py")} - {*FOLDER.glob("test_cuda*.py")})
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)

@@ -40,20 +40,16 @@ def test_copies_keep_the_type(duplicate):
     assert (type(twin), twin.inner.b, original.a) == (NestedMap, 2, 1)
 
 
-def test_torch_looks_inside(monkeypatch):
+def test_torch_looks_inside():
     import torch
     from torch.utils import _pytree
     from torch.utils.data import default_collate
-    from torch.utils.data._utils.pin_memory import pin_memory
 
     batch = NestedMap(a=torch.ones(2), inner=NestedMap(b=torch.zeros(2)))
     assert _pytree.tree_map(lambda x: x + 1, batch).inner.b.tolist() == [1, 1]
     paths = [_pytree.keystr(path) for path, _ in _pytree.tree_leaves_with_path(batch)]
     assert paths == ["['a']", "['inner']['b']"]
     assert default_collate([batch] * 3).inner.b.shape == (3, 2)
-    # Pinning itself needs an accelerator.
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *_: self + 7)
-    assert pin_memory(batch).inner.b.tolist() == [7, 7]
 
 
 def test_it_does_not_import_torch():

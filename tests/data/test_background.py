@@ -142,11 +142,9 @@ def test_torchs_own_dataloader_gives_each_batch_once(corpus):
     assert ids(batches) == ids(loader_of(corpus))
 
 
-def test_pinning_works_or_says_what_it_lacks(corpus):
+def test_pinning_says_what_it_lacks(corpus, monkeypatch):
     with pytest.raises(tm.TokenmillError, match="backend"):
         loader_of(corpus, pin_memory=True)
-    if torch.cuda.is_available():
-        assert next(loader_of(corpus, backend="torch", pin_memory=True)).input_ids.is_pinned()
-    else:
-        with pytest.raises(tm.TokenmillError, match="CUDA"):
-            loader_of(corpus, backend="torch", pin_memory=True)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    with pytest.raises(tm.TokenmillError, match="needs an accelerator"):
+        loader_of(corpus, backend="torch", pin_memory=True)

@@ -27,6 +27,8 @@ backend_registration._setup_privateuseone_for_python_backend("twin", _Backend())
 torch._C._set_only_lift_cpu_tensors(True)  # torch.tensor(..., device=) then goes through the mode.
 torch.__future__.set_swap_module_params_on_conversion(True)  # Weights keep identity, as on CUDA.
 torch.autograd.set_multithreading_enabled(False)  # Backward passes stay in this thread.
+_library = torch.library.Library("_", "IMPL")  # Autocast may be on, but casts nothing.
+_library.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 DEVICE, CPU = torch.device("twin", 0), torch.device("cpu")
 
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2}

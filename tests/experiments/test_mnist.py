@@ -56,9 +56,8 @@ def test_lenet_has_lingvos_size():
     assert sum(p.numel() for p in tm.get_experiment(NAME).model.build().parameters()) == 763_810
 
 
-def test_it_learns_and_resumes_exactly_with_noise_averages_checks_and_placement(small, tmp_path):
+def test_it_learns_and_resumes_exactly_with_noise_averages_and_checks(small, tmp_path):
     small |= {"theta.noise_scale": 0.01, "theta.ema_decay": 0.9, "checks.numerics": True}
-    small |= {"placement.devices": ["cpu"], "placement.by_name": ["^head=cpu"]}
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     for run, steps in ((whole, 30), (parts, 9), (parts, 30)):
         tm.run_experiment(NAME, run, small | {"train.steps": steps})

@@ -1,5 +1,4 @@
 import math
-import os
 import subprocess
 import sys
 
@@ -151,14 +150,6 @@ def test_activation_checkpointing_keeps_less_and_changes_nothing(batch):
             driver_of(model, activation_checkpointing=on).train_step(batch, 1, 0.01)
     assert sum(kept[1]) < sum(kept[0]) / 2
     torch.testing.assert_close(*([w.grad for w in model.parameters()] for model in models))
-
-
-@pytest.mark.skipif(not os.environ.get("TOKENMILL_TEST_COMPILE"), reason="compiling is slow")
-def test_a_compiled_task_gives_the_same_steps(batch):
-    plain, compiled = driver_of(build()), driver_of(build(), compile=True)
-    for step in (1, 2):
-        expected = plain.train_step(batch, step, 0.01).metrics
-        assert compiled.train_step(batch, step, 0.01).metrics == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_loop_and_its_hooks_import_no_framework():

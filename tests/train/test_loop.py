@@ -61,6 +61,8 @@ class ScriptedDriver:
         self.during_load(folder)
         self.step, self.observed = read_json(folder / "driver.json")
 
+    load_weights = load
+
 
 class NoBatches:
     def __iter__(self):

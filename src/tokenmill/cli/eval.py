@@ -6,7 +6,7 @@ import argparse
 import json
 from typing import TYPE_CHECKING
 
-from tokenmill.cli.experiment_flags import add_import_flag
+from tokenmill.cli.experiment_flags import add_device_flag, add_import_flag
 from tokenmill.cli.terminal import show
 from tokenmill.cli.tuning import tune_for_training
 
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--step", type=step, metavar="N", help='a checkpoint, or "best" (default: the newest)')
     add("--follow", action="store_true", help="take each checkpoint as it comes, to the run's end")
     add("--timeout", type=float, metavar="SECONDS", help="with --follow, wait no longer for one")
+    add_device_flag(parser)
     add_import_flag(parser)
     add("--json", action="store_true", help="print a line of JSON for each checkpoint")
     add = parser.add_argument_group("decoding").add_argument
@@ -59,6 +60,7 @@ def run(args: argparse.Namespace) -> None:
         timeout=args.timeout,
         decode=args.decode,
         prompts=args.prompt,
+        device=args.device,
         on_result=_show_json if args.json else _show_text,
         **{name: value for name in _DECODING if (value := getattr(args, name)) is not None},
     )

@@ -19,6 +19,15 @@ def add_import_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_device_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        default="auto",
+        metavar="NAME",
+        help="such as cpu, cuda:1 or mps (default: auto, torch's accelerator or else the CPU)",
+    )
+
+
 def add_experiment_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "name", nargs="?", metavar="NAME", help="an experiment, such as lm.gpt.Tiny"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from tokenmill.cli.experiment_flags import add_import_flag
+from tokenmill.cli.experiment_flags import add_device_flag, add_import_flag
 from tokenmill.cli.terminal import show
 
 _OPTIONS = (
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for name, parse, metavar, text in _OPTIONS:
         parser.add_argument(f"--{name.replace('_', '-')}", type=parse, metavar=metavar, help=text)
+    add_device_flag(parser)
     add_import_flag(parser)
 
 
@@ -42,4 +43,4 @@ def run(args: argparse.Namespace) -> None:
         require_whole(1, beams=args.beams)
         given["beams"] = BeamSearch(num_hyps_per_beam=args.beams, length_normalization=alpha)
     import_modules(args.modules)
-    show(generate(args.source, args.prompt, **given))
+    show(generate(args.source, args.prompt, device=args.device, **given))

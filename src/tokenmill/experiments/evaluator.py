@@ -13,6 +13,7 @@ from tokenmill.core.errors import ConfigError, DataError, TokenmillError
 from tokenmill.core.files import StrPath
 from tokenmill.core.remote import is_url
 from tokenmill.experiments.registry import experiment_names
+from tokenmill.train.hardware import find_device
 from tokenmill.train.run import memory_errors
 from tokenmill.train.run_folder import RunFolder
 from tokenmill.train.scoring import Evaluation, Scorer
@@ -32,6 +33,7 @@ def evaluate_run(
     decode: bool = False,
     prompts: str | Sequence[str] = (),
     on_result: Callable[[Evaluation], None] | None = None,
+    device: str = "auto",
     **decoding: Any,
 ) -> list[Evaluation]:
     """Score the run's newest checkpoint, or that of `step`, on `sets` or its validation sets.
@@ -39,6 +41,7 @@ def evaluate_run(
     With `follow`, take each checkpoint that is not done yet, and wait for more until the run ends,
     or none has come for `timeout` seconds. `decode` continues `prompts`, or the experiment's own,
     with the `decoding` options of `generate`. Results are kept in the run's `eval` folder.
+    `device` is as for `train.device`, and need not be the run's.
     """
     sets, prompts = ([x] if isinstance(x, str) else x for x in (sets, prompts))
     decode = decode or bool(prompts)
@@ -46,6 +49,8 @@ def evaluate_run(
     require(step is None or not follow, "step", step, "a step or follow, not both")
     if decoding and not decode:
         raise ConfigError(f"{next(iter(decoding))} is for decoding. Add --decode, or leave it out.")
+    device = str(device)
+    find_device(device, "device")  # Refuses a wrong one now, not at the first checkpoint.
     experiment_names()  # Imports the built-in config classes.
     if is_url(run_dir):
         raise ConfigError(
@@ -60,7 +65,7 @@ def evaluate_run(
         if (record := folder.read_record()) is None:
             raise DataError(f"{folder.path} is not a run folder. Give a run's --run-dir.")
         if scorer is None or scorer.record != record:  # A resume may have changed the settings.
-            scorer = Scorer(folder, record, sets, prompts if decode else None, decoding)
+            scorer = Scorer(folder, record, sets, prompts if decode else None, decoding, device)
         return scorer
 
     results = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -111,13 +112,38 @@ class LanguageModel(Model, ABC):
         segment_ids: Tensor | None = None,
         sep: Tensor | None = None,
         memory: Memory | None = None,
+        segment_starts: Sequence[int] | None = None,
     ) -> Tensor:
         """[rows, length, hidden], for input that would pass `check_input`.
 
         A token sees itself, earlier tokens and the first `sep` [rows] tokens of this input, as far
         as they are of its segment. `memory` comes before the input, and is extended by it.
-        Positions count from 0 by default, or on from the end of a cache.
+        Positions count from 0 by default, or on from the end of a cache. `segment_starts` is
+        `starts_of(segment_ids)`, from a caller who has them on the host: it spares a wait.
         """
+
+    def tune_attention(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        length: int | None = None,
+        masked: bool = False,
+        flex: bool = False,
+    ) -> str | None:
+        """Choose the attention kernel and give its name, if the model has attention.
+
+        Rows have about `length` tokens, or without it a number that changes at each call. They are
+        `masked` if they come with `segment_ids` or `sep`. `flex` allows flex_attention.
+        """
+        return None
+
+    def compile_layers(self) -> None:
+        """Apply torch.compile to the layers that it can trace whole."""
+
+    def attention_flops(self) -> int:
+        """The operations of a forward pass for each pair of a query and a key."""
+        return 0
 
     def new_memory(self, *, cache: bool = False) -> Memory:
         """An empty memory: a cache for decoding, or else the one that training carries along.
@@ -190,6 +216,12 @@ class LanguageModel(Model, ABC):
 def first_position(memory: Memory | None) -> int:
     """Where the positions of an input start, unless it brings its own."""
     return memory.size if memory is not None and memory.cache else 0
+
+
+def starts_of(segment_ids: Tensor) -> list[int]:
+    """The columns after the first in which any row starts a segment."""
+    changes = (segment_ids[:, 1:] != segment_ids[:, :-1]).any(0)
+    return (changes.nonzero()[:, 0] + 1).tolist()
 
 
 def refuse_prefix(sep: Tensor | None, family: str) -> None:

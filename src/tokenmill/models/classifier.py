@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from tokenmill.core.checks import check_shape
@@ -43,4 +44,6 @@ class Classifier(Model):
 
     def forward(self, images: Tensor) -> Tensor:
         """The logits, [rows, classes], of standardised images."""
-        return self.head(self.body(check_shape(images, (-1, *self.config.input_shape), "images")))
+        if not torch.compiler.is_compiling():  # Reading the checks' switch would break the graph.
+            check_shape(images, (-1, *self.config.input_shape), "images")
+        return self.head(self.body(images))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tokenmill.core.config import kind
-from tokenmill.models.base import LanguageModel, LayeredConfig, refuse_prefix
+from tokenmill.models.base import LanguageModel, LayeredConfig, refuse_prefix, starts_of
 from tokenmill.models.memory import Memory
 
 
@@ -60,6 +61,7 @@ class LSTM(LanguageModel):
         segment_ids: Tensor | None = None,
         sep: Tensor | None = None,
         memory: Memory | None = None,
+        segment_starts: Sequence[int] | None = None,
     ) -> Tensor:
         refuse_prefix(sep, "an LSTM")
         memory = memory or self.new_memory()
@@ -73,8 +75,10 @@ class LSTM(LanguageModel):
         state = [
             torch.stack([layer[i][:, 0] for layer in memory.layers] or [*zeros]) for i in (0, 1)
         ]
+        if segment_starts is None:
+            segment_starts = () if segment_ids is None else starts_of(segment_ids)
         # One call covers the columns up to the next one in which any row starts a segment.
-        cuts = sorted({0, *fresh.any(0).nonzero()[:, 0].tolist(), length})
+        cuts = [0, *segment_starts, length]
         outputs = []
         with torch.autocast(inputs.device.type, enabled=False):  # A state drifts in half precision.
             for start, stop in pairwise(cuts):

@@ -39,7 +39,7 @@ class Memory:
 
     def hide(self, rows: Tensor) -> None:
         """Forget the rows where the bool [rows] `rows` is true. All rows keep their size."""
-        if self.layers and bool(rows.any()):
+        if self.layers:
             self._require_rows(len(rows))
             segments = self._segments()
             self.segment_ids = segments.masked_fill(rows.to(segments.device)[:, None], _FORGOTTEN)
@@ -65,7 +65,7 @@ class Memory:
         while f"{(number := len(self.layers))}.0" in tensors:
             names = sorted(name for name in tensors if name.startswith(f"{number}."))
             self.layers.append(tuple(tensors[name] for name in names))
-        if self.layers and not bool((tensors["segment_ids"] == 1).all()):
+        if self.layers:
             self.segment_ids = tensors["segment_ids"]
 
     # The models call these.

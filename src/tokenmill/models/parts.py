@@ -12,13 +12,16 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+
+from tokenmill.models.attention import Kernel, Mask, attend
 
 Tensors = tuple[Tensor, ...]
 
 
 class Attention(nn.Module):
     """Attention without a notion of position. Families that have one override `place` or `mix`."""
+
+    kernel: Kernel | None = None  # Unset: torch's choice.
 
     def __init__(
         self,
@@ -42,7 +45,7 @@ class Attention(nn.Module):
         self,
         states: Tensor,
         context: Tensor,
-        visible: Tensor | None,
+        visible: Mask,
         places: Tensors,
         cached: Tensors,
     ) -> tuple[Tensor, Tensors]:
@@ -65,18 +68,11 @@ class Attention(nn.Module):
         return query, key
 
     def mix(
-        self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, places: Tensors
+        self, query: Tensor, key: Tensor, value: Tensor, visible: Mask, places: Tensors
     ) -> Tensor:
         """The weighted values. All are [rows, heads, length, head size]."""
-        return functional.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            visible,
-            dropout_p=self.dropout if self.training else 0.0,
-            is_causal=visible is None and query.shape[2] > 1,
-            enable_gqa=key.shape[1] != query.shape[1],
-        )
+        dropout = self.dropout if self.training else 0.0
+        return attend(query, key, value, visible, dropout, self.kernel)
 
 
 class FeedForward(nn.Module):
@@ -108,7 +104,7 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(
-        self, states: Tensor, visible: Tensor | None, places: Tensors, past: Tensors, cache: bool
+        self, states: Tensor, visible: Mask, places: Tensors, past: Tensors, cache: bool
     ) -> tuple[Tensor, Tensors]:
         """The new states, and `past` extended: keys and values if `cache`, or else inputs."""
         inputs = torch.cat([past[0], states], 1) if past and not cache else states
@@ -118,30 +114,6 @@ class Block(nn.Module):
         states = states + self.dropout(mixed)
         states = states + self.dropout(self.feed_forward(self.feed_forward_norm(states)))
         return states, cached if cache else (inputs.detach(),)
-
-
-def visibility(
-    input_ids: Tensor, past: int, segments: Tensor | None, sep: Tensor | None, window: int | None
-) -> Tensor | None:
-    """[rows or 1, 1, length, past + length]: where a token may attend.
-
-    None stands for the plain causal mask, where attention can do without a tensor.
-    """
-    length = input_ids.shape[1]
-    if window is not None and past + length <= window:
-        window = None
-    if segments is None and sep is None and window is None and (past == 0 or length == 1):
-        return None
-    keys = torch.arange(-past, length, device=input_ids.device)
-    distance = (keys[past:, None] - keys)[None, None]
-    visible = distance >= 0
-    if window is not None:
-        visible = visible & (distance < window)
-    if sep is not None:
-        visible = visible | (keys < sep[:, None, None, None])
-    if segments is not None:
-        visible = visible & (segments[:, None, past:, None] == segments[:, None, None, :])
-    return visible
 
 
 def frequencies(size: int, base: float, device: torch.device) -> Tensor:

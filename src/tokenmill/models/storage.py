@@ -22,7 +22,7 @@ _VERSION = 1
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
     plain, seen = {}, set()
     for name, tensor in tensors.items():  # The format has neither strides nor tied weights.
-        memory = (tensor := tensor.contiguous()).untyped_storage().data_ptr()
+        memory = (tensor := tensor.cpu().contiguous()).untyped_storage().data_ptr()
         plain[name] = tensor.clone() if memory in seen else tensor
         seen.add(memory)
     # Written by us, since the library's own writer hides the errno of a full disk.

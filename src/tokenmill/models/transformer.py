@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, TypeVar
@@ -14,9 +14,10 @@ from torch.utils.checkpoint import checkpoint
 
 from tokenmill.core.config import require, require_counts
 from tokenmill.core.errors import ConfigError
+from tokenmill.models.attention import BLOCK, Kernel, Mask, block_mask, choose_kernel, dense_mask
 from tokenmill.models.base import LanguageModel, LayeredConfig, first_position
 from tokenmill.models.memory import Memory
-from tokenmill.models.parts import Attention, Block, FeedForward, Tensors, visibility
+from tokenmill.models.parts import Attention, Block, FeedForward, Tensors
 
 C = TypeVar("C", bound="TransformerConfig")
 
@@ -87,6 +88,8 @@ class Transformer(LanguageModel):
     blocks: nn.ModuleList
     norm: nn.Module
     window: int | None = None  # A token sees at most this many, itself among them.
+    biases_scores = False  # Whether attention adds a term of its own to each score.
+    _kernel: Kernel | None = None
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -110,13 +113,14 @@ class Transformer(LanguageModel):
         segment_ids: Tensor | None = None,
         sep: Tensor | None = None,
         memory: Memory | None = None,
+        segment_starts: Sequence[int] | None = None,
     ) -> Tensor:
         memory = memory or Memory(0, cache=False)
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
             position_ids = position_ids + first_position(memory)
         segments = memory.joined_segments(input_ids, segment_ids)
-        visible = visibility(input_ids, memory.size, segments, sep, self.window)
+        visible = self._mask(input_ids, memory.size, segments, sep)
         states, places = self.embed(input_ids, position_ids)
         states = self.dropout(states)
         recompute = self.checkpoint_activations and torch.is_grad_enabled()
@@ -128,3 +132,43 @@ class Transformer(LanguageModel):
                 kept.append(present)
         memory.keep(kept, segments)
         return self.norm(states)
+
+    def _mask(
+        self, input_ids: Tensor, past: int, segments: Tensor | None, sep: Tensor | None
+    ) -> Mask:
+        is_plain = segments is None and sep is None
+        if self._kernel == "flex" and not is_plain and input_ids.shape[1] > BLOCK:
+            return block_mask(input_ids, past, segments, sep)
+        return dense_mask(input_ids, past, segments, sep, self.window)
+
+    def tune_attention(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        length: int | None = None,
+        masked: bool = False,
+        flex: bool = False,
+    ) -> str:
+        layers = [layer for layer in self.modules() if isinstance(layer, Attention)]
+        self._kernel = choose_kernel(
+            device,
+            dtype,
+            head_size=layers[0].head_size,
+            length=length,
+            mask="bias" if self.biases_scores else "segments" if masked else "causal",
+            dropout=layers[0].dropout if self.training else 0.0,
+            flex=flex,
+        )
+        for layer in layers:
+            layer.kernel = self._kernel
+        return self._kernel or "torch's default"
+
+    def compile_layers(self) -> None:
+        # The blocks share one graph, so the time to compile does not grow with the depth.
+        for block in self.blocks:
+            block.compile()
+
+    def attention_flops(self) -> int:
+        layers = (layer for layer in self.modules() if isinstance(layer, Attention))
+        return sum(4 * layer.query.out_features for layer in layers)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from tokenmill.core.config import kind, require, require_counts
+from tokenmill.models.attention import Mask
 from tokenmill.models.base import refuse_prefix
 from tokenmill.models.memory import Memory
 from tokenmill.models.parts import Attention, Tensors, frequencies, initialize
@@ -43,8 +45,9 @@ class RelativeAttention(Attention):
         self.relative = nn.Linear(hidden, hidden)
 
     def mix(
-        self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, places: Tensors
+        self, query: Tensor, key: Tensor, value: Tensor, visible: Mask, places: Tensors
     ) -> Tensor:
+        assert visible is None or isinstance(visible, Tensor)
         codes, content_bias, position_bias = places
         length, total = query.shape[2], key.shape[2]
         relative = self.split(self.relative(codes[:total])).permute(1, 2, 0)
@@ -61,6 +64,7 @@ class TransformerXL(Transformer):
     """Only distances count, so `position_ids` has no effect and no input is too long."""
 
     config: XLConfig
+    biases_scores = True
 
     def __init__(self, config: XLConfig) -> None:
         super().__init__(config)
@@ -95,6 +99,7 @@ class TransformerXL(Transformer):
         segment_ids: Tensor | None = None,
         sep: Tensor | None = None,
         memory: Memory | None = None,
+        segment_starts: Sequence[int] | None = None,
     ) -> Tensor:
         refuse_prefix(sep, "Transformer-XL")
         return super().hidden_states(input_ids, segment_ids=segment_ids, memory=memory)

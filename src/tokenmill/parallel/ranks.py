@@ -84,6 +84,11 @@ def joined() -> Iterator[Ranks]:
             later = AnotherRankError("another rank has failed. See its message.")
             later.exit_code = getattr(error, "exit_code", 1)
             raise later from error
+        if isinstance(error, RuntimeError) and "Duplicate GPU" in str(error):
+            raise ConfigError(
+                "two ranks use the same GPU. Start one rank for each GPU, and leave train.device "
+                "without a number."
+            ) from error
         if isinstance(error, RuntimeError) and any(x in str(error) for x in _LOST_CONTACT):
             raise TokenmillError(
                 f"rank {ranks.rank} lost contact with another, which was killed or cut off. "
@@ -98,18 +103,22 @@ def joined() -> Iterator[Ranks]:
 
 
 def _connect(distributed: Any) -> None:
-    import torch
-
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise ConfigError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {missing[0]} is not set, so the ranks "
             "cannot find each other. Start them with torchrun, or unset WORLD_SIZE."
         )
-    if gpus := torch.cuda.device_count():
-        if (local := int(os.environ.get("LOCAL_RANK") or 0)) >= gpus:
-            raise ConfigError(f"local rank {local} has no GPU. Set --nproc-per-node to {gpus}.")
-        torch.cuda.set_device(local)
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
+    distributed.init_process_group(_backends(distributed))
+
+
+def _backends(distributed: Any) -> str:
+    """Gloo, and the accelerator's own library, which connects only when it is first used."""
+    import torch
+
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    kind = accelerator.type if accelerator else "cpu"
+    backend = distributed.Backend.default_device_backend_map.get(kind, "gloo")
+    return "gloo" if backend == "gloo" else f"cpu:gloo,{kind}:{backend}"
 
 
 def _fails_first(store: Any, key: str) -> bool:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn import functional
 
 from tokenmill.core.errors import ConfigError
-from tokenmill.models.loss import chunked_loss
+from tokenmill.models.loss import add_product, chunked_loss
 
 
 def split_rows(weight: Tensor, mesh: DeviceMesh) -> nn.Parameter:
@@ -52,7 +52,9 @@ class SplitEmbedding(nn.Module):
         return parts.redistribute(mesh, [Replicate()]).to_local()
 
 
-def split_cross_entropy(hidden: Tensor, weight: Any, targets: Tensor, loss_mask: Tensor) -> Tensor:
+def split_cross_entropy(
+    hidden: Tensor, weight: Any, targets: Tensor, loss_mask: Tensor, scored: Tensor
+) -> Tensor:
     """`summed_cross_entropy` for a `weight` from `split_rows`. No logits travel between ranks."""
 
     def loss(rows: Tensor, whole: Any, wanted: Tensor, *rest: Any) -> Any:
@@ -60,7 +62,7 @@ def split_cross_entropy(hidden: Tensor, weight: Any, targets: Tensor, loss_mask:
         own = wanted - _first_id(whole)
         return _SplitCrossEntropy.apply(rows, whole.to_local(), own, *rest, group)
 
-    return chunked_loss(loss, hidden, weight, targets, loss_mask)
+    return chunked_loss(loss, hidden, weight, targets, loss_mask, scored=scored)
 
 
 class _SplitCrossEntropy(torch.autograd.Function):
@@ -95,7 +97,7 @@ class _SplitCrossEntropy(torch.autograd.Function):
                 scores.div_(sums[1]).scatter_add_(1, wanted, -held.to(exact))
                 slopes = scores.mul_(weights).to(rows.dtype)
                 rows_grad[chunk] = slopes @ matrix
-                table_grad += slopes.T @ rows[chunk]
+                add_product(table_grad, slopes.T, rows[chunk])
         if with_gradients:
             distributed.all_reduce(rows_grad, group=group)
             ctx.save_for_backward(rows_grad, table_grad)

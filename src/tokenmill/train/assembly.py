@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -32,10 +31,7 @@ class TaskDriver(TorchDriver):
                 "train.activation_checkpointing would recompute layers with other weights than "
                 "theta.noise_scale or placement gave them. Unset one or the other."
             )
-        if config.compile:  # Inside the wrappers, which read the step and would compile at each.
-            task.compile()
-        wrapped = self._wrapped(task, experiment)
-        super().__init__(wrapped, replace(config, compile=False), experiment.seed)
+        super().__init__(self._wrapped(task, experiment), config, experiment.seed)
 
     def _wrapped(self, task: TaskModule, experiment: Experiment) -> TaskModule:
         # Theta comes first: a functional call cannot restore a model that it reaches by two names.

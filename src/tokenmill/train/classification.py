@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
-from torch import Tensor
 from torch.nn import functional
 
 from tokenmill.core.checks import check_range
@@ -15,9 +14,10 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.models.classifier import Classifier, ClassifierConfig
 from tokenmill.train.assembly import initial_model, make_driver
 from tokenmill.train.experiment import Experiment, Job
+from tokenmill.train.hardware import batches_ahead, find_device
 from tokenmill.train.images import ImageData, Images, ShuffledImages
 from tokenmill.train.loop import Batch
-from tokenmill.train.tasks import TaskModule
+from tokenmill.train.tasks import Metrics, TaskModule
 
 
 class Classify(TaskModule):
@@ -38,10 +38,10 @@ class Classify(TaskModule):
     def counts(self, batch: Batch) -> dict[str, float]:
         return {"images": len(batch["labels"])}
 
-    def forward(self, batch: Batch) -> dict[str, tuple[Tensor, Tensor]]:
+    def forward(self, batch: Batch) -> Metrics:
         logits, labels = self.model(batch["images"]).float(), batch["labels"]
         hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-        rows = logits.new_tensor(len(labels))
+        rows = len(labels)
         return {
             "loss": (functional.cross_entropy(logits, labels, reduction="sum"), rows),
             "accuracy": (hits[:, 0].sum(), rows),
@@ -56,6 +56,7 @@ class ImageClassification(Experiment):
     model: ClassifierConfig
 
     def prepare(self) -> Job:
+        ahead = batches_ahead(find_device(self.train.device))
         train, test = self._read("train"), self._read("t10k")
         config = replace(self, train=self.train.resolved(batch_size=self.data.batch_size))
         model = cast(Classifier, initial_model(self.model, self.seed))
@@ -64,12 +65,12 @@ class ImageClassification(Experiment):
         return Job(
             config=config,
             driver=driver,
-            batches=ShuffledImages(train, self.data.batch_size, self.seed),
+            batches=ShuffledImages(train, self.data.batch_size, self.seed, ahead),
             eval_sets={"valid": whole_test_set},  # MNIST has no third part.
             test_sets={"test": whole_test_set},
             fingerprints={"data.train": train.fingerprint + test.fingerprint},
             summary=f"{sum(p.numel() for p in model.parameters()):,} parameters on "
-            f"{len(train):,} images ({driver.device.type}, {driver.precision})",
+            f"{len(train):,} images ({driver.description})",
         )
 
     def _read(self, part: str) -> Images:

@@ -40,7 +40,8 @@ class CachedSteps:
 
     def __init__(self, model: LanguageModel, contexts: Sequence[Context], vocab_size: int) -> None:
         self._model, self._contexts = model, contexts
-        self._weight = model.output_weight[:vocab_size]
+        # GPT-2's logits lie near -100, where bf16 has steps of 0.5.
+        self._weight = model.output_weight[:vocab_size].detach().float()
         self._memory = model.new_memory(cache=True)
 
     @torch.no_grad()
@@ -58,7 +59,7 @@ class CachedSteps:
             memory.reorder(parents.to(self._weight.device))
         self._contexts = contexts
         hidden = self._read(read, 1 if memory.size else max(len(c.ids) for c in read))
-        log_probs = (hidden @ self._weight.T).float().log_softmax(1).cpu()
+        log_probs = (hidden.float() @ self._weight.T).log_softmax(1).cpu()
         if log_probs.isnan().any():
             raise DataError("the model's logits are not finite. Use an earlier checkpoint.")
         return log_probs, None

@@ -26,7 +26,7 @@ class CorpusData:
     packing: Literal["stream", "whole"] = "stream"
     isolate_documents: bool = False
     order: Literal["tokenmill", "megatron"] = "tokenmill"
-    prefetch: int = 0  # Batches to build ahead, on a thread.
+    prefetch: int | None = None  # Batches to build ahead. Unset: 2 for an accelerator, else 0.
 
     def __post_init__(self) -> None:
         counts = "seq_length", "batch_size", "eval_seq_length", "eval_batch_size"
@@ -43,6 +43,12 @@ class CorpusData:
     @property
     def longest(self) -> int:
         return max(self.seq_length, self.eval_seq_length or 0)
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether rows come with `segment_ids` or `sep`."""
+        is_causal = isinstance(self.objective(self.seq_length), Causal)
+        return not is_causal or self.packing == "whole" or self.isolate_documents
 
     def objective(self, seq_length: int) -> Objective:
         return Causal(seq_length, packing=self.packing, isolate_documents=self.isolate_documents)

@@ -96,8 +96,8 @@ class CorpusSets:
         ids, length = self.special_ids, data.supervised_seq_length or data.seq_length
         return Cloze(seq_length=length, cls_id=ids["cls"], mask_id=ids["mask"], sop_id=ids["sop"])
 
-    def batches(self) -> Batches:
-        batches = self.feed.batches(self._open, backend="torch", prefetch=self._data.prefetch)
+    def batches(self, prefetch: int) -> Batches:
+        batches = self.feed.batches(self._open, backend="torch", prefetch=prefetch)
         return _Planned(batches, self.feed.num_samples) if self.feed.num_samples else batches
 
     def fingerprints(self) -> dict[str, str]:

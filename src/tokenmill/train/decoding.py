@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.models.base import LanguageModel
+from tokenmill.models.lstm import LSTM
 from tokenmill.models.pretrained import Pretrained, find_pretrained
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.train.beams import BeamSearch
 from tokenmill.train.continuation import Context, Decoder, joined_text, require_known, without_end
 from tokenmill.train.conventions import Conventions, conventions_of, tokenizer_of
 from tokenmill.train.filling import Filler
-from tokenmill.train.hardware import best_device
+from tokenmill.train.hardware import DTYPES, describe, find_device, has_bf16
 from tokenmill.train.sampling import Sampling, seeded_generator
 
 if TYPE_CHECKING:
@@ -37,19 +38,21 @@ def generate(
     beams: int | BeamSearch | None = None,
     seed: int = 0,
     tokenizer: StrPath | Tokenizer | None = None,
+    device: str = "auto",
 ) -> Any:
     """`prompt` and its continuation, by any model that `load_model` takes; from a GLM, `prompt`
     with its blanks filled. A list of prompts gives a list of texts.
 
     Tokens are drawn from the `top_k` likeliest, and of those from the fewest whose chance exceeds
     `top_p`; `temperature=0` takes the likeliest. `beams` searches instead. `tokenizer` is needed
-    only if none is stored with the model.
+    only if none is stored with the model. `device` is as for `train.device`; an accelerator
+    computes in bf16 if it has that.
     """
     method = _method(beams, temperature=temperature, top_k=top_k, top_p=top_p)
     require_whole(1, max_new_tokens=max_new_tokens)
     prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-    found = find_pretrained(name_or_folder)
-    texts = _decode(found, prompts, method, max_new_tokens, seed, tokenizer)
+    where, found = find_device(str(device), "device"), find_pretrained(name_or_folder)
+    texts = _decode(found, prompts, method, max_new_tokens, seed, tokenizer, where)
     return texts[0] if isinstance(prompt, str) else texts
 
 
@@ -62,12 +65,14 @@ def decode_checkpoint(
     beams: int | BeamSearch | None = None,
     seed: int = 0,
     tokenizer: StrPath | Tokenizer | None = None,
+    device: str = "auto",
     **sampling: Any,
 ) -> list[str]:
     """What `generate` gives for each prompt, from one checkpoint of a run, wherever it lies."""
     require_whole(1, max_new_tokens=max_new_tokens)
     found = Pretrained(Path(checkpoint_folder), "tokenmill", Path(run_dir))
-    return _decode(found, prompts, _method(beams, **sampling), max_new_tokens, seed, tokenizer)
+    method, where = _method(beams, **sampling), find_device(device, "device")
+    return _decode(found, prompts, method, max_new_tokens, seed, tokenizer, where)
 
 
 def _method(beams: int | BeamSearch | None, **options: Any) -> Sampling | BeamSearch:
@@ -89,10 +94,9 @@ def _decode(
     limit: int,
     seed: int,
     given: StrPath | Tokenizer | None,
+    device: torch.device,
 ) -> list[str]:
-    model, place = found.model().to(best_device()), found.run or found.path
-    if not isinstance(model, LanguageModel):
-        raise ConfigError(f"{place} holds no language model. Give the folder of an lm.* run.")
+    model, place = _model_on(device, found), found.run or found.path
     if (tokenizer := tokenizer_of(found, given)) is None:
         raise DataError(f"{place} stores no tokenizer. Name one with --tokenizer.")
     conventions = conventions_of(found, model, tokenizer)
@@ -111,6 +115,19 @@ def _decode(
         if not finished and isinstance(method, BeamSearch):
             _log.warning("text %d is unfinished: no hypothesis ended before the limit.", number)
     return [text for text, _ in results]
+
+
+def _model_on(device: torch.device, found: Pretrained) -> LanguageModel:
+    if not isinstance(model := found.model(), LanguageModel):
+        place = found.run or found.path
+        raise ConfigError(f"{place} holds no language model. Give the folder of an lm.* run.")
+    if device.type == "cpu":
+        return model
+    # An LSTM's state drifts in half precision.
+    precision = "bf16" if has_bf16(device) and not isinstance(model, LSTM) else "fp32"
+    _log.info("Generating on %s, in %s.", describe(device), precision)
+    model.tune_attention(device, DTYPES[precision])
+    return model.to(DTYPES[precision]).to(device)
 
 
 def _continued(

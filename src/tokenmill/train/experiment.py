@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Protocol
 
 from tokenmill.core.checks import ChecksConfig
@@ -41,6 +41,11 @@ class Experiment(ABC):
     def following(self, given: Collection[str]) -> Experiment:
         """This config once the keys `given` were overridden, if other keys must follow them."""
         return self
+
+    def on_device(self, device: str) -> Experiment:
+        """This config on `device`. Unless that is "auto", it holds all the weights."""
+        placement = self.placement if device == "auto" else PlacementConfig()
+        return replace(self, train=replace(self.train, device=device), placement=placement)
 
     @abstractmethod
     def prepare(self) -> Job:

@@ -50,6 +50,8 @@ class Report:
         for name, value in step.metrics.items():
             if name.endswith("_per_second"):
                 parts.append(f"{value:,.0f} {name.removesuffix('_per_second')}/s")
+        if "mfu" in step.metrics:
+            parts.append(f"MFU {step.metrics['mfu']:.0%}")
         if self._first is not None and not step.is_last:
             pace = (now - self._first[1]) / (step.number - self._first[0])
             parts.append(f"{timedelta(seconds=round(pace * (step.last - step.number)))} left")

@@ -7,6 +7,7 @@ import math
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from tokenmill.core.files import storage_errors
 from tokenmill.core.formats import require_version
 from tokenmill.core.keys import derive_key, digest
 from tokenmill.core.nested import NestedMap
+from tokenmill.data.prefetch import Prefetcher
 from tokenmill.order.shuffle import ORDER_VERSION, WindowShuffle
 
 
@@ -83,7 +85,8 @@ class Images:
 class ShuffledImages:
     """Endless batches. Each epoch is a new permutation, and the position is one number."""
 
-    def __init__(self, images: Images, batch_size: int, seed: int) -> None:
+    def __init__(self, images: Images, batch_size: int, seed: int, prefetch: int) -> None:
+        self._prefetcher: Prefetcher[NestedMap] = Prefetcher(prefetch)
         self._images = images
         self._batch_size = batch_size
         self._order = WindowShuffle(
@@ -96,9 +99,15 @@ class ShuffledImages:
 
     def __iter__(self) -> Iterator[NestedMap]:
         while True:
-            positions = np.arange(self._position, self._position + self._batch_size)
+            step, shift = divmod(self._position, self._batch_size)
+            batch = self._prefetcher.get(step, partial(self._batch, shift))
             self._position += self._batch_size
-            yield self._images.batch(self._order.items_at(positions))
+            yield batch
+
+    def _batch(self, shift: int, step: int) -> NestedMap:
+        """`shift` is not 0 after a resume at another batch size."""
+        positions = np.arange(self._batch_size) + step * self._batch_size + shift
+        return self._images.batch(self._order.items_at(positions))
 
     def state_dict(self) -> dict[str, Any]:
         return {"order_version": ORDER_VERSION, "images_seen": self._position}
@@ -109,6 +118,7 @@ class ShuffledImages:
             raise DataError("the checkpoint holds no position in images. Use a new run folder.")
         found = state.get("order_version")
         require_version(found, "The checkpoint", version=ORDER_VERSION, field="order_version")
+        self._prefetcher.reset()
         self._position = seen
 
 

@@ -14,7 +14,7 @@ from tokenmill.train.assembly import make_driver
 from tokenmill.train.corpus_data import CorpusData
 from tokenmill.train.corpus_sets import CorpusSets
 from tokenmill.train.experiment import Experiment, Job
-from tokenmill.train.hardware import CPU, keyed_randomness
+from tokenmill.train.hardware import CPU, batches_ahead, find_device, keyed_randomness
 from tokenmill.train.token_tasks import PredictTokens, check_ids
 
 _PROBED_DOCUMENTS = 20_000  # Of a bare pair, before the first step. Every batch is checked as well.
@@ -42,6 +42,7 @@ class LanguageModeling(Experiment):
         return replace(self, model=warm_start.with_its_shape(self.model, given))
 
     def prepare(self) -> Job:
+        ahead = batches_ahead(find_device(self.train.device))
         sets = CorpusSets(self.data, seed=self.seed, steps=self.train.steps)
         start = warm_start.read(self.model, sets.tokenizer) if self.model.init_from else None
         model_config = self.model if start is None else start.config
@@ -51,12 +52,14 @@ class LanguageModeling(Experiment):
             model=model_config.resolved(vocab_size=vocab_size, seq_length=self.data.longest),
             train=self.train.resolved(batch_size=self.data.batch_size),
         )
-        batches = sets.batches()
+        batches = sets.batches(ahead if self.data.prefetch is None else self.data.prefetch)
         with keyed_randomness(CPU, self.seed, "weights"):
             model = config.model.build()
         if start is not None:
             model.load_state_dict(start.state_dict())
-        driver = make_driver(PredictTokens(model, str(self.data.train)), config)
+        data = self.data
+        task = PredictTokens(model, str(data.train), length=data.seq_length, masked=data.is_masked)
+        driver = make_driver(task, config)
         count = len(sets.feed.sources)
         tokens = sum(corpus.num_tokens for corpus in sets.corpora[:count])
         return Job(
@@ -72,7 +75,7 @@ class LanguageModeling(Experiment):
             special_ids=sets.special_ids,
             summary=f"{sum(p.numel() for p in model.parameters()):,} parameters on "
             f"{'a corpus' if count == 1 else f'{count:,} corpora'} of {tokens:,} tokens "
-            f"({driver.device.type}, {driver.precision})",
+            f"({driver.description})",
         )
 
 

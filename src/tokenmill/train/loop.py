@@ -19,6 +19,7 @@ class Update:
     metrics: Mapping[str, float]  # Means over the global batch, "loss" among them.
     # One that was not applied has "skipped", and if a lower loss scale is the cure, "overflow".
     counts: Mapping[str, float]  # What was consumed, such as "tokens". Each is logged as a rate.
+    peak_seconds: float | None = None  # How long its arithmetic would take at the devices' peak.
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,9 @@ class Driver(Stepper, Protocol):
     def save(self, folder: Path) -> None: ...
 
     def load(self, folder: Path) -> None: ...
+
+    def load_weights(self, folder: Path) -> None:
+        """Load what `evaluate` needs, and not the optimizer's state."""
 
 
 @dataclass
@@ -93,6 +97,8 @@ def run_loop(
         update = driver.train_step(batch, number, lr)
         seconds = time.perf_counter() - started
         rates = {f"{name}_per_second": count / seconds for name, count in update.counts.items()}
+        if update.peak_seconds is not None:
+            rates["mfu"] = update.peak_seconds / seconds
         step = Step(
             number, last, {**update.metrics, "lr": lr, **rates, "data_wait": waited / seconds}
         )

@@ -50,6 +50,8 @@ class MultiTask(Experiment):
         for name, task in self.tasks.items():
             single = isinstance(task, Experiment) and not isinstance(task, MultiTask)
             require(single, f"tasks.{name}", type(task).__name__, "an experiment of one task")
+            device, wanted = task.train.device, "auto, and set train.device for all tasks"
+            require(device == "auto", f"tasks.{name}.train.device", device, wanted)
         for name, places in self.shared.items():
             require(not isinstance(places, str), f"shared.{name}", places, "a list of places")
             require(len(places) != 1, f"shared.{name}", places, "two places or more, or []")
@@ -69,6 +71,13 @@ class MultiTask(Experiment):
             for name, task in self.tasks.items()
         }
         return replace(self, tasks=tasks)
+
+    def on_device(self, device: str) -> Experiment:
+        tasks = {
+            name: replace(task, placement=task.on_device(device).placement)
+            for name, task in self.tasks.items()
+        }
+        return Experiment.on_device(replace(self, tasks=tasks), device)
 
     def inherited(self) -> dict[str, Experiment]:
         """The tasks as they are trained."""
@@ -213,7 +222,7 @@ class _MultiDriver:
     def train_step(self, batch: Batch, step: int, lr: float) -> Update:
         task = batch["task"]
         update = self.drivers[task].train_step(batch["batch"], step, lr * self._rates[task])
-        return Update({**update.metrics, f"loss/{task}": update.metrics["loss"]}, update.counts)
+        return replace(update, metrics={**update.metrics, f"loss/{task}": update.metrics["loss"]})
 
     def before_evaluation(self) -> None:
         for driver in self.drivers.values():
@@ -249,11 +258,18 @@ class _MultiDriver:
             write_json(folder / "tasks.json", sorted(self.drivers))
 
     def load(self, folder: Path) -> None:
+        for driver, own in self._saved(folder):
+            driver.load(own)
+
+    def load_weights(self, folder: Path) -> None:
+        for driver, own in self._saved(folder):
+            driver.load_weights(own)
+
+    def _saved(self, folder: Path) -> list[tuple[TaskDriver, Path]]:
         saved = read_json(path) if (path := folder / "tasks.json").exists() else []
         if saved != sorted(self.drivers):
             raise DataError(
                 f"{folder} holds the tasks {saved}, not {sorted(self.drivers)}. "
                 "Use a new run folder."
             )
-        for task, driver in self.drivers.items():
-            driver.load(self._folder(folder, task))
+        return [(driver, self._folder(folder, task)) for task, driver in self.drivers.items()]

@@ -62,18 +62,18 @@ def build_optimizer(weights: list[nn.Parameter], config: TrainConfig) -> torch.o
 
 
 @torch.no_grad()
-def add_penalties(weights: Iterable[Tensor], config: TrainConfig) -> float:
-    """Add the gradients of the L1 and L2 penalties to the loss's, and return the penalties' sum."""
-    total: Any = 0.0
+def add_penalties(weights: Iterable[Tensor], config: TrainConfig) -> list[Tensor]:
+    """Add the gradients of the L1 and L2 penalties to the loss's, and return the penalties."""
+    penalties = []
     for weight in weights:
         if _is_matrix(weight) and weight.grad is not None:
             if config.l1:
-                total += config.l1 * weight.abs().sum()
+                penalties.append(config.l1 * weight.abs().sum())
                 weight.grad.add_(weight.sign(), alpha=config.l1)
             if config.l2:
-                total += config.l2 / 2 * weight.square().sum()
+                penalties.append(config.l2 / 2 * weight.square().sum())
                 weight.grad.add_(weight, alpha=config.l2)
-    return float(total)
+    return penalties
 
 
 def _is_matrix(weight: Tensor) -> bool:

@@ -24,14 +24,14 @@ from tokenmill.train.assembly import initial_model, make_driver
 from tokenmill.train.experiment import Batches, Experiment, Job
 from tokenmill.train.loop import Batch
 from tokenmill.train.settings import TrainConfig
-from tokenmill.train.tasks import WEIGHT_RATIO, TaskModule
+from tokenmill.train.tasks import Metrics, TaskModule
 
 _log = logging.getLogger(__name__)
-Metrics = Mapping[str, Tensor | tuple[Tensor, Tensor | float]]
+Means = Mapping[str, Tensor | tuple[Tensor, Tensor | float]]
 
 _RESERVED = (
     *("step", "set", "lr", "grad_norm", "skipped", "overflow", "loss_scale", "penalty"),
-    *("data_wait", "rows_per_second", WEIGHT_RATIO),
+    *("data_wait", "rows_per_second"),
 )
 
 
@@ -59,7 +59,7 @@ class Task(Experiment):
         return {}
 
     @abstractmethod
-    def metrics(self, model: Any, batch: NestedMap) -> Metrics:
+    def metrics(self, model: Any, batch: NestedMap) -> Means:
         """Each metric of `batch`, "loss" among them: a mean over its rows, or a pair of a mean and
         its weight, such as the number of tokens. The batch's tensors are on the model's device.
         """
@@ -106,17 +106,23 @@ class Task(Experiment):
             test_sets={key: partial(_flat_set, key, each) for key, each in test.items()},
             fingerprints={},
             summary=f"{sum(weight.numel() for weight in model.parameters()):,} parameters "
-            f"({driver.device.type}, {driver.precision})",
+            f"({driver.description})",
         )
 
 
 class _Measured(TaskModule):
     """Turns the user's means into the sums that the driver adds up."""
 
+    guesses_weight = True
+
     def __init__(self, model: Model, task: Task) -> None:
         super().__init__()
         self.model = model
         self._task = task
+        self._metrics = task.metrics
+
+    def compile_step(self) -> None:
+        self._metrics = torch.compile(self._task.metrics)
 
     def loss_weight(self, batch: Batch) -> float:
         return len(next(iter(batch.values())))
@@ -124,12 +130,12 @@ class _Measured(TaskModule):
     def counts(self, batch: Batch) -> dict[str, float]:
         return {"rows": self.loss_weight(batch)}
 
-    def forward(self, batch: Batch) -> dict[str, tuple[Tensor, Tensor]]:
+    def forward(self, batch: Batch) -> Metrics:
         rows, where = self.loss_weight(batch), f"{type(self._task).__name__}.metrics"
-        metrics = self._task.metrics(self.model, _nested(batch))
+        metrics = self._metrics(self.model, _nested(batch))
         if not isinstance(metrics, Mapping) or "loss" not in metrics:
             raise ConfigError(f'{where} returns no "loss". Return a dict with that key.')
-        sums = {}
+        sums: Metrics = {}
         for name, metric in metrics.items():
             if name in _RESERVED:
                 raise ConfigError(f"{where} returns {name!r}, which the log uses. Rename it.")
@@ -146,23 +152,16 @@ class _Measured(TaskModule):
                     f"{where} gives {name!r} the shape {list(mean.shape or weight.shape)}. "
                     "Return one number, its mean, and at most one weight."
                 )
-            if not weight >= 0:
-                raise ConfigError(f"{where} gives {name!r} the weight {weight}. Give 0 or more.")
-            sums[name] = (mean * weight if weight else self._nothing(mean)), weight
-        if self.training:
-            if not sums["loss"][0].requires_grad:
+            sums[name] = mean * weight, weight
+        loss, weight = sums["loss"]
+        if self.training and not loss.requires_grad:
+            if weight:
                 raise ConfigError(
                     f"the loss of {where} has no gradient. Return the tensor that the model's "
                     "output led to, without item() or detach()."
                 )
-            sums[WEIGHT_RATIO] = sums["loss"][1], torch.tensor(rows)
+            loss.requires_grad_()
         return sums
-
-    def _nothing(self, mean: Tensor) -> Tensor:
-        """A zero in place of a mean over nothing, whose gradient may be 0/0."""
-        if self._task.parallel.shard and current_ranks().size > 1:
-            return mean.nan_to_num() * 0  # Every rank must take part in each backward pass.
-        return torch.zeros_like(mean, requires_grad=True)
 
 
 class _Flat:

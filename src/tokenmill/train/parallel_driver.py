@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -24,11 +24,11 @@ from tokenmill.parallel.ranks import Ranks
 from tokenmill.parallel.saving import write_pieces
 from tokenmill.train.assembly import TaskDriver
 from tokenmill.train.experiment import Experiment
-from tokenmill.train.hardware import best_device, keyed_randomness
-from tokenmill.train.loop import Batch, Sums, summed, weighted_means
+from tokenmill.train.hardware import find_device, keyed_randomness
+from tokenmill.train.loop import Batch, Sums, summed
 from tokenmill.train.optimizers import add_penalties
-from tokenmill.train.tasks import MEMORY, TaskModule
-from tokenmill.train.torch_driver import to_floats
+from tokenmill.train.tasks import MEMORY, Metrics, TaskModule
+from tokenmill.train.torch_driver import read_metrics
 from tokenmill.train.wrapped_task import WithChecks
 
 
@@ -43,8 +43,10 @@ class ParallelDriver(TaskDriver):
         _refuse_unsupported(experiment)
         for key in ("batch_size", "supervised_batch_size"):
             self._share.require_even(getattr(getattr(experiment, "data", None), key, None) or 0)
+        if (device := find_device(experiment.train.device)).type != "cpu":
+            torch.accelerator.set_device_index(device)  # Collectives take the current device.
         self._mesh = init_device_mesh(
-            best_device().type, (self._share.world_size, tensor), mesh_dim_names=("data", "tensor")
+            device.type, (self._share.world_size, tensor), mesh_dim_names=("data", "tensor")
         )
         self._is_sharded = self._layout.shard and self._share.world_size > 1
         # DDP takes no split weights, and needs a gradient for every weight in every pass, which
@@ -52,6 +54,7 @@ class ParallelDriver(TaskDriver):
         is_ours = isinstance(task.model, LanguageModel | Classifier)
         self._uses_ddp = is_ours and not self._layout.splits_weights
         super().__init__(task, experiment)
+        self._peak_flops = self._peak_flops and self._peak_flops * ranks.size
         if self._layout.splits_weights:
             for name, weight in self._parameters.items():
                 weight.requires_grad_(name in self._trained)
@@ -80,7 +83,7 @@ class ParallelDriver(TaskDriver):
             weight.requires_grad_(True)
         return replica
 
-    def _backward(self, batch: Batch, step: int, weight: float, scale: float) -> dict[str, float]:
+    def _backward(self, batch: Batch, step: int, weight: float, scale: float) -> list[Metrics]:
         rows, replicas = len(next(iter(batch.values()))), self._share.world_size
         self._share.require_even(rows)
         own = self._share.rows(rows)
@@ -96,12 +99,13 @@ class ParallelDriver(TaskDriver):
             with sync, keyed_randomness(self.device, *key):
                 sums = self._forward(some, self._replica if self._uses_ddp else None)
                 # The replicas' gradients are averaged, and their sum is wanted.
-                loss = sums["loss"][0] / weight * (scale * replicas)
-                torch.autograd.backward(loss, inputs=inputs)
-            parts.append(to_floats(sums))
+                parts.append(self._backpropagate(sums, weight, scale * replicas, inputs))
         if not self._uses_ddp and not self._is_sharded and replicas > 1:
             self._average_gradients()
-        return weighted_means([self._of_all_rows(parts)])
+        return parts
+
+    def _sum_over_ranks(self, value: Tensor) -> None:
+        distributed.all_reduce(value, group=self._mesh.get_group("data"))
 
     def _average_gradients(self) -> None:
         """A weight that no rank has used keeps no gradient, as in one process."""
@@ -118,41 +122,34 @@ class ParallelDriver(TaskDriver):
         even = rows - rows % replicas
         own = self._share.rows(even)
         passes = self._micro_batches(_rows_of(batch, own), None) if own else ()
-        parts = [to_floats(self._forward(some)) for some in passes]
+        parts = [self._forward(some) for some in passes]
         if even < rows:
             row = min(even + rank, rows - 1)
             self._task.before_rows(None, range(len(own), len(own) + 1))
-            sums = self._forward({k: x[row : row + 1].to(self.device) for k, x in batch.items()})
+            metrics = self._forward(_rows_of(batch, range(row, row + 1)))
             if row == even + rank:
-                parts.append(to_floats(sums))
-        return self._of_all_rows(parts)
-
-    def _of_all_rows(self, parts: list[Sums]) -> Sums:
-        return summed(self._ranks.gather(summed(parts))[:: self._layout.tensor])
-
-    def _total(self, of_pieces: Iterator[tuple[Tensor, Tensor | float]]) -> float:
-        """The sum of a value over all pieces of some tensors, each counted once."""
-        own = sum(value * count_pieces(tensor) for tensor, value in of_pieces)
-        return sum(self._ranks.gather(float(own))) / self._ranks.size
+                parts.append(metrics)
+        return summed(self._ranks.gather(read_metrics(parts)[0])[:: self._layout.tensor])
 
     def _gradients(self) -> list[Tensor]:
         return [own_piece(gradient) for gradient in super()._gradients()]
 
-    def _penalize(self) -> float:
-        def penalty(weight: Tensor) -> float:
+    def _measure(self, parts: list[Metrics]) -> tuple[Sums, float, float]:
+        """A piece that several ranks hold is counted once: each rank adds its share of it."""
+        penalties = []
+        for weight in self._trained.values():
             piece = own_piece(weight)
             piece.grad = None if weight.grad is None else own_piece(weight.grad)
-            return add_penalties([piece], self._config)
-
-        return self._total((weight, penalty(weight)) for weight in self._trained.values())
-
-    def _clip(self) -> float:
-        gradients, limit = super()._gradients(), self._config.clip_norm
-        norm = math.sqrt(self._total((x, own_piece(x).norm().double() ** 2) for x in gradients))
-        if limit is not None and norm > limit:
-            for gradient in self._gradients():
-                gradient.mul_(limit / (norm + 1e-6))
-        return norm
+            share = count_pieces(weight) / self._ranks.size
+            penalties += [penalty * share for penalty in add_penalties([piece], self._config)]
+        gradients = super()._gradients()
+        norms = [own_piece(gradient).norm() for gradient in gradients]
+        sums, floats = read_metrics(parts, [*norms, *penalties])
+        squares = sum(norm**2 * count_pieces(x) for x, norm in zip(gradients, floats, strict=False))
+        own = sums, sum(floats[len(norms) :]), squares / self._ranks.size
+        all_sums, all_penalties, all_squares = zip(*self._ranks.gather(own), strict=True)
+        norm = math.sqrt(sum(all_squares))
+        return summed(all_sums[:: self._layout.tensor]), sum(all_penalties), norm
 
     @property
     def _leads(self) -> bool:

@@ -42,8 +42,9 @@ def memory_errors() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # On the CPU, torch reports it as a plain `RuntimeError`.
-        if "Memory" not in type(error).__name__ and "DefaultCPUAllocator" not in str(error):
+        # On the CPU and on Apple's GPU, torch reports it as a plain `RuntimeError`.
+        signs = "MemoryError", "DefaultCPUAllocator", "out of memory"
+        if not any(sign in f"{type(error).__name__}: {error}" for sign in signs):
             raise
         raise TokenmillError(
             "The run does not fit in memory. Lower train.micro_batch_size, data.batch_size or "

@@ -59,12 +59,13 @@ class Scorer:
         names: Sequence[str],
         prompts: Sequence[str] | None,
         options: dict[str, Any],
+        device: str,
     ) -> None:
         self.record = record
         self._folder = folder
-        self._options = options
+        self._options, self._device = options, device
         with _working_in(record.working_folder):
-            self.job = _rebuilt(folder, record)
+            self.job = _rebuilt(folder, record, device)
             self._prompts = None if prompts is None else tuple(prompts or _own_prompts(self.job))
         self._sets = _chosen_sets(self.job, names)
         if not self._sets and prompts is None:
@@ -93,7 +94,7 @@ class Scorer:
             logger.info("Step %d is done already.", step)
             return None
         if self._sets.keys() - done.keys():
-            self._folder.checkpoints.load(self.job.driver, step)
+            self.job.driver.load_weights(self._folder.checkpoints.folder(step))
             self._folder.checkpoints.position(step)  # Still there, so no optional file was missed.
         # Decoding comes first, since it reads the checkpoint again.
         for name in sorted(keys.keys() - done.keys(), key=lambda name: (name != _DECODED, name)):
@@ -124,7 +125,8 @@ class Scorer:
         from tokenmill.train.decoding import decode_checkpoint  # It needs torch.
 
         checkpoint, prompts = self._folder.checkpoints.folder(step), self._prompts or ()
-        outputs = decode_checkpoint(self._folder.path, checkpoint, list(prompts), **self._options)
+        options = {**self._options, "device": self._device}
+        outputs = decode_checkpoint(self._folder.path, checkpoint, list(prompts), **options)
         return _Done(step=step, key=key, prompts=prompts, outputs=tuple(outputs))
 
     def _place(self, name: str) -> Path:
@@ -167,7 +169,7 @@ def _working_in(folder: str | None) -> Iterator[None]:
         os.chdir(here)
 
 
-def _rebuilt(folder: RunFolder, record: RunRecord) -> Job:
+def _rebuilt(folder: RunFolder, record: RunRecord, device: str) -> Job:
     try:
         experiment = record.experiment()
     except ConfigError as error:
@@ -175,7 +177,7 @@ def _rebuilt(folder: RunFolder, record: RunRecord) -> Job:
             f"the config of {folder.path} cannot be rebuilt: {error} If your own file defines it, "
             "pass --import FILE."
         ) from None
-    job = experiment.prepare()
+    job = experiment.on_device(device).prepare()
     for key, content in record.fingerprints.items():
         if job.fingerprints.get(key) != content:
             raise DataError(f"{key} is no longer the data that {folder.path} read. Put that back.")

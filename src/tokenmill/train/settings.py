@@ -19,9 +19,11 @@ class TrainConfig:
 
     steps: int
     micro_batch_size: int | None = None  # Rows per forward pass. Unset: the whole batch.
+    device: str = "auto"  # torch's accelerator, else the CPU. Or a name, such as "cuda:1".
     precision: Precision = "auto"
     activation_checkpointing: bool = False  # Compute each layer again in the backward pass.
     compile: bool = False  # With torch.compile.
+    flex_attention: bool = True  # For packed rows and GLM on CUDA. Without: a dense mask.
 
     lr: float = 6e-4  # The peak.
     schedule: ScheduleName = "cosine"  # What follows the warm-up.

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from tokenmill.models.base import Model
+from tokenmill.train.hardware import upload
 from tokenmill.train.loop import Batch
 
 MEMORY = "memory/"  # Starts the name of each carried tensor whose first axis is the batch's rows.
-# A task that learns its loss's weight only in `forward` reports it in training under this name,
-# over the `loss_weight` that it guessed. The driver corrects the gradients, and does not log it.
-WEIGHT_RATIO = "weight_ratio"
+
+# Each metric's sum over some rows, and its weight. They stay on the device until the step's end.
+Metrics = dict[str, tuple[Tensor, Tensor | float]]
 
 
 class TaskModule(nn.Module, ABC):
@@ -21,10 +22,21 @@ class TaskModule(nn.Module, ABC):
 
     model: Model
     per_token = False  # Whether losses are weighted by tokens: evaluation then adds perplexities.
+    # Whether `loss_weight` is a guess, and only `forward` tells the true one. The driver then
+    # corrects the gradients.
+    guesses_weight = False
 
     def place(self, device: torch.device) -> None:
         """Compute on `device`. Unlike `to`, this reaches a task that is inside another."""
         self.to(device)
+
+    def tune_attention(self, device: torch.device, dtype: torch.dtype, *, flex: bool) -> str | None:
+        """Choose the attention kernel and give its name, if the task knows of one."""
+        return None
+
+    def compile_step(self) -> None:
+        """Apply torch.compile to the model and the loss."""
+        self.compile()
 
     def check(self, batch: Batch) -> None:
         """Refuse a batch that the model cannot take, while it is still on the CPU."""
@@ -37,11 +49,20 @@ class TaskModule(nn.Module, ABC):
     def counts(self, batch: Batch) -> dict[str, float]:
         """What `batch` holds, for measuring speed."""
 
+    def flops(self, batch: Batch) -> float | None:
+        """The operations of a forward and a backward pass over `batch`, if they are known."""
+        return None
+
+    def to_device(self, rows: Batch, device: torch.device) -> Batch:
+        """What `forward` gets of a micro-batch. Anything that the host needs is found here."""
+        return {key: upload(value, device) for key, value in rows.items()}
+
     @abstractmethod
-    def forward(self, batch: Batch) -> dict[str, tuple[Tensor, Tensor]]:
+    def forward(self, batch: Batch) -> Metrics:
         """Each metric's sum over `batch` and its weight, "loss" among them.
 
         "loss/NAME" is a part of the loss, such as one mode's. A metric without weight is left out.
+        It must not read a tensor, since the host would wait for the device.
         """
 
     # A task with state of its own overrides these.

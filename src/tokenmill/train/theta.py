@@ -5,11 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tokenmill.core.errors import ConfigError
-from tokenmill.core.keys import derive_key
 from tokenmill.core.nested import NestedMap
+from tokenmill.train.hardware import CPU, find_device, keyed_randomness
 from tokenmill.train.loop import Batch
-from tokenmill.train.tasks import TaskModule
+from tokenmill.train.tasks import Metrics, TaskModule
 from tokenmill.train.theta_settings import PlacementConfig, ThetaConfig, matching
 from tokenmill.train.wrapped_task import WrappedTask
 
@@ -31,13 +30,14 @@ class WithTheta(WrappedTask):
         if (pattern := config.noise_pattern) is not None:
             self._noisy = set(matching("theta.noise_pattern", pattern, list(self._weights)))
         sizes = {name: weight.nbytes for name, weight in self._weights.items()}
-        self.homes = {name: _device(home) for name, home in placement.assign(sizes).items()}
-        self._device = torch.device("cpu")
+        homes = placement.assign(sizes).items()
+        self._homes = {name: find_device(home, "placement") for name, home in homes}
+        self._device = CPU
 
     def place(self, device: torch.device) -> None:
         """Compute on `device`. Placed weights go to their own, without passing through it."""
         self._device = device
-        homes = {id(self._weights[name]): home for name, home in self.homes.items()}
+        homes = {id(self._weights[name]): home for name, home in self._homes.items()}
         self._apply(lambda tensor: tensor.to(homes.get(id(tensor), device)))
 
     def theta(self) -> NestedMap:
@@ -51,20 +51,19 @@ class WithTheta(WrappedTask):
 
     def _noise(self, name: str) -> Tensor:
         weight, config = self._weights[name].detach(), self._config
-        key = derive_key(self._seed, "weight noise", self.step, name)
-        generator = torch.Generator(weight.device).manual_seed(key)
         noise = torch.empty_like(weight)
-        if config.noise_distribution == "gaussian":
-            noise.normal_(generator=generator)
-        else:
-            noise.uniform_(-0.5, 0.5, generator=generator)
+        with keyed_randomness(weight.device, self._seed, "weight noise", self.step, name):
+            if config.noise_distribution == "gaussian":
+                noise.normal_()
+            else:
+                noise.uniform_(-0.5, 0.5)
         if config.noise_relative_to == "rms":
             noise *= weight.square().mean().sqrt()
         elif config.noise_relative_to == "max":
             noise *= weight.abs().max()
         return noise * config.noise_scale
 
-    def forward(self, batch: Batch) -> dict[str, tuple[Tensor, Tensor]]:
+    def forward(self, batch: Batch) -> Metrics:
         changed = {f"model.{k}": v for k, v in self.theta().items() if v is not self._weights[k]}
         if not changed:
             return self.task(batch)
@@ -95,15 +94,3 @@ class WithTheta(WrappedTask):
         }
         if rest := {name: value for name, value in carried.items() if not name.startswith(_EMA)}:
             super().restore(rest)
-
-
-def _device(name: str) -> torch.device:
-    try:
-        if not torch.empty(0, device=name).is_meta:
-            return torch.device(name)
-    except (RuntimeError, AssertionError, ImportError):  # Which one depends on the kind of device.
-        pass
-    present = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    raise ConfigError(
-        f"placement names the device {name!r}, which is not here. Use {', '.join(present)}."
-    )

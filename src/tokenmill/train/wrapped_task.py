@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tokenmill.core.checks import ChecksConfig, check_numerics, checking
 from tokenmill.core.errors import DataError
 from tokenmill.train.loop import Batch
-from tokenmill.train.tasks import TaskModule
+from tokenmill.train.tasks import Metrics, TaskModule
 
 
 class WrappedTask(TaskModule):
@@ -21,10 +21,17 @@ class WrappedTask(TaskModule):
         self.task = task
         self.model = task.model
         self.per_token = task.per_token
+        self.guesses_weight = task.guesses_weight
         self.step: int | None = None  # None in evaluation.
 
     def place(self, device: torch.device) -> None:
         self.task.place(device)
+
+    def tune_attention(self, device: torch.device, dtype: torch.dtype, *, flex: bool) -> str | None:
+        return self.task.tune_attention(device, dtype, flex=flex)
+
+    def compile_step(self) -> None:
+        self.task.compile_step()  # Not the wrapper, which reads the step and would compile at each.
 
     def check(self, batch: Batch) -> None:
         self.task.check(batch)
@@ -35,7 +42,13 @@ class WrappedTask(TaskModule):
     def counts(self, batch: Batch) -> dict[str, float]:
         return self.task.counts(batch)
 
-    def forward(self, batch: Batch) -> dict[str, tuple[Tensor, Tensor]]:
+    def flops(self, batch: Batch) -> float | None:
+        return self.task.flops(batch)
+
+    def to_device(self, rows: Batch, device: torch.device) -> Batch:
+        return self.task.to_device(rows, device)
+
+    def forward(self, batch: Batch) -> Metrics:
         return self.task(batch)
 
     def before_rows(self, step: int | None, rows: range) -> None:
@@ -66,14 +79,15 @@ class WithChecks(WrappedTask):
         if self._config.asserts:
             super().check(batch)
 
-    def forward(self, batch: Batch) -> dict[str, tuple[Tensor, Tensor]]:
+    def forward(self, batch: Batch) -> Metrics:
         layers = self.model.named_modules(prefix="model") if self._config.numerics else ()
         hooks = [layer.register_forward_hook(partial(_check_output, n)) for n, layer in layers]
         try:
             with checking(self._config):
                 metrics = super().forward(batch)
-                for name, (value, _) in metrics.items():
-                    check_numerics(value, f"the metric {name}")
+                for name, (value, weight) in metrics.items():
+                    if self._config.numerics and weight:
+                        check_numerics(value, f"the metric {name}")
                 return metrics
         except DataError as error:
             when = "in evaluation" if self.step is None else f"at step {self.step}"

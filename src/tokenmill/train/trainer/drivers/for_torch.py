@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import os
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
-from tokenmill.core.errors import ConfigError
+from tokenmill.train.hardware import find_device, upload
 from tokenmill.train.trainer.drivers.base import Framework
 from tokenmill.train.trainer.drivers.torch_ranks import TorchRanks
 
@@ -21,23 +20,21 @@ class Driver(Framework):
     tensor_type = torch.Tensor
 
     def _place_model(self, device: Any) -> None:
-        if device == "cuda" and os.environ.get("LOCAL_RANK", "").isdigit():
-            device = int(os.environ["LOCAL_RANK"])
         if device is None:
             self.device = next(self.model.parameters(), torch.empty(0)).device
         else:
-            try:
-                self.device = torch.device(f"cuda:{device}" if isinstance(device, int) else device)
-                self.model.to(self.device)
-            except (RuntimeError, AssertionError) as error:
-                raise ConfigError(f"device={device!r} cannot be used: {error}") from None
+            accelerator = torch.accelerator.current_accelerator()
+            if isinstance(device, int):
+                device = f"{accelerator or 'cuda'}:{device}"
+            self.device = find_device(str(device), "device")
+            self.model.to(self.device)
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=self.fp16)
 
     def _join(self) -> TorchRanks:
         return TorchRanks(self.model, self.device, share_weights=bool(self.optimizers))
 
     def _place(self, tensor: Any) -> Any:
-        return tensor.to(self.device)
+        return tensor.to(self.device) if tensor.is_sparse else upload(tensor, self.device)
 
     def _seed(self, key: int) -> None:
         if self.device.type == "cpu":  # Seeding absent devices queues a call each time.

@@ -19,10 +19,10 @@ class TorchRanks(Ranks):
     """
 
     def __init__(self, model: Any, device: torch.device, *, share_weights: bool) -> None:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        if device.type != "cpu":
+            torch.accelerator.set_device_index(device)  # Collectives take the current device.
         if not distributed.is_initialized():
-            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            distributed.init_process_group(distributed.get_default_backend_for_device(device))
             atexit.register(_leave)
         self.rank, self.world_size = distributed.get_rank(), distributed.get_world_size()
         for weight in model.parameters() if share_weights else ():
@@ -42,13 +42,24 @@ class TorchRanks(Ranks):
         own = [None if weight.grad is None else weight.grad.is_sparse for weight in weights]
         pending = []
         for weight, sparse in zip(weights, zip(*self.gathered(own), strict=True), strict=True):
-            if weight.grad is None and set(sparse) != {None}:
-                zeros = torch.zeros_like(weight)
-                weight.grad = zeros.to_sparse(1) if True in sparse else zeros
-            if weight.grad is not None:
+            if set(sparse) - {None} == {True}:
+                weight.grad = self._sparse_sum(weight)
+            elif set(sparse) != {None}:
+                gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                weight.grad = gradient.to_dense()
                 pending.append(distributed.all_reduce(weight.grad, async_op=True))
         for work in pending:
             work.wait()
+
+    def _sparse_sum(self, weight: torch.Tensor) -> torch.Tensor:
+        """NCCL reduces no sparse tensors, so the ranks exchange the rows that they have used."""
+        own = None if weight.grad is None else weight.grad.coalesce().cpu()
+        parts = self.gathered(None if own is None else (own.indices(), own.values()))
+        indices, values = zip(*filter(None, parts), strict=True)
+        total = torch.sparse_coo_tensor(
+            torch.cat(indices, 1), torch.cat(values), weight.shape, check_invariants=False
+        )
+        return total.coalesce().to(weight.device)
 
 
 def _leave() -> None:
