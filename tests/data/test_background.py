@@ -145,6 +145,6 @@ def test_torchs_own_dataloader_gives_each_batch_once(corpus):
 def test_pinning_says_what_it_lacks(corpus, monkeypatch):
     with pytest.raises(tm.TokenmillError, match="backend"):
         loader_of(corpus, pin_memory=True)
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
-    with pytest.raises(tm.TokenmillError, match="needs an accelerator"):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(tm.TokenmillError, match="needs a CUDA or XPU"):
         loader_of(corpus, backend="torch", pin_memory=True)

@@ -98,8 +98,9 @@ def require_pinning(backend: str) -> None:
             f"pin_memory=True pins torch tensors, and backend is {backend!r}. "
             'Set backend="torch", or leave pin_memory out.'
         )
-    if not import_extra("torch", "train").accelerator.is_available():
+    torch = import_extra("torch", "train")
+    if not (torch.cuda.is_available() or torch.xpu.is_available()):  # Apple's GPU needs none.
         raise ConfigError(
-            "pin_memory=True needs an accelerator, such as a CUDA device, and torch finds none. "
-            "Set pin_memory=torch.accelerator.is_available()."
+            "pin_memory=True needs a CUDA or XPU device, and torch finds none. "
+            "Set pin_memory=torch.cuda.is_available()."
         )

@@ -13,7 +13,7 @@ from tokenmill.core.errors import ConfigError, DataError, TokenmillError
 from tokenmill.core.files import StrPath
 from tokenmill.core.remote import is_url
 from tokenmill.experiments.registry import experiment_names
-from tokenmill.train.hardware import find_device
+from tokenmill.train.hardware import describe, find_device
 from tokenmill.train.run import memory_errors
 from tokenmill.train.run_folder import RunFolder
 from tokenmill.train.scoring import Evaluation, Scorer
@@ -50,7 +50,8 @@ def evaluate_run(
     if decoding and not decode:
         raise ConfigError(f"{next(iter(decoding))} is for decoding. Add --decode, or leave it out.")
     device = str(device)
-    find_device(device, "device")  # Refuses a wrong one now, not at the first checkpoint.
+    if (found := find_device(device, "device")).type != "cpu":
+        logger.info("Evaluating on %s.", describe(found))
     experiment_names()  # Imports the built-in config classes.
     if is_url(run_dir):
         raise ConfigError(

@@ -160,7 +160,11 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, where `total` may be wider than its factors."""
     if total.dtype == left.dtype:
         total.addmm_(left, right)
-    elif total.is_cuda and torch.cuda.get_device_capability(total.device)[0] >= 8:
+    elif (
+        total.is_cuda
+        and not torch.version.hip
+        and torch.cuda.get_device_capability(total.device)[0] >= 8
+    ):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:  # No other kernel sums into a wider type.
         total += left @ right

@@ -162,7 +162,7 @@ class Transformer(LanguageModel):
         )
         for layer in layers:
             layer.kernel = self._kernel
-        return self._kernel or "torch's default"
+        return f"{self._kernel} attention" if self._kernel else "math or fused attention"
 
     def compile_layers(self) -> None:
         # The blocks share one graph, so the time to compile does not grow with the depth.

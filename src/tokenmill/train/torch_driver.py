@@ -72,7 +72,7 @@ class TorchDriver:
         """The device, the precision and the attention kernel."""
         is_tf32 = self.precision == "fp32" and hardware.uses_tf32(self.device)
         parts = [hardware.describe(self.device), self.precision + (" with TF32" if is_tf32 else "")]
-        return ", ".join(parts + ([f"{self._attention} attention"] if self._attention else []))
+        return ", ".join(parts + ([self._attention] if self._attention else []))
 
     def weights(self) -> list[Weight]:
         return [

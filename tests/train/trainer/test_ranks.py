@@ -72,7 +72,7 @@ def test_two_ranks_train_as_one_process_and_it_resumes_their_checkpoint(tmp_path
         [*launch, __file__, tmp_path / "two"], capture_output=True, text=True, env=env
     )
     assert result.returncode == 0, result.stderr
-    (losses, history), *uneven = json.loads(result.stdout)
+    (losses, history), *uneven = json.loads(result.stdout.splitlines()[-1])
     rest, _ = train(4, 4, tmp_path / "two", resume=True)
     expected, scores = train(4, 4, tmp_path / "one")
     assert losses + rest == pytest.approx(expected, abs=1e-5)

@@ -79,7 +79,7 @@ def finish(built: Any) -> Any:
 
 
 def should_pin(backend: str | None) -> bool:
-    """As in torch, a machine with no accelerator draws only a warning."""
+    """As in torch, a machine with no such device draws only a warning."""
     try:
         require_pinning(str(backend))
     except ConfigError as error:
