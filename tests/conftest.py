@@ -21,6 +21,12 @@ def logging_as_in_a_new_process():
         logger.setLevel(logging.NOTSET)
 
 
+@pytest.fixture(autouse=True)
+def no_launcher(monkeypatch):
+    monkeypatch.delenv("RANK", raising=False)
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+
+
 def skip_if_left_out(error):
     while error is not None:
         if isinstance(error, ModuleNotFoundError):

@@ -44,8 +44,8 @@ RESULTS = {
     "`preprocess`, to `progress`": "prepare.staging:Progress",
     "`trace` and `Loader.trace`": "data.source:Piece",
     "`Loader.to_torch`": "data.torch_dataset:CountingLoader",
-    "`evaluate_run`": "train.scoring:Evaluation",
-    "`beam_search`": "train.beams:Hypothesis",
+    "`evaluate_run`": "evaluate.scoring:Evaluation",
+    "`beam_search`": "decoding.beams:Hypothesis",
     "`run_demo`": "experiments.demo:Demo",
 }
 

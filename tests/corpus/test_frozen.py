@@ -7,8 +7,8 @@ import pytest
 from support import FROZEN, numbers_tokenizer
 
 import tokenmill as tm
-from tokenmill.core.fetched_run import fetch_run
 from tokenmill.readers.inputs import FileInput
+from tokenmill.runs.mirror import fetch_run
 
 
 def test_version_1_opens_and_verifies():

@@ -11,8 +11,8 @@ from torch.profiler import ProfilerActivity, profile
 
 import tokenmill as tm
 from tokenmill.models.attention import attend, block_mask, dense_mask
-from tokenmill.train.compiling import compiling
-from tokenmill.train.hardware import has_bf16, peak_flops
+from tokenmill.models.compiling import compiling
+from tokenmill.models.devices import has_bf16, peak_flops
 
 LONG = {"data__seq_length": 256, "data__split": "6,2,2", "model__hidden": 128}
 HALF = {"train__precision": "auto"}

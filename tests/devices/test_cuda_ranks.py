@@ -60,8 +60,8 @@ def test_trainer_sums_sparse_and_dense_gradients_over_nccl():
 
 
 def sum_sparse_gradients():
-    from tokenmill.train.hardware import find_device
-    from tokenmill.train.trainer.drivers.torch_ranks import TorchRanks
+    from tokenmill.models.devices import find_device
+    from tokenmill.trainer.drivers.torch_ranks import TorchRanks
 
     tables = torch.nn.ModuleList(torch.nn.Embedding(4, 1, sparse=x) for x in (True, False))
     device = find_device("cuda")

@@ -76,13 +76,13 @@ def test_generate_gives_the_cpus_text(case, corpora, device, monkeypatch):
         return [tm.generate("run", prompts, max_new_tokens=5, **x, **options) for x in methods]
 
     expected = texts(device="cpu")
-    monkeypatch.setattr("tokenmill.train.decoding.has_bf16", lambda device: False)
+    monkeypatch.setattr("tokenmill.decoding.generation.has_bf16", lambda device: False)
     assert texts() == expected
 
 
 def test_generate_computes_in_bf16_where_the_device_has_it(corpora, device, monkeypatch):
     train("llama", corpora, "run", train__device="cpu", train__steps=60, train__decay_steps=60)
-    monkeypatch.setattr("tokenmill.train.decoding.has_bf16", lambda device: True)
+    monkeypatch.setattr("tokenmill.decoding.generation.has_bf16", lambda device: True)
     seen = set()
 
     def note(module, inputs, output):

@@ -11,9 +11,9 @@ NOTEBOOK = ROOT / "docs" / "guides" / "fastnlp.ipynb"
 FURTHER_CELLS = {
     "markup": """tm.DataSet({"<i>": ["<script>alert(1)</script> $x$", "\\x1b[2J"]})""",
     "bars": """
-import tokenmill.data.tables.progress
+import tokenmill.tables.progress
 
-tokenmill.data.tables.progress._REFRESH_SECONDS = 0  # Draw however fast this machine is.
+tokenmill.tables.progress._REFRESH_SECONDS = 0  # Draw however fast this machine is.
 data[:3].apply(len, progress_desc="<b>Work")
 trainer.n_epochs += 1
 trainer.run()

@@ -12,8 +12,8 @@ import torch
 import tokenmill as tm
 from tokenmill.core.errors import DataError, TokenmillError
 from tokenmill.parallel.ranks import AnotherRankError
-from tokenmill.train.run_folder import RunFolder
-from tokenmill.train.torch_driver import TorchDriver
+from tokenmill.runs.folder import RunFolder
+from tokenmill.train.driver import TorchDriver
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,9 +17,9 @@ from support import FROZEN, make_corpus
 
 import tokenmill as tm
 from tokenmill.core.errors import DataError
+from tokenmill.decoding.generation import generate
 from tokenmill.models.storage import read_tensors
-from tokenmill.train.decoding import generate
-from tokenmill.train.run_folder import RunFolder
+from tokenmill.runs.folder import RunFolder
 
 WORKER = Path(__file__).with_name("rank_worker.py")
 ENV = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}

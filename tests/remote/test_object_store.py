@@ -17,13 +17,13 @@ from support import corpus_bytes, make_corpus, run_cli, tiny_tokenizer, write_co
 import tokenmill as tm
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError, StorageError, TokenmillError
-from tokenmill.core.fetched_run import fetch_run
 from tokenmill.corpus import remote_shards
 from tokenmill.corpus.chunk_cache import chunk_cache
 from tokenmill.readers.inputs import find_inputs
 from tokenmill.readers.names import files_named
 from tokenmill.readers.records import Position
-from tokenmill.train.remote_run import mirror_run
+from tokenmill.runs.mirror import fetch_run
+from tokenmill.runs.remote_run import mirror_run
 
 # ruff: noqa: F811 - fixtures are imported, then named as arguments.
 

@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.models.gpt import GPTConfig
+from tokenmill.tasks.token_prediction import PredictTokens
+from tokenmill.train.driver import TorchDriver
 from tokenmill.train.settings import TrainConfig
-from tokenmill.train.token_tasks import PredictTokens
-from tokenmill.train.torch_driver import TorchDriver
 
 
 def build(dropout=0.0):

@@ -8,7 +8,7 @@ import torch
 from support import run_cli, write_corpus
 
 import tokenmill as tm
-from tokenmill.train.torch_driver import TorchDriver
+from tokenmill.train.driver import TorchDriver
 
 SMALL = {"data.split": "9,1,0", "data.seq_length": 8, "data.batch_size": 4, "model.hidden": 16}
 SMALL |= {"model.layers": 1, "model.max_positions": 16, "train.checkpoint_every": 3}

@@ -14,9 +14,9 @@ from support import make_corpus, numbers_tokenizer, run_cli, write_corpus
 
 from tokenmill import load_model
 from tokenmill.cli.main import main
+from tokenmill.decoding.generation import generate
+from tokenmill.runs.folder import RunFolder
 from tokenmill.tokenizers.loading import load_tokenizer
-from tokenmill.train.decoding import generate
-from tokenmill.train.run_folder import RunFolder
 
 SENTENCE = "7 21 3 40 12 9 7 33 18"
 SMALL = [

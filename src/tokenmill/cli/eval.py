@@ -11,7 +11,7 @@ from tokenmill.cli.terminal import show
 from tokenmill.cli.tuning import tune_for_training
 
 if TYPE_CHECKING:
-    from tokenmill.train.scoring import Evaluation
+    from tokenmill.evaluate.scoring import Evaluation
 
 _DECODING = {"max_new_tokens": int, "temperature": float, "top_k": int, "top_p": float, "seed": int}
 
@@ -48,7 +48,7 @@ def step(text: str) -> int | str:
 
 def run(args: argparse.Namespace) -> None:
     tune_for_training()
-    from tokenmill.experiments.evaluator import evaluate_run
+    from tokenmill.evaluate.checkpoints import evaluate_run
     from tokenmill.experiments.registry import import_modules
 
     import_modules(args.modules)
@@ -76,7 +76,7 @@ def _show_text(result: Evaluation) -> None:
 
 
 def _show_json(result: Evaluation) -> None:
-    from tokenmill.train.metrics import json_numbers
+    from tokenmill.runs.metrics import json_numbers
 
     scores = {name: json_numbers(values) for name, values in result.scores.items()}
     show(json.dumps({"step": result.step, "scores": scores, "outputs": result.outputs}))

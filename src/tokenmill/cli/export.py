@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from tokenmill.decoding.exporting import export
     from tokenmill.experiments.registry import import_modules
-    from tokenmill.train.exporting import export
 
     import_modules(args.modules)
     options = {"ema": args.ema, "tokenizer": args.tokenizer, "heads": args.heads}

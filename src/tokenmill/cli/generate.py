@@ -32,9 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from tokenmill.core.errors import ConfigError, require_whole
+    from tokenmill.decoding.beams import BeamSearch
+    from tokenmill.decoding.generation import generate
     from tokenmill.experiments.registry import import_modules
-    from tokenmill.train.beams import BeamSearch
-    from tokenmill.train.decoding import generate
 
     given = {name: value for name, *_ in _OPTIONS if (value := getattr(args, name)) is not None}
     if (alpha := given.pop("length_normalization", None)) is not None:

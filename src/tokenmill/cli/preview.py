@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     from rich.console import Console
 
     from tokenmill.core.errors import ConfigError
-    from tokenmill.data.preview import preview
+    from tokenmill.loader.preview import preview
     from tokenmill.objectives.catalog import objective_class, objective_from
 
     settings = {"objective": args.objective}

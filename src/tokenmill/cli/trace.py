@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.cli.terminal import show
 
 if TYPE_CHECKING:
-    from tokenmill.data.source import Piece
+    from tokenmill.loader.source import Piece
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tokenmill.train.tracing import trace
+    from tokenmill.runs.tracing import trace
 
     rows = [list(map(_facts, pieces)) for pieces in trace(args.run_dir, args.step)]
     if args.json:

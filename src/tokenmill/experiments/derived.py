@@ -7,8 +7,8 @@ from typing import Any
 
 from tokenmill.core.config import diff
 from tokenmill.models.base import LanguageModelConfig
+from tokenmill.tasks.multitask import MultiTask
 from tokenmill.train.experiment import Experiment
-from tokenmill.train.multitask import MultiTask
 
 
 def derived_values(config: Experiment) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from tokenmill.models.llama import LlamaConfig
 from tokenmill.models.lstm import LSTMConfig
 from tokenmill.models.xl import XLConfig
 from tokenmill.objectives.infilling.objective import BlankInfilling
-from tokenmill.train.corpus_data import CorpusData, InfillingData, StreamData, blanks_of
-from tokenmill.train.language import LanguageModeling
+from tokenmill.tasks.corpus_data import CorpusData, InfillingData, StreamData, blanks_of
+from tokenmill.tasks.language import LanguageModeling
 from tokenmill.train.settings import TrainConfig
 
 _TINY_DATA: dict[str, Any] = {"seq_length": 128, "batch_size": 8}

@@ -3,8 +3,8 @@
 from tokenmill.experiments.registry import experiment
 from tokenmill.models.classifier import ClassifierConfig
 from tokenmill.models.layers import Conv, Dense, Dropout, MaxPool, Stack
-from tokenmill.train.classification import ImageClassification
-from tokenmill.train.images import ImageData
+from tokenmill.tasks.classification import ImageClassification
+from tokenmill.tasks.images import ImageData
 from tokenmill.train.settings import TrainConfig
 
 

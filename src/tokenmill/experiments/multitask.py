@@ -2,11 +2,11 @@
 
 from tokenmill.experiments.registry import experiment
 from tokenmill.models.gpt import GPTConfig
-from tokenmill.train.corpus_data import CorpusData
-from tokenmill.train.language import LanguageModeling
-from tokenmill.train.multitask import MultiTask
+from tokenmill.tasks.corpus_data import CorpusData
+from tokenmill.tasks.language import LanguageModeling
+from tokenmill.tasks.multitask import MultiTask
+from tokenmill.tasks.task_schedules import Exponential
 from tokenmill.train.settings import TrainConfig
-from tokenmill.train.task_schedules import Exponential
 
 
 @experiment("multitask.gpt.Tiny")

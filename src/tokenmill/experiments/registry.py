@@ -14,15 +14,15 @@ from typing import TypeVar
 from tokenmill.core import overrides as changing
 from tokenmill.core.config import flatten
 from tokenmill.core.errors import ConfigError, did_you_mean
-from tokenmill.core.fetched_run import fetch_run
 from tokenmill.core.files import StrPath
 from tokenmill.core.keys import digest
 from tokenmill.core.overrides import Overrides, entries
 from tokenmill.experiments.lingvo_keys import own_key
+from tokenmill.runs.folder import RunFolder, within_task
+from tokenmill.runs.mirror import fetch_run
+from tokenmill.runs.remote_run import mirror_run
 from tokenmill.train.experiment import Experiment
-from tokenmill.train.remote_run import mirror_run
 from tokenmill.train.run import run
-from tokenmill.train.run_folder import RunFolder, within_task
 
 F = TypeVar("F", bound=Callable[[], Experiment])
 

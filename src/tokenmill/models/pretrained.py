@@ -10,9 +10,7 @@ from typing import Literal
 import torch
 
 from tokenmill.core.errors import ConfigError, DataError
-from tokenmill.core.fetched_run import fetch_run
 from tokenmill.core.files import StrPath, read_json
-from tokenmill.core.step_folders import saved_steps, step_folder
 from tokenmill.models.base import Model, ModelConfig
 from tokenmill.models.foreign_files import download, read_hub_weights
 from tokenmill.models.glm import GLMConfig
@@ -21,6 +19,8 @@ from tokenmill.models.glm_original import rank_files, read_original
 from tokenmill.models.hub_configs import read_hub_config
 from tokenmill.models.hub_names import from_hub_names
 from tokenmill.models.storage import read_model, read_model_config, require_shapes
+from tokenmill.runs.mirror import fetch_run
+from tokenmill.runs.step_folders import saved_steps, step_folder
 from tokenmill.tokenizers.base import MAIN_FILES, Tokenizer
 from tokenmill.tokenizers.commands import with_spelled_commands
 from tokenmill.tokenizers.loading import load_tokenizer

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tokenmill.core.errors import ConfigError, TokenmillError, import_extra
-from tokenmill.data.ranks import find_share
+from tokenmill.core.ranks import find_share
 
 T = TypeVar("T")
 

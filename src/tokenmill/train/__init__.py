@@ -1,1 +1,1 @@
-"""The training loop and what surrounds it: drivers, hooks, run folders and decoding."""
+"""How any task is trained: the run, the loop, its hooks and the driver."""

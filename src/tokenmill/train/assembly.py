@@ -8,14 +8,14 @@ from torch import nn
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.base import Model, ModelConfig
+from tokenmill.models.devices import CPU, keyed_randomness
 from tokenmill.models.storage import load_weights
 from tokenmill.parallel.ranks import current_ranks
+from tokenmill.runs.folder import RunFolder
+from tokenmill.train.driver import TorchDriver
 from tokenmill.train.experiment import Experiment
-from tokenmill.train.hardware import CPU, keyed_randomness
-from tokenmill.train.run_folder import RunFolder
-from tokenmill.train.tasks import TaskModule
+from tokenmill.train.task_module import TaskModule
 from tokenmill.train.theta import WithTheta
-from tokenmill.train.torch_driver import TorchDriver
 from tokenmill.train.wrapped_task import WithChecks
 
 

@@ -11,8 +11,8 @@ from tokenmill.core.checks import ChecksConfig
 from tokenmill.core.config import field_types, from_data
 from tokenmill.core.errors import require_whole
 from tokenmill.parallel.settings import ParallelConfig
+from tokenmill.runs.feeds import Feed
 from tokenmill.tokenizers.base import Tokenizer
-from tokenmill.train.feeds import Feed
 from tokenmill.train.loop import Batch, Driver
 from tokenmill.train.settings import TrainConfig
 from tokenmill.train.theta_settings import PlacementConfig, ThetaConfig

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 from tokenmill.parallel.ranks import current_ranks
+from tokenmill.runs.metrics import EventsFile, MetricsFile
 from tokenmill.train.best import Best
 from tokenmill.train.evaluation import Sets, describe_scores, score_sets
 from tokenmill.train.loop import Driver, Step
-from tokenmill.train.metrics import EventsFile, MetricsFile
 from tokenmill.train.settings import TrainConfig
 from tokenmill.train.signals import Interruption
 

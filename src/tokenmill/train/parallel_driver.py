@@ -15,20 +15,20 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from tokenmill.core.errors import ConfigError
-from tokenmill.data.ranks import Share
+from tokenmill.core.ranks import Share
 from tokenmill.models.base import LanguageModel
 from tokenmill.models.classifier import Classifier
+from tokenmill.models.devices import find_device, keyed_randomness
 from tokenmill.parallel.pieces import count_pieces, own_piece, split_like
 from tokenmill.parallel.plans import shard_weights, split_layers, split_sizes
 from tokenmill.parallel.ranks import Ranks
 from tokenmill.parallel.saving import write_pieces
 from tokenmill.train.assembly import TaskDriver
+from tokenmill.train.driver import read_metrics
 from tokenmill.train.experiment import Experiment
-from tokenmill.train.hardware import find_device, keyed_randomness
 from tokenmill.train.loop import Batch, Sums, summed
 from tokenmill.train.optimizers import add_penalties
-from tokenmill.train.tasks import MEMORY, Metrics, TaskModule
-from tokenmill.train.torch_driver import read_metrics
+from tokenmill.train.task_module import MEMORY, Metrics, TaskModule
 from tokenmill.train.wrapped_task import WithChecks
 
 

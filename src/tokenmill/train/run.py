@@ -13,18 +13,18 @@ from tokenmill.core.errors import ConfigError, TokenmillError
 from tokenmill.core.files import atomic_write
 from tokenmill.core.keys import derive_key
 from tokenmill.parallel.ranks import Ranks, current_ranks, joined
+from tokenmill.runs.checkpoints import Position
+from tokenmill.runs.feeds import record_feed
+from tokenmill.runs.figures import loss_curve, parameter_table
+from tokenmill.runs.folder import FREE_KEYS, RunFolder, RunRecord, within_task
+from tokenmill.runs.metrics import EventsFile, MetricsFile, read_losses
+from tokenmill.runs.remote_run import mirror_run
 from tokenmill.train.best import Best, watched_set
-from tokenmill.train.checkpoints import Position
 from tokenmill.train.evaluation import set_names
 from tokenmill.train.experiment import Experiment, Job
-from tokenmill.train.feeds import record_feed
-from tokenmill.train.figures import loss_curve, parameter_table
 from tokenmill.train.health import Health, WatchLoss
 from tokenmill.train.hooks import NoReport, Report, SaveCheckpoint, ScoreAtEnd, Validate
 from tokenmill.train.loop import Hook, Step, run_loop
-from tokenmill.train.metrics import EventsFile, MetricsFile, read_losses
-from tokenmill.train.remote_run import mirror_run
-from tokenmill.train.run_folder import FREE_KEYS, RunFolder, RunRecord, within_task
 from tokenmill.train.schedules import Switch, learning_rate
 from tokenmill.train.settings import TrainConfig
 from tokenmill.train.signals import Interruption

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from tokenmill.core.nested import NestedMap
-from tokenmill.train.hardware import CPU, find_device, keyed_randomness
+from tokenmill.models.devices import CPU, find_device, keyed_randomness
 from tokenmill.train.loop import Batch
-from tokenmill.train.tasks import Metrics, TaskModule
+from tokenmill.train.task_module import Metrics, TaskModule
 from tokenmill.train.theta_settings import PlacementConfig, ThetaConfig, matching
 from tokenmill.train.wrapped_task import WrappedTask
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tokenmill.core.checks import ChecksConfig, check_numerics, checking
 from tokenmill.core.errors import DataError
 from tokenmill.train.loop import Batch
-from tokenmill.train.tasks import Metrics, TaskModule
+from tokenmill.train.task_module import Metrics, TaskModule
 
 
 class WrappedTask(TaskModule):

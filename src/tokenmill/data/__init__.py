@@ -1,1 +1,0 @@
-"""Loaders: an order, a corpus, an objective and a backend, joined and made resumable."""

@@ -1,0 +1,1 @@
+"""Scores of a run's checkpoints, from outside its process."""

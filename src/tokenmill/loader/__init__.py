@@ -1,0 +1,1 @@
+"""`Loader`: an order, a corpus, an objective and a backend, joined and made resumable."""

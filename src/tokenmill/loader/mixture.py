@@ -1,0 +1,286 @@
+"""The default plan: weighted sources, each with its own cursor, through changes of every kind."""
+
+from __future__ import annotations
+
+import logging
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.corpus.corpus import Corpus
+from tokenmill.loader.bucketing import Buckets
+from tokenmill.loader.changes import differences, match_sources, phase_of, same_phase
+from tokenmill.loader.plan import Draw, Part, Request
+from tokenmill.loader.plan_state import damaged_state
+from tokenmill.loader.progress import Progress, Settings
+from tokenmill.loader.state import State
+from tokenmill.objectives.base import Objective
+from tokenmill.objectives.catalog import objective_from
+from tokenmill.order.pieces import RowOrder
+from tokenmill.order.steps import Steps, Stretch
+from tokenmill.order.stream import StreamOrder
+from tokenmill.order.timeline import Timeline
+
+_log = logging.getLogger(__name__)
+
+
+class MixturePlan:
+    def __init__(self, request: Request, *, may_idle: bool = False) -> None:
+        """With `may_idle` it is one of several plans, which may go on after it has ended."""
+        if request.sampler is not None:
+            raise ConfigError(
+                f'sampler={request.sampler!r} needs order="megatron". Add that, or leave it out.'
+            )
+        self._request, self._may_idle = request, may_idle
+        self._run = _Run(request, State(), allow_change=False)
+        orders = [getattr(order, "inner", order) for order in self._run.drawn.values()]
+        if all(isinstance(order, StreamOrder) for order in orders):  # Others need a pass to know.
+            _log.info(
+                "%s: an epoch has %d samples and leaves out %d tokens",
+                next(iter(self._run.drawn)).corpus.name
+                if len(orders) == 1
+                else f"{len(orders):,} corpora",
+                self.samples_per_epoch,
+                sum(order.tokens_left_out for order in orders),
+            )
+
+    @property
+    def samples_per_epoch(self) -> int:
+        return sum(int(source.order.samples_per_epoch) for source in self._run.drawn)
+
+    def draw(self, step: int) -> Draw | None:
+        return self._run.draw(step)
+
+    def state(self, step: int) -> dict[str, Any]:
+        return self._run.state(step).to_dict()
+
+    def load(self, state: Mapping[str, Any], allow_change: bool) -> int:
+        saved = State.from_dict(state, may_idle=self._may_idle)
+        self._run = _Run(self._request, saved, allow_change)
+        return saved.step
+
+    def report(self, step: int) -> list[dict[str, Any]]:
+        return self._run.report(step)
+
+
+class _Run:
+    """The steps that a state records, and after them those that a request asks for."""
+
+    def __init__(self, request: Request, saved: State, allow_change: bool) -> None:
+        self._request = request
+        cursors, self._places = match_sources(saved.sources, request.sources)
+        phase = phase_of(request, self._places, saved.samples)
+        changes = differences(saved.phases[-1], phase, cursors) if saved.phases else []
+        if changes and not allow_change:
+            raise ConfigError(
+                f"The saved state does not fit this loader: {'; '.join(changes)}. Go back to the "
+                "saved values, or pass allow_change=True to go on with the new ones."
+            )
+        self._settings = phase.settings
+        self._objectives: list[tuple[Settings, Objective]] = [(phase.settings, request.objective)]
+        self._end = request.num_samples and max(request.num_samples, saved.samples)
+
+        earlier = [each for each in saved.phases if each.first_sample < saved.samples]
+        self._start = replace(saved, sources=cursors, phases=[*earlier, phase])
+        self._open_sources()
+        if request.epochs is not None:
+            limits = [s.limit(request.epochs) if s in self.drawn else 0 for s in self._sources]
+            phase = replace(phase, limits=limits)
+        # An unchanged run stays in its phase, or its sources would take their turns anew.
+        phases = earlier if earlier and same_phase(earlier[-1], phase) else [*earlier, phase]
+        self._timeline = Timeline(phases, len(cursors))
+        self._start = replace(self._start, phases=phases)
+        self._continue_steps(saved, changed=phases[-1] is phase)
+        if changes:
+            _log.info("From step %d on, %s", saved.step + 1, "; ".join(changes))
+
+    def _open_sources(self) -> None:
+        request, cursors, phases = self._request, self._start.sources, self._start.phases
+        timeline = Timeline(phases, len(cursors))
+        counts = [timeline.counts(phase.first_sample) for phase in phases]
+        if counts[-1] != [cursor.samples for cursor in cursors]:
+            raise damaged_state()
+        corpora = {n: given.corpus for n, given in zip(self._places, request.sources, strict=True)}
+        copies: Counter[str] = Counter()
+        self._sources = []
+        for place, cursor in enumerate(cursors):
+            history = [(c[place], phase.settings) for c, phase in zip(counts, phases, strict=True)]
+            copy = copies[cursor.fingerprint]
+            self._sources.append(Progress(cursor, corpora.get(place), copy, history, self._order))
+            copies[cursor.fingerprint] += 1
+        lists = phases[-1].weights, *(weights for _, weights in phases[-1].schedule)
+        drawn = (self._sources[n] for n in self._places if any(each[n] for each in lists))
+        self.drawn = {source: source.order for source in drawn}  # A bad source is refused now.
+        if any(getattr(order, "continues_rows", False) for order in self.drawn.values()):
+            self._require_one_stream()
+
+    def _require_one_stream(self) -> None:
+        name = self._settings["objective"]
+        if len(self.drawn) > 1 or any(
+            s.cursor.samples for s in self._sources if s not in self.drawn
+        ):
+            raise ConfigError(
+                f"{name} continues each row from step to step, so it reads one corpus from first "
+                "to last, and no mixture. Join the corpora with tokenmill merge."
+            )
+        for stretch in self._start.stretches if self._start.step else ():
+            if stretch.batch_size != self._request.batch_size:
+                raise ConfigError(
+                    f"batch_size was {stretch.batch_size} and is now {self._request.batch_size}, "
+                    f"and {name} continues each row from step to step. Go back to "
+                    f"{stretch.batch_size}, or start again without the state."
+                )
+
+    def _continue_steps(self, saved: State, changed: bool) -> None:
+        begun = [stretch for stretch in saved.stretches if stretch.first_step <= saved.step]
+        window, batch_size = saved.buckets, self._request.batch_size
+        cut_short = window is not None and saved.phases[-1].settings != self._settings
+        coming = Stretch(
+            first_step=max(window.last_step if window and not cut_short else 0, saved.step) + 1,
+            first_sample=saved.samples,
+            batch_size=batch_size,
+        )
+        if changed or not begun or len(begun) < len(saved.stretches):
+            self._steps = Steps((*begun, coming))
+        elif window is None:
+            self._steps = Steps(tuple(begun)).continued(coming)
+        else:
+            same = begun[-1].batch_size == batch_size and Buckets.whole(begun[-1], saved.samples)
+            same = same and window.last_step >= saved.step  # Steps that went by idle stay empty.
+            self._steps = Steps(tuple(begun) if same else (*begun, coming))
+        self._start = replace(self._start, stretches=list(self._steps.stretches))
+        self._buckets: dict[int, Buckets] = {}
+        if window is None:
+            return
+        buckets = self._buckets_at(saved.step)
+        if buckets is None:
+            raise damaged_state()
+        buckets.restore(window)
+        rest = [buckets.step(step) for step in range(saved.step + 1, coming.first_step)]
+        if None in rest:
+            raise damaged_state()
+        if cut_short:
+            dropped = buckets.tokens_after(saved.step)
+            cursors = [
+                msgspec.structs.replace(each, tokens_dropped=each.tokens_dropped + dropped[place])
+                for place, each in enumerate(self._start.sources)
+            ]
+            self._start = replace(self._start, sources=cursors, buckets=None)
+
+    def _objective(self, settings: Settings) -> Objective:
+        for known, objective in self._objectives:
+            if known is settings or known == settings:
+                return objective
+        name = settings.get("objective")
+        try:
+            if name == self._settings["objective"]:  # It may be a class of the user's own.
+                arguments = {k: v for k, v in settings.items() if k not in ("seed", "objective")}
+                objective = type(self._request.objective)(**arguments)
+            else:
+                objective = objective_from({k: v for k, v in settings.items() if k != "seed"})
+        except (ConfigError, TypeError) as error:
+            raise DataError(
+                f"The state's earlier objective {name!r} cannot be rebuilt: "
+                f"{str(error).rstrip('.')}. Go on with it, or start again without the state."
+            ) from None
+        self._objectives.append((settings, objective))
+        return objective
+
+    def _settings_at(self, sample: int) -> Settings:
+        return self._start.phases[self._timeline.phase_at(sample)].settings
+
+    def _objective_at(self, sample: int) -> Objective:
+        return self._objective(self._settings_at(sample))
+
+    def _order(self, settings: Settings, corpus: Corpus, seed: int) -> RowOrder:
+        order: Any = self._objective(settings).order(corpus, seed)
+        if getattr(order, "continues_rows", False):
+            return order.for_batch(self._request.batch_size)
+        return order
+
+    def clipped(self, samples: range) -> range:
+        stop = min(samples.stop, self._end) if self._end else samples.stop
+        return range(samples.start, self._timeline.clipped(stop))
+
+    def parts(self, samples: range) -> list[tuple[int, Part]]:
+        """The rows of `samples`, each part with its source's place in the state."""
+        return [
+            (n, Part(self._sources[n].corpus, self._sources[n].pieces(own), places))
+            for n, own, places in self._timeline.deal(samples)
+        ]
+
+    def _buckets_at(self, step: int) -> Buckets | None:
+        stretches = self._steps.stretches
+        number = bisect_right(stretches, step, key=attrgetter("first_step")) - 1
+        stretch = stretches[number]
+        objective = self._objective_at(stretch.first_sample)
+        if getattr(objective, "max_tokens", None) is None:
+            return None
+        if number not in self._buckets:
+            stop = stretches[number + 1].first_sample if number + 1 < len(stretches) else 2**62
+            seed = self._settings_at(stretch.first_sample)["seed"]
+            self._buckets[number] = Buckets(self, stretch, stop, objective, seed)
+        return self._buckets[number]
+
+    def draw(self, step: int) -> Draw | None:
+        share = self._request.share
+        if buckets := self._buckets_at(step):
+            if (chosen := buckets.step(step)) is None:
+                return None
+            window, rows = chosen
+            own = share.rows(len(rows))
+            parts = window.select(rows[own.start : own.stop])
+            return Draw(self._objective_at(window.samples.start), parts, max(len(own), 1))
+        samples, batch_size = self._steps.batch(step)
+        if not (samples := self.clipped(samples)):
+            return None
+        own = share.rows(batch_size)
+        parts = [part for _, part in self.parts(samples[own.start : own.stop])]
+        return Draw(self._objective_at(samples.start), parts, len(own))
+
+    def state(self, step: int) -> State:
+        if step == self._start.step:
+            return self._start
+        if buckets := self._buckets_at(step):
+            window, samples = buckets.window_at(step)
+            marked, consumed = min(samples.start, samples.stop), samples.stop
+        else:
+            window = None
+            marked = consumed = self.clipped(self._steps.batch(step)[0]).stop
+        counts = zip(self._timeline.counts(consumed), self._timeline.counts(marked), strict=True)
+        cursors = [
+            msgspec.structs.replace(cursor, samples=count, marks=source.marks(at))
+            for cursor, source, (count, at) in zip(
+                self._start.sources, self._sources, counts, strict=True
+            )
+        ]
+        return replace(self._start, step=step, sources=cursors, buckets=window)
+
+    def report(self, step: int) -> list[dict[str, Any]]:
+        state = self.state(step)
+        weights = _shares(self._timeline.weights_at(state.samples))
+        report = []
+        for place, given in zip(self._places, self._request.sources, strict=True):
+            source, cursor = self._sources[place], state.sources[place]
+            dropped = source.tokens_dropped() if source in self.drawn else 0
+            report.append(
+                {
+                    "name": given.name or given.corpus.name,
+                    "weight": weights[place],
+                    "samples": cursor.samples,
+                    "passes": source.passes(cursor.samples),
+                    "tokens_dropped": dropped + cursor.tokens_dropped,
+                }
+            )
+        return report
+
+
+def _shares(weights: Sequence[int]) -> list[float]:
+    total = sum(weights) or 1
+    return [weight / total for weight in weights]

@@ -1,0 +1,74 @@
+"""What a loader needs of a sample order: the rows of each step, and a state.
+
+`Loader` makes its plan from a `Request`: `data.megatron.MegatronPlan(request)` for
+`order="megatron"`, `data.scatter.ScatterPlan(request)` for `scatter=`, and otherwise
+`data.mixture.MixturePlan(request)`. A plan refuses the options that it cannot honour.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from tokenmill.core.ranks import Share
+from tokenmill.corpus.corpus import Corpus
+from tokenmill.objectives.base import Objective
+from tokenmill.order.pieces import Pieces
+
+
+class Weighted(NamedTuple):
+    corpus: Corpus
+    weight: float | None  # None, for all sources or for none: by size.
+    name: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """A loader's arguments."""
+
+    sources: Sequence[Weighted]
+    objective: Objective
+    batch_size: int  # Over all ranks.
+    seed: int
+    share: Share
+    epochs: int | None = None
+    num_samples: int | None = None
+    schedule: Sequence[tuple[int, Sequence[float]]] = ()  # A first sample, and its weights.
+    sampler: str | None = None
+    scatter: Any = None
+
+
+class Part(NamedTuple):
+    """The rows that one corpus gives to a batch."""
+
+    corpus: Corpus
+    pieces: Pieces
+    places: Sequence[int]  # For each of those rows, its row in this rank's batch.
+
+
+class Draw(NamedTuple):
+    """A rank's batch. The parts' places, together, count from 0; rows after them are padding."""
+
+    objective: Objective
+    parts: Sequence[Part]
+    num_rows: int
+
+
+class Plan(Protocol):
+    """It keeps no cursor: the loader counts the steps, from 1."""
+
+    @property
+    def samples_per_epoch(self) -> int: ...
+
+    def draw(self, step: int) -> Draw | None:
+        """This rank's rows, or None on all ranks after the last step. Threads call it at once."""
+
+    def state(self, step: int) -> dict[str, Any]:
+        """JSON, equal on all ranks, for a loader that has consumed `step`."""
+
+    def load(self, state: Mapping[str, Any], allow_change: bool) -> int:
+        """Take over `state` and return its step, or refuse it and stay unchanged."""
+
+    def report(self, step: int) -> list[dict[str, Any]]:
+        """For each source after `step`: `name`, `weight`, `samples`, `passes`, `tokens_dropped`."""

@@ -1,0 +1,105 @@
+"""One source's samples through a run, under each objective that it was read with."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tokenmill.core.errors import ConfigError
+from tokenmill.core.keys import derive_key
+from tokenmill.corpus.corpus import Corpus
+from tokenmill.loader.changes import label
+from tokenmill.loader.state import Cursor
+from tokenmill.order.continued import Continued, Shifted, continued, epochs_at, mark_of, restore
+from tokenmill.order.pieces import Pieces, RowOrder
+
+Settings = dict[str, Any]
+
+
+class Progress:
+    """A leg is the source's samples under one objective and seed. Orders are made on first use."""
+
+    def __init__(
+        self,
+        cursor: Cursor,
+        corpus: Corpus | None,
+        copy: int,
+        history: Sequence[tuple[int, Settings]],
+        make_order: Callable[[Settings, Corpus, int], RowOrder],
+    ) -> None:
+        """`history` has the source's first sample in each phase; `copy` counts earlier twins."""
+        self.cursor, self.given = cursor, corpus
+        self._copy, self._make_order = copy, make_order
+        self._legs: list[tuple[int, Settings]] = []
+        for first, settings in history:
+            if self._legs and self._legs[-1][0] == first:
+                self._legs.pop()
+            if not self._legs or self._legs[-1][1] != settings:
+                self._legs.append((first, settings))
+        self._firsts = [first for first, _ in self._legs]
+        self._orders: dict[int, RowOrder] = {}
+
+    @property
+    def corpus(self) -> Corpus:
+        if self.given is None:
+            raise ConfigError(
+                f"This step reads the corpus {label(self.cursor)}, which is no longer in the "
+                "mixture. Add it to data with a weight of 0."
+            )
+        return self.given
+
+    @property
+    def order(self) -> RowOrder:
+        return self._order(len(self._legs) - 1)
+
+    def pieces(self, samples: range) -> Pieces:
+        leg = bisect_right(self._firsts, samples.start) - 1
+        first = self._firsts[leg]
+        return self._order(leg).pieces(range(samples.start - first, samples.stop - first))
+
+    def limit(self, epochs: int) -> int:
+        """The sample at which the source has had `epochs`."""
+        if isinstance(order := self.order, Continued | Shifted):
+            return self._firsts[-1] + order.samples_in(epochs)
+        return epochs * int(order.samples_per_epoch)
+
+    def marks(self, samples: int) -> list[list[int]]:
+        leg = bisect_right(self._firsts, samples - 1) - 1
+        if leg not in self._orders and (self.given is None or samples == self.cursor.samples):
+            return self.cursor.marks
+        if leg < 0:
+            return []
+        first = self._firsts[leg]
+        mark = mark_of(self._order(leg), samples - first)
+        earlier = [each for each in self.cursor.marks if each[0] < first]
+        return [*earlier, [first, *mark]] if mark else earlier
+
+    def passes(self, samples: int) -> float:
+        leg = bisect_right(self._firsts, samples - 1) - 1
+        return epochs_at(self._order(leg), samples - self._firsts[leg]) if samples else 0.0
+
+    def tokens_dropped(self) -> int:
+        orders = map(self._order, range(1, len(self._legs)))
+        return sum(order.tokens_dropped for order in orders if isinstance(order, Continued))
+
+    def _order(self, leg: int) -> RowOrder:
+        if leg not in self._orders:
+            first, settings = self._legs[leg]
+            seed = settings["seed"]
+            if leg or self._copy:
+                seed = derive_key("source", seed, self._copy, first)
+            order = self._make_order(settings, self.corpus, seed)
+            if leg:
+                old = self._order(leg - 1)
+                if any(getattr(each, "continues_rows", False) for each in (old, order)):
+                    raise ConfigError(
+                        "Rows that continue the last step's cannot take a new objective, length "
+                        "or seed. Go back to the saved values, or start again without the state."
+                    )
+                order = continued(old, first - self._firsts[leg - 1], order, seed)
+            for mark in self.cursor.marks:
+                if mark[0] == first:
+                    restore(order, mark[1:])
+            self._orders.setdefault(leg, order)
+        return self._orders[leg]

@@ -1,0 +1,184 @@
+"""Where a loader stands among its passes over the data, and the saved form of that."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from tokenmill.core.arrays import Ints
+from tokenmill.core.errors import DataError, require_whole
+from tokenmill.core.formats import require_version
+from tokenmill.core.ranks import Share
+
+VERSION = 1
+_REMEDY = "Pass what state_dict() returned, unchanged."
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Size = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
+
+
+class Stretch(msgspec.Struct, kw_only=True):
+    """A part of an epoch that was cut into batches in one way."""
+
+    step_samples: Size  # Over all ranks.
+    drop_last: bool
+    bucket_steps: Size = 1
+    samples: Count = 0  # Delivered, over all ranks.
+
+
+class Place(msgspec.Struct, kw_only=True):
+    epoch: Count = 0
+    stretches: list[Stretch] = []
+    checksum: Count = 0  # Of the indices delivered, where the order is not ours to compute.
+
+    @property
+    def samples(self) -> int:
+        return sum(stretch.samples for stretch in self.stretches)
+
+
+class Saved(Place, kw_only=True):
+    """Nothing in it depends on the rank, so any rank's state serves every other."""
+
+    version: int = VERSION
+    kind: str
+    length: Count
+    seed: Count = 0
+    shuffle: bool = False
+    fingerprint: str = ""  # Of whatever else decides the order.
+
+
+class Dealing(NamedTuple):
+    """How an order becomes one rank's batches."""
+
+    batch_size: int
+    drop_last: bool
+    share: Share
+    pad: bool | None  # Evens the ranks out by repeating (True) or dropping (False), or does not.
+
+
+class Step(NamedTuple):
+    """One rank's batch, and what the place becomes once it is delivered."""
+
+    indices: Ints
+    samples: int  # Within the last stretch.
+    checksum: int = 0
+    repeats: int = 0  # 1 if the last index only evens the ranks out.
+
+
+class Passes(ABC):
+    """An order for each epoch. Steps may be planned ahead: only `deliver` moves the place."""
+
+    _kind: str
+    seed = 0
+    shuffle = False
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self._place = Place()
+        self._begun = False
+        self._ranks: tuple[Share, bool | None] | None = None  # If chosen by `set_distributed`.
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the pass under way, or else of the next."""
+        return self._place.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's order. A state just loaded for that epoch keeps its place."""
+        require_whole(0, epoch=epoch)
+        if self._begun or epoch != self.epoch:
+            self._move(Place(epoch=int(epoch)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The order in use and what all ranks were given of it, as JSON values."""
+        saved = Saved(
+            **msgspec.structs.asdict(self._place),
+            kind=self._kind,
+            length=self._length,
+            seed=self.seed,
+            shuffle=self.shuffle,
+            fingerprint=self._fingerprint(),
+        )
+        return msgspec.to_builtins(saved)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass give what `state` had not seen, under its seed and shuffle."""
+        saved = _parse(state)
+        for name, ours in ("kind", self._kind), ("length", self._length):
+            if getattr(saved, name) != ours:
+                raise DataError(
+                    f"The state was saved with {name} {getattr(saved, name)!r}, and this sampler "
+                    f"has {name} {ours!r}. Load it with the same kind of sampler and the same data."
+                )
+        if saved.fingerprint != self._fingerprint():
+            raise DataError(
+                "The state was saved with other sample lengths, indices, seeds or ratios, so its "
+                "order cannot be rebuilt. Load it with the same data and sampler arguments."
+            )
+        self._check(saved)
+        self.seed, self.shuffle = saved.seed, saved.shuffle
+        self._move(Place(epoch=saved.epoch, stretches=saved.stretches, checksum=saved.checksum))
+
+    def _move(self, place: Place) -> None:
+        self._place, self._begun = place, False
+
+    def _restart(self) -> None:
+        """Go back to the first epoch, for a pass that shares the samples without repeats."""
+        self._move(Place())
+        if self._ranks:
+            self._ranks = self._ranks[0], None
+
+    def _resize(self, length: int) -> None:
+        """Follow a data set that gained or lost rows."""
+        self._length = length
+        self._move(Place(epoch=self.epoch + self._begun))
+
+    def _begin(self, dealing: Dealing) -> tuple[Place, Iterator[Step]]:
+        """Start a pass. One that is unfinished is abandoned."""
+        if self._begun:
+            self._move(Place(epoch=self.epoch + 1))
+        steps = self._steps(self._place, dealing)
+        self._begun = True
+        return self._place, steps
+
+    def _finish(self, place: Place) -> None:
+        if place is self._place:
+            self._move(Place(epoch=place.epoch + 1))
+
+    def _fingerprint(self) -> str:
+        return ""
+
+    @abstractmethod
+    def _check(self, saved: Saved) -> None:
+        """Refuse a place that this order does not have."""
+
+    @abstractmethod
+    def _steps(self, place: Place, dealing: Dealing) -> Iterator[Step]:
+        """What is left after `place`, which at once gains the stretch that they belong to."""
+
+    @abstractmethod
+    def _count(self, dealing: Dealing) -> int:
+        """This rank's batches in a whole pass."""
+
+
+def deliver(place: Place, step: Step) -> None:
+    place.stretches[-1].samples, place.checksum = step.samples, step.checksum
+
+
+def damaged(cause: object) -> DataError:
+    return DataError(f"The sampler's state is damaged: {cause}. {_REMEDY}")
+
+
+def _parse(state: object) -> Saved:
+    if not isinstance(state, Mapping):
+        raise damaged(f"it is a {type(state).__name__}, not a mapping")
+    require_version(state.get("version"), "The sampler's state", version=VERSION)
+    if missing := [name for name in Saved.__struct_fields__ if name not in state]:
+        raise damaged(f"it has no {', '.join(missing)}")
+    try:
+        return msgspec.convert(state, Saved)
+    except msgspec.ValidationError as error:
+        raise damaged(error) from None

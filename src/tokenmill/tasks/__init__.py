@@ -1,0 +1,1 @@
+"""What can be trained: language models, image classifiers, your own task, or several at once."""

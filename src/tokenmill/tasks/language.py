@@ -1,0 +1,105 @@
+"""The `lm.*` experiments: a language model, trained on corpora."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from tokenmill.core.config import kind
+from tokenmill.core.errors import ConfigError
+from tokenmill.corpus.corpus import Corpus
+from tokenmill.models.base import LanguageModelConfig
+from tokenmill.models.devices import CPU, batches_ahead, find_device, keyed_randomness
+from tokenmill.tasks import warm_start
+from tokenmill.tasks.corpus_data import CorpusData
+from tokenmill.tasks.corpus_sets import CorpusSets
+from tokenmill.tasks.token_prediction import PredictTokens, check_ids
+from tokenmill.train.assembly import make_driver
+from tokenmill.train.experiment import Experiment, Job
+
+_PROBED_DOCUMENTS = 20_000  # Of a bare pair, before the first step. Every batch is checked as well.
+_PROBED_TOKENS = 4096  # Of each of those.
+
+
+@kind("language")
+@dataclass(frozen=True, kw_only=True)
+class LanguageModeling(Experiment):
+    data: CorpusData
+    model: LanguageModelConfig
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.model.max_positions or self.data.longest) < self.data.longest:
+            key = "data.seq_length" if self.data.longest == self.data.seq_length else "the length"
+            raise ConfigError(
+                f"{key}={self.data.longest} is beyond model.max_positions="
+                f"{self.model.max_positions}. Lower the first or raise the second."
+            )
+
+    def following(self, given: Collection[str]) -> LanguageModeling:
+        if "model.init_from" not in given or self.model.init_from is None:
+            return self
+        return replace(self, model=warm_start.with_its_shape(self.model, given))
+
+    def prepare(self) -> Job:
+        ahead = batches_ahead(find_device(self.train.device))
+        sets = CorpusSets(self.data, seed=self.seed, steps=self.train.steps)
+        start = warm_start.read(self.model, sets.tokenizer) if self.model.init_from else None
+        model_config = self.model if start is None else start.config
+        vocab_size = _vocab_size(model_config.vocab_size, sets)
+        config = replace(
+            self,
+            model=model_config.resolved(vocab_size=vocab_size, seq_length=self.data.longest),
+            train=self.train.resolved(batch_size=self.data.batch_size),
+        )
+        batches = sets.batches(ahead if self.data.prefetch is None else self.data.prefetch)
+        with keyed_randomness(CPU, self.seed, "weights"):
+            model = config.model.build()
+        if start is not None:
+            model.load_state_dict(start.state_dict())
+        data = self.data
+        task = PredictTokens(model, str(data.train), length=data.seq_length, masked=data.is_masked)
+        driver = make_driver(task, config)
+        count = len(sets.feed.sources)
+        tokens = sum(corpus.num_tokens for corpus in sets.corpora[:count])
+        return Job(
+            config=config,
+            driver=driver,
+            batches=batches,
+            feed=sets.feed,
+            eval_sets=sets.validation_sets(self.train.eval_batches),
+            test_sets=sets.test_sets(self.train.eval_batches),
+            decode_prompts=sets.prompts,
+            fingerprints=sets.fingerprints(),
+            tokenizer=sets.tokenizer,
+            special_ids=sets.special_ids,
+            summary=f"{sum(p.numel() for p in model.parameters()):,} parameters on "
+            f"{'a corpus' if count == 1 else f'{count:,} corpora'} of {tokens:,} tokens "
+            f"({driver.description})",
+        )
+
+
+def _vocab_size(given: int | None, sets: CorpusSets) -> int:
+    needed = sets.tokenizer.vocab_size if sets.tokenizer else None
+    size = given or needed
+    if size is None:
+        raise ConfigError(
+            f"{sets.reference.path} is a bare Megatron pair, which records no vocabulary. "
+            "Give its tokenizer's size: --set model.vocab_size=N"
+        )
+    if size < (needed or 0):
+        raise ConfigError(
+            f"model.vocab_size={size} is less than the vocabulary of {sets.reference.path}, "
+            f"{needed}. Raise it, or leave it unset."
+        )
+    for corpus in sets.corpora:
+        if corpus.vocab_size is None:
+            _probe(corpus, size)
+    return size
+
+
+def _probe(corpus: Corpus, vocab_size: int) -> None:
+    for document in range(0, len(corpus), len(corpus) // _PROBED_DOCUMENTS + 1):
+        ids = corpus[document][:_PROBED_TOKENS]
+        place = f"document {document} of {corpus.path}"
+        check_ids(int(ids.min(initial=0)), int(ids.max(initial=0)), vocab_size, place)

@@ -1,0 +1,275 @@
+"""Several tasks in one run. Each step trains one, on its own batch and with its own optimizer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any, cast
+
+from tokenmill.core.config import kind, require
+from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.files import read_json, write_json
+from tokenmill.core.keys import derive_key
+from tokenmill.parallel.ranks import current_ranks
+from tokenmill.tasks.sharing import share
+from tokenmill.tasks.task_schedules import Constant, TaskSchedule
+from tokenmill.train.assembly import TaskDriver, make_driver
+from tokenmill.train.evaluation import Sets
+from tokenmill.train.experiment import Batches, Experiment, Job
+from tokenmill.train.loop import Batch, Sums, Update, Weight
+
+_INHERITED = ("train", "theta", "checks", "placement")
+
+
+@kind("multitask")
+@dataclass(frozen=True, kw_only=True)
+class MultiTask(Experiment):
+    """Two or more named experiments in one run. Each step trains one of them, with its own
+    optimizer, and `shared` names the modules that they have in common.
+
+    Steps, the rate's schedule, evaluations and checkpoints follow the run's `train`. A task
+    inherits each key of `train`, `theta`, `checks` and `placement` that it leaves at the class's
+    default.
+    """
+
+    tasks: dict[str, Experiment]
+    # A name for each shared module, and its places: a task, or "TASK.MODULE".
+    shared: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    task_schedule: TaskSchedule = field(default_factory=Constant)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        names = list(self.tasks)
+        valid = len(names) > 1 and all(name.isidentifier() for name in names)
+        require(valid, "tasks", names, "two or more, each named like a variable")
+        require(self.train.lr > 0, "train.lr", self.train.lr, "a number above 0")
+        for name, task in self.tasks.items():
+            single = isinstance(task, Experiment) and not isinstance(task, MultiTask)
+            require(single, f"tasks.{name}", type(task).__name__, "an experiment of one task")
+            device, wanted = task.train.device, "auto, and set train.device for all tasks"
+            require(device == "auto", f"tasks.{name}.train.device", device, wanted)
+        for name, places in self.shared.items():
+            require(not isinstance(places, str), f"shared.{name}", places, "a list of places")
+            require(len(places) != 1, f"shared.{name}", places, "two places or more, or []")
+        self.task_schedule.check(names)
+
+    def keys_for(self, key: str) -> list[str]:
+        """A key that only the tasks have, such as `data.train`, is meant for them all."""
+        section = key.partition(".")[0]
+        if hasattr(self, section):
+            return [key]
+        having = [name for name, task in self.tasks.items() if hasattr(task, section)]
+        return [f"tasks.{name}.{key}" for name in having] or [key]
+
+    def following(self, given: Collection[str]) -> MultiTask:
+        tasks = {
+            name: task.following([key.removeprefix(f"tasks.{name}.") for key in given])
+            for name, task in self.tasks.items()
+        }
+        return replace(self, tasks=tasks)
+
+    def on_device(self, device: str) -> Experiment:
+        tasks = {
+            name: replace(task, placement=task.on_device(device).placement)
+            for name, task in self.tasks.items()
+        }
+        return Experiment.on_device(replace(self, tasks=tasks), device)
+
+    def inherited(self) -> dict[str, Experiment]:
+        """The tasks as they are trained."""
+        tasks = {}
+        for name, task in self.tasks.items():
+            sections = {}
+            for section in _INHERITED:
+                child = getattr(task, section)
+                own = {
+                    key.name: value
+                    for key in fields(child)
+                    if (value := getattr(child, key.name)) != key.default and key.name != "steps"
+                }
+                sections[section] = replace(getattr(self, section), **own)
+            tasks[name] = replace(task, seed=derive_key(self.seed, name, task.seed), **sections)
+        return tasks
+
+    def prepare(self) -> Job:
+        layouts = [each.parallel for each in (self, *self.tasks.values())]
+        if current_ranks().size > 1 and any(layout.splits_weights for layout in layouts):
+            raise ConfigError(
+                "several tasks need whole weights on each rank. Unset parallel.shard and "
+                "parallel.tensor."
+            )
+        jobs = {name: _prepare(name, task) for name, task in self.inherited().items()}
+        drivers = self._drivers(jobs)
+        turns = _Turns({name: job.batches for name, job in jobs.items()}, self)
+        rates = {name: job.config.train.lr / self.train.lr for name, job in jobs.items()}
+        # Inherited values are not recorded for each task, or a longer run would count as changed.
+        tasks = {
+            name: replace(
+                job.config, **{key: getattr(self.tasks[name], key) for key in ("seed", *_INHERITED)}
+            )
+            for name, job in jobs.items()
+        }
+        first = jobs[min(jobs)]
+        return Job(
+            config=replace(self, tasks=tasks),
+            driver=_MultiDriver(drivers, rates, turns),
+            batches=turns,
+            tasks=jobs,
+            eval_sets=_named_sets({name: job.eval_sets for name, job in jobs.items()}),
+            test_sets=_named_sets({name: job.test_sets for name, job in jobs.items()}),
+            decode_prompts=first.decode_prompts,
+            fingerprints={
+                f"tasks.{name}.{key}": content
+                for name, job in jobs.items()
+                for key, content in job.fingerprints.items()
+            },
+            tokenizer=first.tokenizer,
+            special_ids=first.special_ids,
+            drops=lambda: [f"in {name}, {x}" for name, job in jobs.items() for x in job.drops()],
+            summary="; ".join(f"{name}: {job.summary}" for name, job in jobs.items()),
+        )
+
+    def _drivers(self, jobs: Mapping[str, Job]) -> dict[str, TaskDriver]:
+        tasks = {name: cast(TaskDriver, job.driver).bare_task for name, job in jobs.items()}
+        models = {name: task.model for name, task in tasks.items()}
+        for name, places in self.shared.items():
+            if places:
+                share(models, name, places)
+        vocabularies: dict[int, str] = {}
+        for name, job in jobs.items():
+            if (
+                job.tokenizer
+                and (table := getattr(models[name], "output_weight", None)) is not None
+            ):
+                fingerprint = job.tokenizer.fingerprint
+                if vocabularies.setdefault(id(table), fingerprint) != fingerprint:
+                    raise ConfigError(
+                        f"tasks.{name} shares its embeddings with a task of another tokenizer. "
+                        "Use corpora of one tokenizer, or share less."
+                    )
+        # Anew, since the first drivers' optimizers hold the weights that sharing replaced.
+        return {name: make_driver(tasks[name], job.config) for name, job in jobs.items()}
+
+
+def _prepare(name: str, task: Experiment) -> Job:
+    try:
+        return task.prepare()
+    except ConfigError as error:
+        raise ConfigError(f"in tasks.{name}, {error}") from error
+
+
+def _named_sets(sets: Mapping[str, Sets]) -> Sets:
+    """A task's `valid` becomes `valid/TASK`, and its `valid/web` becomes `valid/TASK/web`."""
+
+    def tagged(task: str, batches: Callable[[], Iterable[Batch]]) -> Iterator[Batch]:
+        return ({"task": task, "batch": batch} for batch in batches())
+
+    named = {}
+    for task, own in sets.items():
+        for name, batches in own.items():
+            group, slash, rest = name.partition("/")
+            named[f"{group}/{task}{slash}{rest}"] = partial(tagged, task, batches)
+    return named
+
+
+class _Turns:
+    """The batch of each step's task. The position includes the scores that the schedule reads."""
+
+    def __init__(self, batches: Mapping[str, Batches], config: MultiTask) -> None:
+        self._batches = batches
+        self._config = config
+        self._step = 0
+        self._scores: dict[str, dict[str, float]] = {}  # By set.
+
+    def observe(self, set_name: str, scores: Mapping[str, float]) -> None:
+        self._scores[set_name] = {k: value for k, value in scores.items() if math.isfinite(value)}
+
+    def _scores_of(self, task: str) -> dict[str, float]:
+        sets = [x for name, x in sorted(self._scores.items()) if name.split("/")[1:2] == [task]]
+        return {key: fmean(x[key] for x in sets if key in x) for scores in sets for key in scores}
+
+    def __iter__(self) -> Iterator[Batch]:
+        streams = {name: iter(batches) for name, batches in self._batches.items()}
+        schedule, seed = self._config.task_schedule, self._config.seed
+        while True:
+            self._step += 1
+            scores = {name: self._scores_of(name) for name in streams}
+            task = schedule.task_at(list(streams), seed, self._step, scores)
+            yield {"task": task, "batch": next(streams[task])}
+
+    def state_dict(self) -> dict[str, Any]:
+        positions = {name: batches.state_dict() for name, batches in self._batches.items()}
+        return {"step": self._step, "scores": dict(self._scores), "tasks": positions}
+
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_change: bool = False) -> None:
+        self._step, self._scores = state["step"], dict(state["scores"])
+        for name, batches in self._batches.items():
+            batches.load_state_dict(state["tasks"][name], allow_change=allow_change)
+
+
+class _MultiDriver:
+    def __init__(
+        self, drivers: Mapping[str, TaskDriver], rates: Mapping[str, float], turns: _Turns
+    ) -> None:
+        self.drivers = drivers
+        self._rates = rates
+        self._turns = turns
+
+    def train_step(self, batch: Batch, step: int, lr: float) -> Update:
+        task = batch["task"]
+        update = self.drivers[task].train_step(batch["batch"], step, lr * self._rates[task])
+        return replace(update, metrics={**update.metrics, f"loss/{task}": update.metrics["loss"]})
+
+    def before_evaluation(self) -> None:
+        for driver in self.drivers.values():
+            driver.before_evaluation()
+
+    def evaluate(self, batch: Batch) -> Sums:
+        return self.drivers[batch["task"]].evaluate(batch["batch"])
+
+    def observe(self, step: int, set_name: str, scores: Mapping[str, float]) -> None:
+        self._turns.observe(set_name, scores)
+
+    def weights(self) -> list[Weight]:
+        """Each shared weight once, under the first task that has it."""
+        found: dict[int | str, Weight] = {}
+        for task, driver in self.drivers.items():
+            tensors = dict(driver.bare_task.model.named_parameters())
+            for weight in driver.weights():
+                named = replace(weight, name=f"{task}.{weight.name}")
+                key = id(tensors[weight.name]) if weight.name in tensors else named.name
+                first = found.get(key, named)
+                found[key] = replace(first, trained=first.trained or weight.trained)
+        return list(found.values())
+
+    def _folder(self, root: Path, task: str) -> Path:
+        """The first by name lies at the top, so that the checkpoint loads as a model."""
+        return root if task == min(self.drivers) else root / f"task-{task}"
+
+    def save(self, folder: Path) -> None:
+        for task, driver in self.drivers.items():
+            self._folder(folder, task).mkdir(exist_ok=True)
+            driver.save(self._folder(folder, task))
+        if current_ranks().leads:
+            write_json(folder / "tasks.json", sorted(self.drivers))
+
+    def load(self, folder: Path) -> None:
+        for driver, own in self._saved(folder):
+            driver.load(own)
+
+    def load_weights(self, folder: Path) -> None:
+        for driver, own in self._saved(folder):
+            driver.load_weights(own)
+
+    def _saved(self, folder: Path) -> list[tuple[TaskDriver, Path]]:
+        saved = read_json(path) if (path := folder / "tasks.json").exists() else []
+        if saved != sorted(self.drivers):
+            raise DataError(
+                f"{folder} holds the tasks {saved}, not {sorted(self.drivers)}. "
+                "Use a new run folder."
+            )
+        return [(driver, self._folder(folder, task)) for task, driver in self.drivers.items()]
