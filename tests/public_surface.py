@@ -42,8 +42,8 @@ INTERNAL = set(_INTERNAL.split())
 RESULTS = {
     "`preprocess`": "prepare.build:Built",
     "`preprocess`, to `progress`": "prepare.staging:Progress",
-    "`trace` and `Loader.trace`": "data.source:Piece",
-    "`Loader.to_torch`": "data.torch_dataset:CountingLoader",
+    "`trace` and `Loader.trace`": "loader.source:Piece",
+    "`Loader.to_torch`": "loader.torch_dataset:CountingLoader",
     "`evaluate_run`": "evaluate.scoring:Evaluation",
     "`beam_search`": "decoding.beams:Hypothesis",
     "`run_demo`": "experiments.demo:Demo",
