@@ -34,7 +34,6 @@ SortedSampler.seed SortedSampler.shuffle SpanCorruption.builder SpanCorruption.o
 SpanCorruption.settings Task.following Task.prepare Tokenizer.config Tokenizer.configured_template
 Tokenizer.control_ids Tokenizer.encode_reference Tokenizer.files Tokenizer.literal_in_corpora
 Tokenizer.plain Tokenizer.template TrainConfig.resolved TrainConfig.warmup Trainer.driver
-Experiment.on_device MultiTask.on_device RecordTask.on_device Task.on_device
 """
 INTERNAL = set(_INTERNAL.split())
 

@@ -80,11 +80,11 @@ from tokenmill.trainer.callbacks import LoadBestModelCallback as LoadBestModelCa
 from tokenmill.trainer.callbacks import LRSchedCallback as LRSchedCallback
 from tokenmill.trainer.callbacks import WarmupCallback as WarmupCallback
 from tokenmill.trainer.evaluator import Evaluator as Evaluator
-from tokenmill.trainer.events import Callback as Callback
 from tokenmill.trainer.metrics import Accuracy as Accuracy
 from tokenmill.trainer.metrics import ClassifyFPreRecMetric as ClassifyFPreRecMetric
 from tokenmill.trainer.metrics import Metric as Metric
 from tokenmill.trainer.metrics import SpanFPreRecMetric as SpanFPreRecMetric
+from tokenmill.trainer.trainer import Callback as Callback
 from tokenmill.trainer.trainer import Trainer as Trainer
 
 __version__: str

@@ -29,8 +29,8 @@ def search(first_ids, limit, table=log_probs_after, attention=None, sources=None
     return beam_search(step, first_ids, [EOS], limit, options, source_lengths=sources)
 
 
-def always(*chances):
-    return lambda history: torch.tensor(chances).log()
+def always(*probabilities):
+    return lambda history: torch.tensor(probabilities).log()
 
 
 @pytest.mark.parametrize("alpha", [0, 2.5])
@@ -106,5 +106,7 @@ def test_coverage_counts_each_real_source_position():
 )
 def test_sampling_keeps_the_likeliest_tokens(settings, expected):
     sampling = Sampling(**{"temperature": 1} | settings)
-    tokens, chances = sampling.chances(torch.tensor([0.3, 0.05, 0.5, 0.15]).log())
-    assert dict(zip(tokens.tolist(), chances.tolist(), strict=True)) == pytest.approx(expected)
+    tokens, probabilities = sampling.probabilities(torch.tensor([0.3, 0.05, 0.5, 0.15]).log())
+    assert dict(zip(tokens.tolist(), probabilities.tolist(), strict=True)) == pytest.approx(
+        expected
+    )

@@ -121,7 +121,7 @@ def test_half_precision_stays_near_the_cpus_results_and_resumes(case, precision,
 
 def test_tf32_is_on_in_a_step_alone(corpora, ampere):
     job, seen = config("gpt", corpora).prepare(), []
-    hook = job.driver.bare_task.model.norm.register_forward_hook
+    hook = job.driver.task.model.norm.register_forward_hook
     hook(lambda *_: seen.append(torch.backends.cuda.matmul.allow_tf32))
     steps(job, 1)
     assert "fp32 with TF32" in job.summary

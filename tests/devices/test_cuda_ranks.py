@@ -60,18 +60,17 @@ def test_trainer_sums_sparse_and_dense_gradients_over_nccl():
 
 
 def sum_sparse_gradients():
-    from tokenmill.models.devices import find_device
-    from tokenmill.trainer.drivers.torch_ranks import TorchRanks
+    from tokenmill.trainer.drivers.for_torch import TorchFramework
 
     tables = torch.nn.ModuleList(torch.nn.Embedding(4, 1, sparse=x) for x in (True, False))
-    device = find_device("cuda")
-    ranks = TorchRanks(tables.to(device), device, share_weights=True)
-    assert torch.distributed.get_backend() == "nccl"
-    sum(table(torch.tensor([1, 1, 3], device=device)).sum() for table in tables).backward()
-    ranks.sum_gradients(list(tables.parameters()))
+    driver = TorchFramework(tables, [torch.optim.SGD(tables.parameters())], "cuda", fp16=False)
+    ranks = driver._join()  # Also where one GPU leaves room for only one rank.
+    assert "nccl" in torch.distributed.get_backend()
+    sum(table(torch.tensor([1, 1, 3], device=driver.device)).sum() for table in tables).backward()
+    driver.sum_over_ranks(1.0)
     assert tables[0].weight.grad.is_sparse
     for table in tables:
-        assert (table.weight.grad.to_dense()[:, 0] / ranks.world_size).tolist() == [0, 2, 0, 1]
+        assert (table.weight.grad.to_dense()[:, 0] / ranks.size).tolist() == [0, 2, 0, 1]
 
 
 if __name__ == "__main__":

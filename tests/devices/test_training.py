@@ -41,9 +41,9 @@ def test_the_weights_gradients_and_optimizer_lie_on_the_device(case, corpora, de
     assert f"({device}" in job.summary
     job.driver.train_step(next(iter(job.batches)), 1, 0.01)
     drivers = getattr(job.driver, "drivers", {"": job.driver}).values()
-    tensors = [weight for driver in drivers for weight in driver.bare_task.parameters()]
+    tensors = [weight for driver in drivers for weight in driver.task.parameters()]
     tensors += [weight.grad for weight in tensors if weight.grad is not None]
-    tensors += [state["exp_avg"] for each in drivers for state in each._optimizer.state.values()]
+    tensors += [state["exp_avg"] for each in drivers for state in each.optimizer.state.values()]
     assert {tensor.device for tensor in tensors} == {device}
 
 
@@ -51,7 +51,7 @@ def test_placed_weights_stay_on_their_device_and_train_as_the_others(corpora, de
     placed = {"placement__by_name": ["^tokens=cpu"], "theta__ema_decay": 0.9}
     job = config("gpt", corpora, **placed).prepare()
     job.driver.train_step(next(iter(job.batches)), 1, 0.01)
-    model, state = job.driver.bare_task.model, job.driver._optimizer.state
+    model, state = job.driver.task.model, job.driver.optimizer.state
     for weight, home in (model.tokens.weight, "cpu"), (model.positions.weight, device.type):
         assert {x.device.type for x in (weight, weight.grad, state[weight]["exp_avg"])} == {home}
 
@@ -88,7 +88,7 @@ def test_eval_loads_the_weights_alone(corpora, close):
 
 def test_a_step_that_is_not_finite_is_skipped(corpora):
     job = config("xl", corpora).prepare()
-    batches, model = iter(job.batches), job.driver.bare_task.model
+    batches, model = iter(job.batches), job.driver.task.model
     bias = model.blocks[0].attention.output.bias.detach()
     before = model.tokens.weight.detach().cpu().clone()
     bias.fill_(torch.nan)

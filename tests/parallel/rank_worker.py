@@ -11,9 +11,10 @@ import torch
 
 import tokenmill as tm
 from tokenmill.core.errors import DataError, TokenmillError
-from tokenmill.parallel.ranks import AnotherRankError
+from tokenmill.core.ranks import AnotherRankError
 from tokenmill.runs.folder import RunFolder
 from tokenmill.train.driver import TorchDriver
+from tokenmill.train.experiment import recorded_experiment
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +75,7 @@ def run(case):
         tm.run_experiment(case["name"], case["folder"], case["settings"])
     else:  # A stored run, whose corpus lies beside it.
         os.chdir(case["folder"])
-        stored = RunFolder("run").read_record().experiment()
+        stored = recorded_experiment(RunFolder("run").read_record())
         tm.run_experiment(stored, "run", case["settings"], allow_change=True)
 
 

@@ -20,6 +20,7 @@ from tokenmill.core.errors import DataError
 from tokenmill.decoding.generation import generate
 from tokenmill.models.storage import read_tensors
 from tokenmill.runs.folder import RunFolder
+from tokenmill.train.experiment import recorded_experiment
 
 WORKER = Path(__file__).with_name("rank_worker.py")
 ENV = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -198,7 +199,7 @@ def test_a_model_that_leaves_weights_unused_matches_one_process(runs):
 @pytest.mark.parametrize("layout", STORED)
 def test_a_stored_run_of_one_process_goes_on(runs, layout, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FROZEN / "run-v1-resumable", tmp_path / "alone"))
-    stored, settings = RunFolder("run").read_record().experiment(), STORED[layout]
+    stored, settings = recorded_experiment(RunFolder("run").read_record()), STORED[layout]
     tm.run_experiment(stored, "run", {"train.steps": 4, **settings}, allow_change=True)
     found, wanted = runs.numbers(f"stored-{layout}/run"), runs.numbers(tmp_path / "alone/run")
     assert dict(found) == pytest.approx(dict(wanted), abs=5e-3)  # In fp16.

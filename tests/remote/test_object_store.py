@@ -22,8 +22,7 @@ from tokenmill.corpus.chunk_cache import chunk_cache
 from tokenmill.readers.inputs import find_inputs
 from tokenmill.readers.names import files_named
 from tokenmill.readers.records import Position
-from tokenmill.runs.mirror import fetch_run
-from tokenmill.runs.remote_run import mirror_run
+from tokenmill.runs.mirror import fetch_run, mirror_run
 
 # ruff: noqa: F811 - fixtures are imported, then named as arguments.
 

@@ -9,11 +9,12 @@ from tokenmill import evaluate_run, load_model, run_experiment, trace
 from tokenmill.core.config import to_data
 from tokenmill.core.files import read_json
 from tokenmill.decoding.generation import generate
+from tokenmill.experiments.registry import get_experiment
 from tokenmill.runs.folder import RunFolder
 from tokenmill.tasks.language import LanguageModeling
 from tokenmill.tasks.token_prediction import PredictTokens
 from tokenmill.train.driver import TorchDriver
-from tokenmill.train.settings import TrainConfig
+from tokenmill.train.experiment import changes_between, recorded_experiment
 
 RUN = RunFolder(FROZEN / "run-v1")  # Trained to count from 1 to 9.
 
@@ -23,8 +24,11 @@ def test_a_stored_run_still_generates():
 
 
 def test_a_stored_checkpoint_loads_and_saves_unchanged(tmp_path):
-    driver = TorchDriver(PredictTokens(load_model(RUN.path), "count"), TrainConfig(steps=1), 0)
-    assert RUN.checkpoints.load(driver, 60).step == 60
+    driver = TorchDriver(
+        PredictTokens(load_model(RUN.path), "count"), get_experiment("lm.gpt.Tiny")
+    )
+    assert RUN.checkpoints.position(60).step == 60
+    driver.load(RUN.checkpoints.folder(60))
     driver.save(tmp_path)
     for name in ("model.safetensors", "optimizer.safetensors"):
         assert (tmp_path / name).read_bytes() == (RUN.newest_checkpoint() / name).read_bytes()
@@ -33,8 +37,8 @@ def test_a_stored_checkpoint_loads_and_saves_unchanged(tmp_path):
 
 def test_a_stored_config_is_rebuilt_and_keys_added_since_are_no_change():
     old = RUN.read_record()
-    assert isinstance(old.experiment(), LanguageModeling)
-    assert replace(old, config=to_data(old.experiment())).changes_since(old) == {}
+    assert isinstance(recorded_experiment(old), LanguageModeling)
+    assert changes_between(old, replace(old, config=to_data(recorded_experiment(old)))) == {}
 
 
 def test_a_stored_run_keeps_its_evaluations_and_is_traced_and_resumed(tmp_path, monkeypatch):
@@ -49,7 +53,7 @@ def test_a_stored_run_keeps_its_evaluations_and_is_traced_and_resumed(tmp_path, 
     assert [(x.path, x.line, x.start) for x in trace(run.path, 3)[0]] == [("count.jsonl", 2, 2)]
 
     old = run.checkpoints.position(3)
-    run_experiment(run.read_record().experiment(), run.path, {"train.steps": 4})
+    run_experiment(recorded_experiment(run.read_record()), run.path, {"train.steps": 4})
     new, line = run.checkpoints.position(4), json.loads(run.metrics.read_text().splitlines()[4])
     assert (line["step"], line["loss_scale"]) == (4, 2048)
     assert read_json(run.newest_checkpoint() / "loss_scale.json")["scale"] == 4096

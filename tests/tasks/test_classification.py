@@ -14,7 +14,7 @@ import tokenmill as tm
 from tokenmill.core.checks import ChecksConfig, checking
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.models.initializers import InitConfig
-from tokenmill.train.theta_settings import PlacementConfig
+from tokenmill.train.settings import PlacementConfig
 
 NAME = "image.mnist.LeNet5"
 
@@ -49,7 +49,7 @@ def same(first, second):
 
 def start(overrides):
     job = tm.get_experiment(NAME, overrides).prepare()
-    return job.driver, job.driver.bare_task.model, next(iter(job.batches))
+    return job.driver, job.driver.task.model, next(iter(job.batches))
 
 
 def test_lenet_has_lingvos_size():

@@ -104,7 +104,7 @@ def test_a_task_has_its_own_rate_and_inherits_the_rest(small):
         (0, 0.5),
     ]
     job = config.prepare()
-    table, moved = job.driver.drivers["long"].bare_task.model.tokens.weight, []
+    table, moved = job.driver.drivers["long"].task.model.tokens.weight, []
     for step, batch in zip((1, 2), job.batches, strict=False):
         before = table.clone()
         job.driver.train_step(batch, step, 2e-3)

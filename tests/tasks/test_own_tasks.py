@@ -101,7 +101,7 @@ def test_two_ranks_take_the_steps_of_one_process_and_refuse_a_loader_that_splits
     Path("main.py").write_text(
         f"import sys; sys.path += {sys.path!r} + [{str(Path(__file__).parent)!r}]\n"
         "from test_own_tasks import *\n"
-        "from tokenmill.parallel.ranks import joined\n"
+        "from tokenmill.core.ranks import joined\n"
         "class Split(Doubling):\n"
         "    def batches(self):\n"
         "        options = {'bucket_upper_bound': [9], 'bucket_batch_limit': [2]}\n"

@@ -1,12 +1,14 @@
 import math
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.nn import functional
 
 from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.experiments.registry import get_experiment
 from tokenmill.models.gpt import GPTConfig
 from tokenmill.tasks.token_prediction import PredictTokens
 from tokenmill.train.driver import TorchDriver
@@ -21,7 +23,9 @@ def build(dropout=0.0):
 
 def driver_of(model, **settings):
     config = TrainConfig(**{"steps": 9, "precision": "fp32", **settings})
-    return TorchDriver(PredictTokens(model, "web"), config, seed=0)
+    return TorchDriver(
+        PredictTokens(model, "web"), replace(get_experiment("lm.gpt.Tiny"), train=config)
+    )
 
 
 @pytest.fixture

@@ -21,9 +21,10 @@ from tokenmill.cli.terminal import show_logs
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, TokenmillError
 from tokenmill.core.files import read_json, write_json
+from tokenmill.runs.figures import Weight
 from tokenmill.runs.folder import RunFolder
 from tokenmill.train.experiment import Experiment, Job
-from tokenmill.train.loop import Update, Weight
+from tokenmill.train.loop import Update
 from tokenmill.train.settings import TrainConfig
 
 

@@ -4,7 +4,7 @@ import pytest
 from support import GOLDEN
 
 from tokenmill.core.errors import ConfigError
-from tokenmill.train.loss_scale import LossScale
+from tokenmill.train.optimizer import LossScale
 from tokenmill.train.schedules import learning_rate
 from tokenmill.train.settings import TrainConfig
 

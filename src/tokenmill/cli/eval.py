@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tokenmill.cli.experiment_flags import add_device_flag, add_import_flag
@@ -52,18 +55,38 @@ def run(args: argparse.Namespace) -> None:
     from tokenmill.experiments.registry import import_modules
 
     import_modules(args.modules)
-    evaluate_run(
-        args.run_dir,
-        sets=args.on,
-        step=args.step,
-        follow=args.follow,
-        timeout=args.timeout,
-        decode=args.decode,
-        prompts=args.prompt,
-        device=args.device,
-        on_result=_show_json if args.json else _show_text,
-        **{name: value for name in _DECODING if (value := getattr(args, name)) is not None},
-    )
+    with _in_working_folder(args.run_dir) as run_dir:
+        evaluate_run(
+            run_dir,
+            sets=args.on,
+            step=args.step,
+            follow=args.follow,
+            timeout=args.timeout,
+            decode=args.decode,
+            prompts=args.prompt,
+            device=args.device,
+            on_result=_show_json if args.json else _show_text,
+            **{name: value for name in _DECODING if (value := getattr(args, name)) is not None},
+        )
+
+
+@contextmanager
+def _in_working_folder(run_dir: str) -> Iterator[str]:
+    """A user's own task may open relative paths. Gives the run's path as seen from there."""
+    from tokenmill.core.remote import is_url
+    from tokenmill.evaluate.rebuilding import other_working_folder
+    from tokenmill.runs.folder import RunFolder
+
+    record = None if is_url(run_dir) else RunFolder(run_dir).read_record()
+    if record is None or (folder := other_working_folder(record)) is None:
+        yield run_dir
+        return
+    here, absolute = os.getcwd(), os.path.abspath(run_dir)
+    os.chdir(folder)
+    try:
+        yield absolute
+    finally:
+        os.chdir(here)
 
 
 def _show_text(result: Evaluation) -> None:

@@ -11,7 +11,7 @@ _OPTIONS = (
     ("max_new_tokens", int, "N", "stop a text or a blank after this many tokens (default: 100)"),
     ("temperature", float, "T", "0 always takes the likeliest token (default: 0.8)"),
     ("top_k", int, "K", "draw from this many of the likeliest tokens; 0 is all (default: 40)"),
-    ("top_p", float, "P", "of those, from the fewest whose chance exceeds P (default: all)"),
+    ("top_p", float, "P", "of those, from the fewest whose probability exceeds P (default: all)"),
     ("seed", int, "N", "another seed gives another sample (default: 0)"),
     ("beams", int, "K", "search with K hypotheses, in place of sampling"),
     ("length_normalization", float, "A", "with beams: more favours longer texts (default: 0)"),

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     tune_for_training()
-    from tokenmill.parallel.ranks import AnotherRankError, joined
+    from tokenmill.core.ranks import AnotherRankError, joined
 
     try:
         with joined():

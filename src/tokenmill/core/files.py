@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -62,7 +63,7 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
     The temporary name is fixed, so a rerun writes over what a kill left: one writer per path.
     """
     target = Path(path)
-    partial = target.with_name(f".{target.name}.partial")
+    partial = partial_path(target)
     with storage_errors(target):
         try:
             with open(partial, "wb") as file:
@@ -75,6 +76,37 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
                 partial.unlink()
             raise
         sync_folder(target.parent)
+
+
+@contextmanager
+def atomic_folder(target: Path) -> Iterator[Path]:
+    """An empty folder that becomes `target`, flushed to disk, if the block ends without error."""
+    partial = partial_path(target)
+    with storage_errors(target):
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        try:
+            yield partial
+            for path in (*partial.rglob("*"), partial):
+                sync_folder(path)
+            partial.rename(target)
+        except BaseException:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise
+        sync_folder(target.parent)
+
+
+def discard_folder(folder: Path) -> None:
+    """Remove `folder` if it exists. A kill leaves no part of it under that name."""
+    if folder.exists():
+        with storage_errors(folder):
+            shutil.rmtree(partial_path(folder), ignore_errors=True)
+            shutil.rmtree(folder.rename(partial_path(folder)))
+
+
+def partial_path(path: Path) -> Path:
+    """The name that a file or a folder has while it is not whole."""
+    return path.with_name(f".{path.name}.partial")
 
 
 def write_json(path: StrPath, value: object) -> None:

@@ -20,16 +20,16 @@ class Context:
     """What a model has read. A text has only `ids`; the rest is GLM's layout for a blank."""
 
     ids: list[int]
-    places: list[tuple[int, int]] | None = None  # Each token's position and block position.
+    positions: list[tuple[int, int]] | None = None  # Each token's position and block position.
     sep: int = 0
     block_step: int = 1  # What each new token adds to the block position.
 
     def extended(self, token: int) -> Context:
-        if self.places is None:
+        if self.positions is None:
             return Context([*self.ids, token])
-        position, block = self.places[-1]
-        places = [*self.places, (position, block + self.block_step)]
-        return replace(self, ids=[*self.ids, token], places=places)
+        position, block = self.positions[-1]
+        positions = [*self.positions, (position, block + self.block_step)]
+        return replace(self, ids=[*self.ids, token], positions=positions)
 
 
 class CachedSteps:
@@ -51,7 +51,7 @@ class CachedSteps:
         if memory.size:
             contexts = [c.extended(t) for c, t in zip(contexts, last.tolist(), strict=True)]
         read = contexts
-        if limit is not None and any(c.places is None and len(c.ids) > limit for c in contexts):
+        if limit is not None and any(c.positions is None and len(c.ids) > limit for c in contexts):
             # Dropping a text's start moves every position, which outdates the cache.
             read = [Context(context.ids[-limit:]) for context in contexts]
             memory.reset()
@@ -67,23 +67,23 @@ class CachedSteps:
     def _read(self, contexts: Sequence[Context], width: int) -> Tensor:
         """The final state after the last `width` tokens of each. Short rows pad on the left."""
         ids = torch.zeros(len(contexts), width, dtype=torch.long)
-        places, segments = ids.new_zeros(len(ids), width, 2), torch.zeros_like(ids)
+        positions, segments = ids.new_zeros(len(ids), width, 2), torch.zeros_like(ids)
         seps = ids.new_zeros(len(ids))
         for row, context in enumerate(contexts):
             start = max(len(context.ids) - width, 0)
             padding = max(width - len(context.ids), 0)
             ids[row, padding:] = torch.tensor(context.ids[start:])
             segments[row, padding:] = 1
-            if context.places is None:
-                places[row, padding:, 0] = torch.arange(start, len(context.ids))
+            if context.positions is None:
+                positions[row, padding:, 0] = torch.arange(start, len(context.ids))
             else:
-                places[row, padding:] = torch.tensor(context.places[start:])
+                positions[row, padding:] = torch.tensor(context.positions[start:])
                 seps[row] = 0 if start else padding + context.sep
-        two_axes = contexts[0].places is not None and self._model.position_axes == 2
+        two_axes = contexts[0].positions is not None and self._model.position_axes == 2
         device = self._weight.device
         return self._model.hidden_states(
             ids.to(device),
-            position_ids=(places.transpose(1, 2) if two_axes else places[..., 0]).to(device),
+            position_ids=(positions.transpose(1, 2) if two_axes else positions[..., 0]).to(device),
             segment_ids=None if segments.all() else segments.to(device),
             sep=seps.to(device) if seps.any() else None,
             memory=self._memory,

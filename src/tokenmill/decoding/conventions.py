@@ -12,7 +12,7 @@ from tokenmill.core.files import StrPath, read_json
 from tokenmill.models.base import Model
 from tokenmill.models.glm import GLM
 from tokenmill.models.pretrained import Pretrained
-from tokenmill.runs.feeds import read_phases
+from tokenmill.runs.data_history import read_phases
 from tokenmill.runs.folder import RunFolder
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.loading import load_tokenizer
@@ -36,7 +36,7 @@ def conventions_of(found: Pretrained, model: Model, tokenizer: Tokenizer | None)
     if found.run:
         run = RunFolder(found.run)
         record, task = run.read_record(), _task_of(found.path)
-        phases = read_phases(run.feeds if task is None else run.feeds_of(task))
+        phases = read_phases(run.data_history if task is None else run.data_history_of(task))
         eod = record.special_ids.get("eod") if record else None
         objective = phases[-1].feed.objective if phases else {}
         return Conventions(end_ids=() if eod is None else (eod,), objective=objective)

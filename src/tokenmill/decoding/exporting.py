@@ -6,25 +6,24 @@ import logging
 from pathlib import Path
 
 from tokenmill.core.errors import ConfigError
-from tokenmill.core.files import StrPath, write_json
+from tokenmill.core.files import StrPath, atomic_folder, write_json
 from tokenmill.decoding.conventions import conventions_of, tokenizer_of
 from tokenmill.models.base import Model
 from tokenmill.models.hub_configs import hub_config
 from tokenmill.models.hub_names import to_hub_names
 from tokenmill.models.pretrained import Pretrained, find_pretrained
 from tokenmill.models.storage import (
+    AVERAGES,
     has_tensors,
     read_tensors,
     require_shapes,
     save_model,
     write_tensors,
 )
-from tokenmill.runs.checkpoints import atomic_folder
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 
 _log = logging.getLogger(__name__)
-_AVERAGES = "ema/"
 
 
 def export(
@@ -73,7 +72,7 @@ def export(
 def _take_averages(model: Model, found: Pretrained) -> None:
     path = found.path / "task.safetensors"
     saved = read_tensors(path) if has_tensors(path) else {}
-    averages = {k.removeprefix(_AVERAGES): x for k, x in saved.items() if k.startswith(_AVERAGES)}
+    averages = {k.removeprefix(AVERAGES): x for k, x in saved.items() if k.startswith(AVERAGES)}
     if not averages:
         raise ConfigError(f"{found.path} holds no moving averages. Leave out --ema.")
     require_shapes(averages, dict(model.named_parameters()), path, "Restore it.")

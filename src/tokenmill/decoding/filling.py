@@ -89,11 +89,11 @@ class Filler:
 
     def _within_table(self, context: Context) -> Context:
         """The last token of a filling that the table cut short has no block position to be at."""
-        assert context.places is not None
+        assert context.positions is not None
         limit = self._decoder.model.position_limit
-        if limit is None or context.places[-1][1] < limit:
+        if limit is None or context.positions[-1][1] < limit:
             return context
-        return replace(context, ids=context.ids[:-1], places=context.places[:-1])
+        return replace(context, ids=context.ids[:-1], positions=context.positions[:-1])
 
     def _laid_out(self, prompt: str) -> _Prompt:
         special = self._ids
@@ -123,9 +123,9 @@ class Filler:
                 blanks[turn] = _Blank(blank.index, opener, self._objective["seq_length"])
                 if ids[blank.index] == special["mask"]:
                     part_a[blank.index + 1] = mask
-        places = [(position, 0) for position in range(len(part_a))]
+        positions = [(position, 0) for position in range(len(part_a))]
         step = 0 if self._objective.get("no_block_position") else 1
-        context = Context(part_a, places, len(part_a), step)
+        context = Context(part_a, positions, len(part_a), step)
         return _Prompt(texts, [[id_] for id_ in ids], blanks, context)
 
     def _sentinel(self, turn: int) -> tuple[int, int]:
@@ -140,5 +140,5 @@ class Filler:
 
 
 def _opened(context: Context, blank: _Blank) -> Context:
-    places = [*(context.places or ()), (blank.position, 1)]
-    return replace(context, ids=[*context.ids, blank.opener], places=places)
+    positions = [*(context.positions or ()), (blank.position, 1)]
+    return replace(context, ids=[*context.ids, blank.opener], positions=positions)

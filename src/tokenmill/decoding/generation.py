@@ -49,9 +49,9 @@ def generate(
     """`prompt` and its continuation, by any model that `load_model` takes; from a GLM, `prompt`
     with its blanks filled. A list of prompts gives a list of texts.
 
-    Tokens are drawn from the `top_k` likeliest, and of those from the fewest whose chance exceeds
-    `top_p`; `temperature=0` takes the likeliest. `beams` searches instead. `tokenizer` is needed
-    only if none is stored with the model. `device` is as for `train.device`; an accelerator
+    Tokens are drawn from the `top_k` likeliest, and of those from the fewest whose probability
+    exceeds `top_p`; `temperature=0` takes the likeliest. `beams` searches instead. `tokenizer` is
+    needed only if none is stored with the model. `device` is as for `train.device`; an accelerator
     computes in bf16 if it has that.
     """
     method = _method(beams, temperature=temperature, top_k=top_k, top_p=top_p)

@@ -21,7 +21,9 @@ def seeded_generator(seed: int) -> torch.Generator:
 class Sampling:
     temperature: float = 0.8  # 0 always takes the likeliest token.
     top_k: int | None = 40  # None or 0 keeps all.
-    top_p: float | None = None  # Of those, the fewest with more chance. None, 0 or 1 keeps all.
+    top_p: float | None = (
+        None  # Of those, the fewest with more probability. None, 0 or 1 keeps all.
+    )
 
     def __post_init__(self) -> None:
         temperature = self.temperature
@@ -29,17 +31,17 @@ class Sampling:
         require_whole(0, top_k=self.top_k or 0)
         require(0 <= (self.top_p or 0) <= 1, "top_p", self.top_p, "a number from 0 to 1")
 
-    def chances(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def probabilities(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens that can be drawn from `logits` [vocabulary], and their probabilities."""
         if self.temperature == 0:
             return logits.argmax()[None], torch.ones(1, dtype=torch.float64)
         scores, tokens = logits.topk(min(self.top_k or len(logits), len(logits)))
-        chances = ((scores.double() - scores[0]) / self.temperature).softmax(0)
+        probabilities = ((scores.double() - scores[0]) / self.temperature).softmax(0)
         if self.top_p and self.top_p < 1:
-            kept = int((chances.cumsum(0) <= self.top_p).sum()) + 1
-            tokens, chances = tokens[:kept], chances[:kept] / chances[:kept].sum()
-        return tokens, chances
+            kept = int((probabilities.cumsum(0) <= self.top_p).sum()) + 1
+            tokens, probabilities = tokens[:kept], probabilities[:kept] / probabilities[:kept].sum()
+        return tokens, probabilities
 
     def draw(self, logits: Tensor, generator: torch.Generator) -> int:
-        tokens, chances = self.chances(logits)
-        return int(tokens[torch.multinomial(chances, 1, generator=generator)])
+        tokens, probabilities = self.probabilities(logits)
+        return int(tokens[torch.multinomial(probabilities, 1, generator=generator)])

@@ -13,7 +13,6 @@ from tokenmill.core.errors import ConfigError, DataError, TokenmillError
 from tokenmill.core.files import StrPath
 from tokenmill.core.remote import is_url
 from tokenmill.evaluate.scoring import Evaluation, Scorer
-from tokenmill.experiments.registry import experiment_names
 from tokenmill.models.devices import describe, find_device
 from tokenmill.runs.folder import RunFolder
 from tokenmill.train.run import memory_errors
@@ -52,7 +51,6 @@ def evaluate_run(
     device = str(device)
     if (found := find_device(device, "device")).type != "cpu":
         logger.info("Evaluating on %s.", describe(found))
-    experiment_names()  # Imports the built-in config classes.
     if is_url(run_dir):
         raise ConfigError(
             f"eval writes into the run's folder, and {run_dir} is a URL. "
@@ -127,7 +125,7 @@ def _as_they_come(
 def _is_last(folder: RunFolder, step: int, scorer: Scorer) -> bool:
     settings = scorer.job.config.train
     try:
-        stalled = folder.checkpoints.position(step).best.has_stalled(settings)
+        stalled = folder.checkpoints.position(step).best.has_stalled(settings.early_stop_steps)
     except TokenmillError:
         if folder.checkpoints.folder(step).exists():
             raise

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import logging
 import math
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from tokenmill.core.config import load_config, save_config, to_data
-from tokenmill.core.errors import ConfigError, DataError, TokenmillError, did_you_mean
+from tokenmill.core.errors import ConfigError, TokenmillError, did_you_mean
 from tokenmill.core.files import exclusive, storage_errors
 from tokenmill.core.keys import derive_key
+from tokenmill.decoding.generation import decode_checkpoint
+from tokenmill.evaluate.rebuilding import rebuilt_job
 from tokenmill.runs.checkpoints import Position
 from tokenmill.runs.folder import RunFolder, RunRecord
 from tokenmill.runs.metrics import EventsFile, json_numbers
@@ -50,7 +51,7 @@ class _Done:
 
 
 class Scorer:
-    """`folder` has an absolute path. `prompts` is None for no decoding, empty for the job's own."""
+    """`prompts` is None for no decoding, empty for the job's own."""
 
     def __init__(
         self,
@@ -64,9 +65,8 @@ class Scorer:
         self.record = record
         self._folder = folder
         self._options, self._device = options, device
-        with _working_in(record.working_folder):
-            self.job = _rebuilt(folder, record, device)
-            self._prompts = None if prompts is None else tuple(prompts or _own_prompts(self.job))
+        self.job = rebuilt_job(folder, record, device)
+        self._prompts = None if prompts is None else tuple(prompts or _own_prompts(self.job))
         self._sets = _chosen_sets(self.job, names)
         if not self._sets and prompts is None:
             raise ConfigError(
@@ -112,8 +112,7 @@ class Scorer:
         )
 
     def _score(self, name: str, step: int, key: str) -> _Done:
-        with _working_in(self.record.working_folder):
-            scores = dict(score_sets(self.job.driver, self._sets[name]))
+        scores = dict(score_sets(self.job.driver, self._sets[name]))
         if name != group_of(name):  # One member does not speak for its group.
             scores = {name: scores[name]}
         with closing(EventsFile(self._place(name), None)) as events:
@@ -122,8 +121,6 @@ class Scorer:
         return _Done(step=step, key=key, scores={k: json_numbers(x) for k, x in scores.items()})
 
     def _decode(self, name: str, step: int, key: str) -> _Done:
-        from tokenmill.decoding.generation import decode_checkpoint  # It needs torch.
-
         checkpoint, prompts = self._folder.checkpoints.folder(step), self._prompts or ()
         options = {**self._options, "device": self._device}
         outputs = decode_checkpoint(self._folder.path, checkpoint, list(prompts), **options)
@@ -153,35 +150,6 @@ class Scorer:
 def _key(position: Position, *asked: object) -> str:
     """The position holds the latest losses, so a step that was trained anew gets another key."""
     return f"{derive_key(repr((to_data(position), asked))):x}"
-
-
-@contextmanager
-def _working_in(folder: str | None) -> Iterator[None]:
-    """Stay where we are if `folder` is gone: the whole project may have been moved here."""
-    if folder is None or not os.path.isdir(folder) or (here := os.getcwd()) == folder:
-        yield
-        return
-    with storage_errors(folder):
-        os.chdir(folder)
-    try:
-        yield
-    finally:
-        os.chdir(here)
-
-
-def _rebuilt(folder: RunFolder, record: RunRecord, device: str) -> Job:
-    try:
-        experiment = record.experiment()
-    except ConfigError as error:
-        raise ConfigError(
-            f"the config of {folder.path} cannot be rebuilt: {error} If your own file defines it, "
-            "pass --import FILE."
-        ) from None
-    job = experiment.on_device(device).prepare()
-    for key, content in record.fingerprints.items():
-        if job.fingerprints.get(key) != content:
-            raise DataError(f"{key} is no longer the data that {folder.path} read. Put that back.")
-    return job
 
 
 def _own_prompts(job: Job) -> list[str]:

@@ -14,13 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenmill.core.errors import DataError
-from tokenmill.core.files import StrPath, atomic_write, exclusive, storage_errors
+from tokenmill.core.files import StrPath, atomic_folder, atomic_write, exclusive, storage_errors
 from tokenmill.core.keys import derive_key
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.decoding.generation import generate
 from tokenmill.experiments.registry import run_experiment
 from tokenmill.prepare.preprocess import preprocess
-from tokenmill.runs.checkpoints import atomic_folder
 from tokenmill.tokenizers.base import text_problem
 from tokenmill.tokenizers.training import train_byte_level_bpe
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from tokenmill.core.config import diff
-from tokenmill.models.base import LanguageModelConfig
+from tokenmill.tasks.classification import ImageClassification
+from tokenmill.tasks.language import LanguageModeling
 from tokenmill.tasks.multitask import MultiTask
 from tokenmill.train.experiment import Experiment
 
@@ -21,13 +22,13 @@ def derived_values(config: Experiment) -> dict[str, Any]:
     }
 
 
-def _resolved(config: Any, vocab_size: int) -> Experiment:
+def _resolved(config: Experiment, vocab_size: int) -> Experiment:
     if isinstance(config, MultiTask):
         tasks = {name: _resolved(task, vocab_size) for name, task in config.inherited().items()}
         return replace(config, tasks=tasks)
-    data, model = getattr(config, "data", None), getattr(config, "model", None)
-    if rows := getattr(data, "batch_size", None):
-        config = replace(config, train=config.train.resolved(batch_size=rows))
-    if isinstance(model, LanguageModelConfig) and (length := getattr(data, "longest", None)):
-        config = replace(config, model=model.resolved(vocab_size=vocab_size, seq_length=length))
+    if isinstance(config, LanguageModeling):
+        model = config.model.resolved(vocab_size=vocab_size, seq_length=config.data.longest)
+        config = replace(config, model=model)
+    if isinstance(config, LanguageModeling | ImageClassification):
+        config = replace(config, train=config.train.resolved(batch_size=config.data.batch_size))
     return config

@@ -18,10 +18,10 @@ from tokenmill.core.files import StrPath
 from tokenmill.core.keys import digest
 from tokenmill.core.overrides import Overrides, entries
 from tokenmill.experiments.lingvo_keys import own_key
-from tokenmill.runs.folder import RunFolder, within_task
-from tokenmill.runs.mirror import fetch_run
-from tokenmill.runs.remote_run import mirror_run
-from tokenmill.train.experiment import Experiment
+from tokenmill.runs.folder import RunFolder
+from tokenmill.runs.mirror import fetch_run, mirror_run
+from tokenmill.tasks.multitask import MultiTask
+from tokenmill.train.experiment import Experiment, within_task
 from tokenmill.train.run import run
 
 F = TypeVar("F", bound=Callable[[], Experiment])
@@ -147,7 +147,7 @@ def override(config: Experiment, overrides: Overrides) -> Experiment:
     strings such as "train.steps=100".
     """
     known = set(map(within_task, flatten(config)))
-    keys_for = getattr(config, "keys_for", lambda key: [key])
+    keys_for = config.keys_for if isinstance(config, MultiTask) else lambda key: [key]
     changes = [
         (each, value) for key, value in entries(overrides) for each in keys_for(own_key(key, known))
     ]

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.keys import derive_key
-from tokenmill.train.settings import Precision
 
 CPU = torch.device("cpu")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -88,7 +87,7 @@ def has_bf16(device: torch.device) -> bool:
     return False
 
 
-def choose_precision(precision: Precision, device: torch.device) -> Precision:
+def choose_precision(precision: str, device: torch.device) -> str:
     if precision == "auto":
         return "bf16" if has_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
     if precision == "bf16" and device.type == "cuda" and not has_bf16(device):
@@ -103,7 +102,7 @@ def describe(device: torch.device) -> str:
     return str(device)
 
 
-def peak_flops(device: torch.device, precision: Precision) -> float | None:
+def peak_flops(device: torch.device, precision: str) -> float | None:
     """Operations per second, if they are known."""
     words = set(describe(device).replace("-", " ").split())
     if precision == "fp32" or "MIG" in words:

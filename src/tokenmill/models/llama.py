@@ -81,8 +81,12 @@ class RotaryAttention(Attention):
         norm = partial(RMSNorm, self.head_size, config.norm_eps) if config.qk_norm else nn.Identity
         self.query_norm, self.key_norm = norm(), norm()
 
-    def place(self, query: Tensor, key: Tensor, places: Tensors) -> tuple[Tensor, Tensor]:
-        return _rotate(self.query_norm(query), *places), _rotate(self.key_norm(key), *places)
+    def add_positions(
+        self, query: Tensor, key: Tensor, position_codes: Tensors
+    ) -> tuple[Tensor, Tensor]:
+        return _rotate(self.query_norm(query), *position_codes), _rotate(
+            self.key_norm(key), *position_codes
+        )
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

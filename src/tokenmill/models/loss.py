@@ -15,7 +15,7 @@ from torch.nn import functional
 # Logits held at once. An accelerator needs larger chunks to stay busy.
 _CPU_CHUNK_LOGITS = 1 << 24
 _DEVICE_CHUNK_LOGITS = 1 << 28
-_LEAST_CHANCE = 1e-30  # Near underflow, the logarithm of a probability is no longer exact.
+_LEAST_PROBABILITY = 1e-30  # Near underflow, the logarithm of a probability is no longer exact.
 _ALIGNMENT = 128  # Tensor cores lose most of their speed on a vocabulary such as 50,257.
 
 
@@ -116,7 +116,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 add_product(weight_grad, gradient.T, weighted_rows[chunk])
             del gradient  # Or two would exist while the next is computed.
         if score is _score_in_place:
-            for rare in (losses > -math.log(_LEAST_CHANCE)).nonzero()[:, 0].split(chunk_rows):
+            for rare in (losses > -math.log(_LEAST_PROBABILITY)).nonzero()[:, 0].split(chunk_rows):
                 logits = (rows[rare] @ matrix.T).to(losses.dtype)
                 losses[rare] = functional.cross_entropy(logits, targets[rare], reduction="none")
         if with_gradients:

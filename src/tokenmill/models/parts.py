@@ -19,7 +19,7 @@ Tensors = tuple[Tensor, ...]
 
 
 class Attention(nn.Module):
-    """Attention without a notion of position. Families that have one override `place` or `mix`."""
+    """Attention without positions. Families that have them override `add_positions` or `mix`."""
 
     kernel: Kernel | None = None  # Unset: torch's choice.
 
@@ -46,29 +46,31 @@ class Attention(nn.Module):
         states: Tensor,
         context: Tensor,
         visible: Mask,
-        places: Tensors,
+        position_codes: Tensors,
         cached: Tensors,
     ) -> tuple[Tensor, Tensors]:
         """The output for `states`, and the keys and values of `cached` and `context` together."""
-        query, key = self.place(
-            self.split(self.query(states)), self.split(self.key(context)), places
+        query, key = self.add_positions(
+            self.split(self.query(states)), self.split(self.key(context)), position_codes
         )
         value = self.split(self.value(context))
         if cached:
             key, value = torch.cat([cached[0], key], 1), torch.cat([cached[1], value], 1)
         queries, keys, values = (x.transpose(1, 2) for x in (query, key, value))
-        mixed = self.mix(queries, keys, values, visible, places)
+        mixed = self.mix(queries, keys, values, visible, position_codes)
         return self.output(mixed.transpose(1, 2).flatten(2)), (key, value)
 
     def split(self, projected: Tensor) -> Tensor:
         return projected.unflatten(-1, (-1, self.head_size))
 
-    def place(self, query: Tensor, key: Tensor, places: Tensors) -> tuple[Tensor, Tensor]:
+    def add_positions(
+        self, query: Tensor, key: Tensor, position_codes: Tensors
+    ) -> tuple[Tensor, Tensor]:
         """New queries and keys, [rows, length, heads, head size], marked with their positions."""
         return query, key
 
     def mix(
-        self, query: Tensor, key: Tensor, value: Tensor, visible: Mask, places: Tensors
+        self, query: Tensor, key: Tensor, value: Tensor, visible: Mask, position_codes: Tensors
     ) -> Tensor:
         """The weighted values. All are [rows, heads, length, head size]."""
         dropout = self.dropout if self.training else 0.0
@@ -104,13 +106,13 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(
-        self, states: Tensor, visible: Mask, places: Tensors, past: Tensors, cache: bool
+        self, states: Tensor, visible: Mask, position_codes: Tensors, past: Tensors, cache: bool
     ) -> tuple[Tensor, Tensors]:
         """The new states, and `past` extended: keys and values if `cache`, or else inputs."""
         inputs = torch.cat([past[0], states], 1) if past and not cache else states
         context = self.attention_norm(inputs)
         own = context if inputs is states else context[:, -states.shape[1] :]
-        mixed, cached = self.attention(own, context, visible, places, past if cache else ())
+        mixed, cached = self.attention(own, context, visible, position_codes, past if cache else ())
         states = states + self.dropout(mixed)
         states = states + self.dropout(self.feed_forward(self.feed_forward_norm(states)))
         return states, cached if cache else (inputs.detach(),)

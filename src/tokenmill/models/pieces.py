@@ -17,7 +17,7 @@ _VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Piece:
+class StoredPiece:
     rank: int  # Whose file holds it, under the tensor's name.
     offset: tuple[int, ...]
 
@@ -25,7 +25,7 @@ class Piece:
 @dataclass(frozen=True, kw_only=True)
 class Whole:
     shape: tuple[int, ...]
-    pieces: tuple[Piece, ...]
+    pieces: tuple[StoredPiece, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,8 +19,8 @@ from tokenmill.models.glm_original import rank_files, read_original
 from tokenmill.models.hub_configs import read_hub_config
 from tokenmill.models.hub_names import from_hub_names
 from tokenmill.models.storage import read_model, read_model_config, require_shapes
+from tokenmill.runs.checkpoints import Checkpoints
 from tokenmill.runs.mirror import fetch_run
-from tokenmill.runs.step_folders import saved_steps, step_folder
 from tokenmill.tokenizers.base import MAIN_FILES, Tokenizer
 from tokenmill.tokenizers.commands import with_spelled_commands
 from tokenmill.tokenizers.loading import load_tokenizer
@@ -101,9 +101,10 @@ def find_pretrained(name_or_folder: StrPath, *, weights: bool = True) -> Pretrai
         above = path.resolve().parents[:2] if (path / "state.json").is_file() else ()
         return Pretrained(path, "tokenmill", next(filter(_is_run, above), None))
     if _is_run(path):
-        if not (steps := saved_steps(path / "checkpoints")):
+        checkpoints = Checkpoints(path / "checkpoints")
+        if not (steps := checkpoints.steps()):
             raise DataError(f"{path} has no checkpoint yet. Let the run train for longer.")
-        return Pretrained(step_folder(path / "checkpoints", steps[-1]), "tokenmill", path)
+        return Pretrained(checkpoints.folder(steps[-1]), "tokenmill", path)
     if (path / "config.json").is_file():
         return Pretrained(path, "hub")
     if path.suffix in (".safetensors", ".json") and path.is_file():

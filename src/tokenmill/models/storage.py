@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,13 +12,14 @@ from torch import Tensor
 
 from tokenmill.core.config import load_config, save_config
 from tokenmill.core.errors import DataError, TokenmillError, import_extra
-from tokenmill.core.files import atomic_write, storage_errors
+from tokenmill.core.files import atomic_write, storage_errors, sync_folder
 from tokenmill.models import classifier, glm, gpt, llama, lstm, xl  # noqa: F401 - names the families.
 from tokenmill.models.base import Model, ModelConfig
 from tokenmill.models.pieces import join_pieces, pieces_folder
 
 _FORMAT = "tokenmill model"
 _VERSION = 1
+AVERAGES = "ema/"  # Starts the names of moving averages in a checkpoint's task.safetensors.
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
@@ -25,10 +28,18 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) ->
         memory = (tensor := tensor.cpu().contiguous()).untyped_storage().data_ptr()
         plain[name] = tensor.clone() if memory in seen else tensor
         seen.add(memory)
-    # Written by us, since the library's own writer hides the errno of a full disk.
-    content = import_extra("safetensors.torch", "train").save(plain, metadata or None)
+    library = import_extra("safetensors", "train")
     with atomic_write(path) as file:
-        file.write(content)
+        mode = os.stat(file.name).st_mode
+        try:
+            import_extra("safetensors.torch", "train").save_file(plain, file.name, metadata or None)
+        except library.SafetensorError as error:  # Only its message has the errno of a full disk.
+            if found := re.search(r"(?:os error|Os \{ code:) (\d+)", str(error)):
+                raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+            raise
+        # The library may have put a new file in the place of ours, for its owner alone to read.
+        os.chmod(file.name, mode)
+        sync_folder(file.name)
 
 
 def has_tensors(path: Path) -> bool:
@@ -44,10 +55,9 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 def _read_file(path: Path) -> dict[str, Tensor]:
     library = import_extra("safetensors", "train")
-    with storage_errors(path):
-        content = path.read_bytes()
     try:
-        return import_extra("safetensors.torch", "train").load(content)
+        with storage_errors(path), open(path, "rb"):  # The library's errors have no errno.
+            return import_extra("safetensors.torch", "train").load_file(path)
     except library.SafetensorError as error:
         in_run = path.with_name("state.json").exists()
         other = f", or remove {path.parent} to fall back on an earlier checkpoint" if in_run else ""

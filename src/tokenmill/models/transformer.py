@@ -103,7 +103,7 @@ class Transformer(LanguageModel):
 
     @abstractmethod
     def embed(self, input_ids: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensors]:
-        """The first block's input, and what each block's attention gets as `places`."""
+        """The first block's input, and what each block's attention gets as `position_codes`."""
 
     def hidden_states(
         self,
@@ -121,13 +121,13 @@ class Transformer(LanguageModel):
             position_ids = position_ids + first_position(memory)
         segments = memory.joined_segments(input_ids, segment_ids)
         visible = self._mask(input_ids, memory.size, segments, sep)
-        states, places = self.embed(input_ids, position_ids)
+        states, position_codes = self.embed(input_ids, position_ids)
         states = self.dropout(states)
         recompute = self.checkpoint_activations and torch.is_grad_enabled()
         kept = []
         for block, past in zip(self.blocks, memory.layers or [()] * len(self.blocks), strict=True):
             run = partial(checkpoint, block, use_reentrant=False) if recompute else block
-            states, present = run(states, visible, places, past, memory.cache)
+            states, present = run(states, visible, position_codes, past, memory.cache)
             if memory.length != 0:
                 kept.append(present)
         memory.keep(kept, segments)

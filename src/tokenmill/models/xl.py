@@ -45,10 +45,10 @@ class RelativeAttention(Attention):
         self.relative = nn.Linear(hidden, hidden)
 
     def mix(
-        self, query: Tensor, key: Tensor, value: Tensor, visible: Mask, places: Tensors
+        self, query: Tensor, key: Tensor, value: Tensor, visible: Mask, position_codes: Tensors
     ) -> Tensor:
         assert visible is None or isinstance(visible, Tensor)
-        codes, content_bias, position_bias = places
+        codes, content_bias, position_bias = position_codes
         length, total = query.shape[2], key.shape[2]
         relative = self.split(self.relative(codes[:total])).permute(1, 2, 0)
         by_distance = (query + position_bias[:, None]) * self.head_size**-0.5 @ relative

@@ -14,9 +14,9 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
 from tokenmill.core.files import storage_errors
-from tokenmill.models.pieces import Piece, Whole, piece_file, pieces_folder, write_index
+from tokenmill.core.ranks import Ranks
+from tokenmill.models.pieces import StoredPiece, Whole, piece_file, pieces_folder, write_index
 from tokenmill.models.storage import write_tensors
-from tokenmill.parallel.ranks import Ranks
 
 
 def write_pieces(path: Path, tensors: Mapping[str, Tensor], ranks: Ranks) -> None:
@@ -47,9 +47,9 @@ class _Writer(StorageWriter):
         return done
 
     def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
-        pieces: dict[str, list[Piece]] = {}
+        pieces: dict[str, list[StoredPiece]] = {}
         for result in (each for of_rank in results for each in of_rank):
-            piece = Piece(rank=result.storage_data, offset=tuple(result.index.offset or ()))
+            piece = StoredPiece(rank=result.storage_data, offset=tuple(result.index.offset or ()))
             pieces.setdefault(result.index.fqn, []).append(piece)
         wholes = {
             name: Whole(shape=tuple(described.size), pieces=tuple(pieces[name]))

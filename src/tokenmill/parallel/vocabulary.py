@@ -95,9 +95,9 @@ class _SplitCrossEntropy(torch.autograd.Function):
             total += ((sums[1].log() - sums[0]) * weights).sum()
             if with_gradients:
                 scores.div_(sums[1]).scatter_add_(1, wanted, -held.to(exact))
-                slopes = scores.mul_(weights).to(rows.dtype)
-                rows_grad[chunk] = slopes @ matrix
-                add_product(table_grad, slopes.T, rows[chunk])
+                logits_grad = scores.mul_(weights).to(rows.dtype)
+                rows_grad[chunk] = logits_grad @ matrix
+                add_product(table_grad, logits_grad.T, rows[chunk])
         if with_gradients:
             distributed.all_reduce(rows_grad, group=group)
             ctx.save_for_backward(rows_grad, table_grad)

@@ -3,25 +3,59 @@
 from __future__ import annotations
 
 import errno
+import os
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tokenmill.core.config import load_config, save_config
 from tokenmill.core.errors import StorageError
-from tokenmill.core.files import explain, storage_errors, sync_folder
-from tokenmill.parallel.ranks import current_ranks
-from tokenmill.runs.step_folders import saved_steps, step_folder
-from tokenmill.train.best import Best
-from tokenmill.train.health import Health
-from tokenmill.train.loop import Driver
-from tokenmill.train.schedules import Switch
+from tokenmill.core.files import (
+    atomic_folder,
+    discard_folder,
+    explain,
+    partial_path,
+    storage_errors,
+)
+from tokenmill.core.ranks import current_ranks
 
 _FORMAT = "tokenmill checkpoint"
 _VERSION = 1
+
+
+@dataclass(kw_only=True)
+class Best:
+    """The best evaluation so far."""
+
+    step: int | None = None
+    score: float | None = None
+    evaluated: int = 0  # The step of the latest evaluation.
+
+    def has_stalled(self, patience: int | None) -> bool:
+        """Whether the latest evaluation is `patience` steps or more after the best."""
+        return patience is not None and self.evaluated - (self.step or self.evaluated) >= patience
+
+
+@dataclass(kw_only=True)
+class Health:
+    """The recent losses, and how many steps were skipped or spiked."""
+
+    # Steps that report other parts of the loss (another task, or mode) are judged apart.
+    recent: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    spikes_in_a_row: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Switch:
+    """Where `switch_linear` took over."""
+
+    step: int
+    lr: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,62 +71,37 @@ class Position:
     basis: str = ""  # A digest of what `best` and `health` were measured on.
 
 
-@contextmanager
-def atomic_folder(target: Path) -> Iterator[Path]:
-    """An empty folder that becomes `target`, flushed to disk, if the block ends without error."""
-    partial = _partial(target)
-    with storage_errors(target):
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        try:
-            yield partial
-            for path in (*partial.rglob("*"), partial):
-                sync_folder(path)
-            partial.rename(target)
-        except BaseException:
-            shutil.rmtree(partial, ignore_errors=True)
-            raise
-        sync_folder(target.parent)
-
-
-def discard_folder(folder: Path) -> None:
-    """Remove `folder` if it exists. A kill leaves no part of it under that name."""
-    if folder.exists():
-        with storage_errors(folder):
-            shutil.rmtree(_partial(folder), ignore_errors=True)
-            shutil.rmtree(folder.rename(_partial(folder)))
-
-
-def _partial(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.partial")
-
-
 @dataclass(frozen=True)
 class Checkpoints:
     root: Path
 
     def steps(self) -> list[int]:
         """The steps that have a whole checkpoint, in ascending order."""
-        return saved_steps(self.root)
+        with storage_errors(self.root):
+            names = os.listdir(self.root) if self.root.is_dir() else []
+        return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-[0-9]{8,}", name))
 
     def folder(self, step: int) -> Path:
-        return step_folder(self.root, step)
+        return self.root / f"step-{step:08d}"
 
-    def save(self, driver: Driver, position: Position, keep: int, best: int | None = None) -> None:
+    def save(
+        self, write: Callable[[Path], None], position: Position, keep: int, best: int | None = None
+    ) -> None:
         """Add a checkpoint, and only then remove all but the newest `keep` and that of `best`.
 
-        Every rank calls this. Rank 0 makes the folder, and names it once all have written.
+        Every rank calls this, and writes its files. Rank 0 makes the folder, and names it once all
+        have written.
         """
         ranks = current_ranks()
-        if not ranks.leads:
+        if not ranks.is_main:
             ranks.wait()
-            driver.save(_partial(self.folder(position.step)))
+            write(partial_path(self.folder(position.step)))
             ranks.wait()
             return
         self._remove_leftovers()
         with atomic_folder(self.folder(position.step)) as folder:
             ranks.wait()
-            driver.save(folder)
+            write(folder)
             ranks.wait()
             save_config(folder / "state.json", position, format=_FORMAT, version=_VERSION)
         self.prune(keep, best)
@@ -117,9 +126,9 @@ class Checkpoints:
             if step is None or not self.folder(step).exists():
                 link.unlink()
             elif link.resolve() != self.folder(step).resolve():
-                _partial(link).unlink(missing_ok=True)
-                _partial(link).symlink_to(self.folder(step).relative_to(link.parent))
-                _partial(link).replace(link)
+                partial_path(link).unlink(missing_ok=True)
+                partial_path(link).symlink_to(self.folder(step).relative_to(link.parent))
+                partial_path(link).replace(link)
         except OSError as error:  # Some file systems have no links. state.json names the best too.
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # The old link would mislead.
                 raise StorageError(explain(OSError(error.errno, error.strerror), link)) from error
@@ -127,8 +136,3 @@ class Checkpoints:
     def position(self, step: int) -> Position:
         path = self.folder(step) / "state.json"
         return load_config(path, Position, format=_FORMAT, version=_VERSION)
-
-    def load(self, driver: Driver, step: int) -> Position:
-        position = self.position(step)
-        driver.load(self.folder(step))
-        return position

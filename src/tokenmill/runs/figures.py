@@ -6,10 +6,16 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-
-from tokenmill.train.loop import Weight
+from dataclasses import dataclass
 
 _COLUMNS, _ROWS = 64, 10
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    shape: tuple[int, ...]
+    trained: bool
 
 
 def parameter_table(weights: Sequence[Weight]) -> str:

@@ -1,4 +1,8 @@
-"""The local copy of a run folder at a URL, and the commit that says what the run holds."""
+"""A run folder at a URL: training works in a local folder, which is mirrored to it.
+
+`RunFolder(fetch_run(run_dir))` opens a run wherever it is, and `mirror_run(folder.path)` follows
+each checkpoint, on one rank. For a local run, neither does anything.
+"""
 
 from __future__ import annotations
 
@@ -15,20 +19,20 @@ import msgspec
 import xxhash
 
 from tokenmill.core import remote
-from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.errors import ConfigError, DataError, TokenmillError
 from tokenmill.core.files import StrPath, atomic_write, storage_errors
 from tokenmill.core.formats import require_format
 
-COMMIT = "mirror.json"  # At the URL. It goes up last, and only what it lists counts.
+_COMMIT = "mirror.json"  # At the URL. It goes up last, and only what it lists counts.
 _SEEN = ".mirror.json"  # In the working folder: the commit that it last sent or fetched.
-SOURCE = ".url"
+_SOURCE = ".url"
 _FORMAT, _VERSION = "tokenmill run mirror", 1
-CHECKPOINT = re.compile(r"checkpoints/step-\d+/.*")
+_CHECKPOINT = re.compile(r"checkpoints/step-\d+/.*")
 # No part starts with a dot, so a commit cannot point outside its folder.
 _Name = Annotated[str, msgspec.Meta(pattern=r"\A[^./][^/]*(/(?!\.\.?(/|\Z))[^/]+)*\Z")]
 
 
-class Commit(msgspec.Struct, frozen=True):
+class _Commit(msgspec.Struct, frozen=True):
     files: dict[_Name, str]  # With the XXH3-128 of each.
     best: Annotated[str, msgspec.Meta(pattern=r"\Acheckpoints/step-\d+\Z")] | None = None
     format: str = _FORMAT
@@ -41,36 +45,36 @@ def fetch_run(run_dir: StrPath, *, existing: bool = False) -> StrPath:
         return run_dir
     url = os.fspath(run_dir).rstrip("/")
     folder = remote.working_path(url)
-    with locked(folder):
-        content = remote.read_if_present(f"{url}/{COMMIT}")
+    with _locked(folder):
+        content = remote.read_if_present(f"{url}/{_COMMIT}")
         if content is None and (found := remote.listing(url, deep=True)):
             raise ConfigError(
-                f"{url} holds {min(found)} but no {COMMIT}, so it is not a run that tokenmill "
+                f"{url} holds {min(found)} but no {_COMMIT}, so it is not a run that tokenmill "
                 "mirrored. Use another URL, or copy it to a local folder and name that."
             )
         if content is None and existing:
             raise DataError(f"{url} is not a run folder. Give the --run-dir of a training run.")
-        if content != seen_commit(folder):
-            _fetch(url, folder, parse_commit(content, url))
-            note_commit(folder, content)
-        (folder / SOURCE).write_text(url)
+        if content != _seen_commit(folder):
+            _fetch(url, folder, _parse_commit(content, url))
+            _note_commit(folder, content)
+        (folder / _SOURCE).write_text(url)
     return folder
 
 
-def _fetch(url: str, folder: Path, commit: Commit) -> None:
+def _fetch(url: str, folder: Path, commit: _Commit) -> None:
     (folder / "best").unlink(missing_ok=True)
-    for name in set(run_files(folder)) - commit.files.keys():
+    for name in set(_run_files(folder)) - commit.files.keys():
         (folder / name).unlink()
         with suppress(OSError):
             os.removedirs((folder / name).parent)  # Only those that are now empty.
     for name, expected in commit.files.items():
-        if (path := folder / name).exists() and file_hash(path) == expected:
+        if (path := folder / name).exists() and _file_hash(path) == expected:
             continue
         path.parent.mkdir(parents=True, exist_ok=True)
         with remote.open_file(f"{url}/{name}") as source, atomic_write(path) as file:
             shutil.copyfileobj(source, file, 16 << 20)
         # Logs and settings may be newer than the commit, as they are after any kill.
-        if CHECKPOINT.fullmatch(name) and file_hash(path) != expected:
+        if _CHECKPOINT.fullmatch(name) and _file_hash(path) != expected:
             raise DataError(
                 f"{url}/{name} fails its checksum. Restore it, or use a new run folder."
             )
@@ -80,7 +84,7 @@ def _fetch(url: str, folder: Path, commit: Commit) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
     """The ranks of one machine take turns."""
     with storage_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -89,14 +93,14 @@ def locked(folder: Path) -> Iterator[None]:
             yield
 
 
-def run_files(folder: Path) -> list[str]:
+def _run_files(folder: Path) -> list[str]:
     """The run's files, without locks and unfinished writes."""
     paths = (Path(at, name) for at, _, names in os.walk(folder) for name in names)
     names = (path.relative_to(folder).as_posix() for path in paths if not path.is_symlink())
     return sorted(name for name in names if not re.search(r"^\.|\.partial(/|$)", name))
 
 
-def file_hash(path: Path) -> str:
+def _file_hash(path: Path) -> str:
     hasher = xxhash.xxh3_128()
     with open(path, "rb") as file:
         while piece := file.read(1 << 20):
@@ -104,24 +108,59 @@ def file_hash(path: Path) -> str:
     return hasher.hexdigest()
 
 
-def parse_commit(content: bytes | None, url: str) -> Commit:
+def _parse_commit(content: bytes | None, url: str) -> _Commit:
     if content is None:
-        return Commit({})
+        return _Commit({})
     try:
         data = msgspec.json.decode(content)
-        require_format(data, f"{url}/{COMMIT}", format=_FORMAT, version=_VERSION)
-        return msgspec.convert(data, Commit)
+        require_format(data, f"{url}/{_COMMIT}", format=_FORMAT, version=_VERSION)
+        return msgspec.convert(data, _Commit)
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise DataError(f"{url}/{COMMIT} is damaged ({error}). Restore it.") from None
+        raise DataError(f"{url}/{_COMMIT} is damaged ({error}). Restore it.") from None
 
 
-def seen_commit(folder: Path) -> bytes | None:
+def _seen_commit(folder: Path) -> bytes | None:
     return (folder / _SEEN).read_bytes() if (folder / _SEEN).exists() else None
 
 
-def note_commit(folder: Path, content: bytes | None) -> None:
+def _note_commit(folder: Path, content: bytes | None) -> None:
     if content is None:
         (folder / _SEEN).unlink()
     else:
         with atomic_write(folder / _SEEN) as file:
             file.write(content)
+
+
+def mirror_run(folder: Path) -> None:
+    """Send what is new in a folder that `fetch_run` gave, then drop the checkpoints it dropped."""
+    if not (folder / _SOURCE).exists():
+        return
+    with _locked(folder):
+        url = (folder / _SOURCE).read_text()
+        if remote.working_path(url).resolve() != folder.resolve():  # A copy is a local run.
+            return
+        content = remote.read_if_present(f"{url}/{_COMMIT}")
+        if content != _seen_commit(folder):
+            raise TokenmillError(
+                f"{url} was changed by another machine while this one trained. Stop one of them, "
+                "then run this again: it goes on from what the URL holds."
+            )
+        if content is None:
+            _commit(url, folder, _Commit({}))  # Marks the folder as a run's, whatever follows.
+        old, files = _parse_commit(content, url).files, {}
+        for name in _run_files(folder):
+            fixed = _CHECKPOINT.fullmatch(name) and name in old
+            files[name] = old[name] if fixed else _file_hash(folder / name)
+            if files[name] != old.get(name):
+                remote.upload(folder / name, f"{url}/{name}")
+        link = folder / "best"
+        _commit(url, folder, _Commit(files, os.readlink(link) if link.is_symlink() else None))
+        for name in remote.listing(url, deep=True).keys() - files.keys():
+            if name in old or _CHECKPOINT.fullmatch(name):
+                remote.remove(f"{url}/{name}")
+
+
+def _commit(url: str, folder: Path, commit: _Commit) -> None:
+    content = msgspec.json.format(msgspec.json.encode(commit), indent=1) + b"\n"
+    remote.write(f"{url}/{_COMMIT}", content)
+    _note_commit(folder, content)

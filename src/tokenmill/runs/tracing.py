@@ -14,7 +14,8 @@ from tokenmill.core.errors import DataError, TokenmillError, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.loader.source import Piece
-from tokenmill.runs.feeds import read_phases
+from tokenmill.objectives.catalog import objective_from
+from tokenmill.runs.data_history import read_phases
 from tokenmill.runs.folder import RunFolder
 from tokenmill.runs.metrics import last_step, read_tasks
 from tokenmill.runs.mirror import fetch_run
@@ -26,8 +27,8 @@ def trace(run_dir: StrPath, step: int) -> list[list[Piece]]:
     """For each row of the global batch of `step`, its pieces, as `Loader.trace` gives them."""
     require_whole(1, step=step)
     run = RunFolder(fetch_run(run_dir, existing=True))
-    feeds, steps = _turns(run, step)
-    phases = [phase for phase in read_phases(feeds) if phase.first_step <= step]
+    history, steps = _history_of(run, step)
+    phases = [phase for phase in read_phases(history) if phase.first_step <= step]
     if not phases:
         raise DataError(
             f"{run_dir} records no corpus for step {step}. Give the --run-dir of a run that "
@@ -36,7 +37,9 @@ def trace(run_dir: StrPath, step: int) -> list[list[Piece]]:
     if step > (reached := last_step(run.metrics)) + 1:
         _log.warning("The run has reached step %d. This is what step %d would read.", reached, step)
     phase = phases[-1]
-    batches = phase.feed.batches(partial(_opened, run))
+    spec = phase.feed
+    pool_objective = objective_from(spec.pool.objective) if spec.pool else None
+    batches = spec.batches(objective_from(spec.objective), pool_objective, partial(_opened, run))
     batches.load_state_dict(phase.state)
     return batches.trace(batches.step + len(steps) - bisect_left(steps, phase.first_step))
 
@@ -53,15 +56,17 @@ def _opened(run: RunFolder, path: str) -> Corpus:
         raise
 
 
-def _turns(run: RunFolder, step: int) -> tuple[Path, Sequence[int]]:
+def _history_of(run: RunFolder, step: int) -> tuple[Path, Sequence[int]]:
     """The record of the data that `step` read, and the steps through `step` that read from it."""
     record = run.read_record()
     if record is None or record.config.get("kind") != "multitask":
-        return run.feeds, range(1, step + 1)
+        return run.data_history, range(1, step + 1)
     tasks = read_tasks(run.metrics, record.config["tasks"])
     if step not in tasks:
         raise DataError(
             f"{run.path} has not logged step {step}, so its task is not known. Give a step up to "
             f"{max(tasks, default=0)}."
         )
-    return run.feeds_of(tasks[step]), [n for n in tasks if n <= step and tasks[n] == tasks[step]]
+    return run.data_history_of(tasks[step]), [
+        n for n in tasks if n <= step and tasks[n] == tasks[step]
+    ]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
 
 from torch.nn import functional
 
@@ -14,7 +13,8 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.models.classifier import Classifier, ClassifierConfig
 from tokenmill.models.devices import batches_ahead, find_device
 from tokenmill.tasks.images import ImageData, Images, ShuffledImages
-from tokenmill.train.assembly import initial_model, make_driver
+from tokenmill.tasks.initial_model import initial_model
+from tokenmill.train.driver import TorchDriver
 from tokenmill.train.experiment import Experiment, Job
 from tokenmill.train.loop import Batch
 from tokenmill.train.task_module import Metrics, TaskModule
@@ -59,8 +59,8 @@ class ImageClassification(Experiment):
         ahead = batches_ahead(find_device(self.train.device))
         train, test = self._read("train"), self._read("t10k")
         config = replace(self, train=self.train.resolved(batch_size=self.data.batch_size))
-        model = cast(Classifier, initial_model(self.model, self.seed))
-        driver = make_driver(Classify(model), config)
+        model = initial_model(self.model, self.seed)
+        driver = TorchDriver(Classify(model), config, [self.data.batch_size])
         whole_test_set = partial(test.in_order, self.data.batch_size)
         return Job(
             config=config,

@@ -44,6 +44,15 @@ class CorpusData:
     def longest(self) -> int:
         return max(self.seq_length, self.eval_seq_length or 0)
 
+    def mixtures(self) -> dict[str, str]:
+        """The keys that name corpora, as far as they are set."""
+        named = {"train": self.train, "valid": self.valid, "test": self.test}
+        return {key: text for key, text in named.items() if text}
+
+    def batch_sizes(self) -> list[int]:
+        """The rows of each kind of training step."""
+        return [self.batch_size]
+
     @property
     def is_masked(self) -> bool:
         """Whether rows come with `segment_ids` or `sep`."""
@@ -102,6 +111,12 @@ class InfillingData(CorpusData):
     @property
     def longest(self) -> int:
         return max(super().longest, self.supervised_seq_length or 0)
+
+    def mixtures(self) -> dict[str, str]:
+        return super().mixtures() | ({"supervised": self.supervised} if self.supervised else {})
+
+    def batch_sizes(self) -> list[int]:
+        return [self.batch_size, self.supervised_batch_size or self.batch_size]
 
     def objective(self, seq_length: int) -> BlankInfilling:
         options = asdict(self.blanks)

@@ -19,7 +19,8 @@ from tokenmill.loader.loader import Loader
 from tokenmill.loader.mixture_spec import parse_mixture
 from tokenmill.objectives.base import Objective
 from tokenmill.objectives.cloze import Cloze
-from tokenmill.runs.feeds import Feed, FeedSource
+from tokenmill.objectives.infilling.objective import BlankInfilling
+from tokenmill.runs.data_history import BatchSpec, SourceSpec
 from tokenmill.tasks.corpus_data import CorpusData, InfillingData
 from tokenmill.train.experiment import Batches
 from tokenmill.train.loop import Batch
@@ -37,11 +38,7 @@ class CorpusSets:
         self._data = data
         self._open = functools.cache(Corpus)
         self._split = _without(data.split, valid=bool(data.valid), test=bool(data.test))
-        self._named = {
-            key: self._sources(text)
-            for key in ("train", "valid", "test", "supervised")
-            if (text := getattr(data, key, None))
-        }
+        self._named = {key: self._sources(text) for key, text in data.mixtures().items()}
         self.corpora = [self._open(s.path) for each in self._named.values() for s in each]
         known = [corpus for corpus in self.corpora if corpus.tokenizer_fingerprint]
         self.reference = (known or self.corpora)[0]
@@ -52,12 +49,11 @@ class CorpusSets:
                     "Build all corpora of a run with one."
                 )
         objective = data.objective(data.seq_length)
-        with_commands = getattr(objective, "tokenizer", None)
-        self.tokenizer = (
-            with_commands(self.reference) if with_commands else self.reference.tokenizer
-        )
-        self.special_ids = (self.tokenizer if with_commands else self.reference).special_ids  # type: ignore[union-attr]
-        self.feed = Feed(
+        self.tokenizer, self.special_ids = self.reference.tokenizer, self.reference.special_ids
+        if isinstance(objective, BlankInfilling):  # It adds its commands to the tokenizer.
+            self.tokenizer = objective.tokenizer(self.reference)
+            self.special_ids = self.tokenizer.special_ids
+        self.batch_spec = BatchSpec(
             sources=self._named["train"],
             split=self._split,
             objective=objective.settings(),
@@ -67,16 +63,18 @@ class CorpusSets:
             num_samples=steps * data.batch_size if data.order == "megatron" else None,
         )
         if isinstance(data, InfillingData) and data.supervised:
-            self.feed = replace(self.feed, pool=self._pool(data), pool_share=data.supervised_share)
+            self.batch_spec = replace(
+                self.batch_spec, pool=self._pool(data), pool_share=data.supervised_share
+            )
 
-    def _sources(self, mixture: str) -> tuple[FeedSource, ...]:
+    def _sources(self, mixture: str) -> tuple[SourceSpec, ...]:
         named = [(remote.absolute(path), weight) for path, weight in parse_mixture(mixture)]
         return tuple(
-            FeedSource(path=path, fingerprint=self._open(path).fingerprint, weight=weight)
+            SourceSpec(path=path, fingerprint=self._open(path).fingerprint, weight=weight)
             for path, weight in named
         )
 
-    def _pool(self, data: InfillingData) -> Feed:
+    def _pool(self, data: InfillingData) -> BatchSpec:
         """Unless given, the tasks' weights are GLM's: they grow more slowly than the tasks."""
         sources = tuple(
             replace(source, weight=min(len(self._open(source.path)), 200_000) ** 0.8)
@@ -85,7 +83,7 @@ class CorpusSets:
             for source in self._named["supervised"]
         )
         return replace(
-            self.feed,
+            self.batch_spec,
             sources=sources,
             split=_without(data.split, valid=False, test=True),
             objective=self._cloze(data).settings(),
@@ -97,19 +95,27 @@ class CorpusSets:
         return Cloze(seq_length=length, cls_id=ids["cls"], mask_id=ids["mask"], sop_id=ids["sop"])
 
     def batches(self, prefetch: int) -> Batches:
-        batches = self.feed.batches(self._open, backend="torch", prefetch=prefetch)
-        return _Planned(batches, self.feed.num_samples) if self.feed.num_samples else batches
+        data = self._data
+        cloze = self._cloze(data) if isinstance(data, InfillingData) and data.supervised else None
+        batches = self.batch_spec.batches(
+            data.objective(data.seq_length), cloze, self._open, backend="torch", prefetch=prefetch
+        )
+        return (
+            _Planned(batches, self.batch_spec.num_samples)
+            if self.batch_spec.num_samples
+            else batches
+        )
 
     def fingerprints(self) -> dict[str, str]:
         return {
-            f"data.{key}": replace(self.feed, sources=sources).content()
+            f"data.{key}": replace(self.batch_spec, sources=sources).content()
             for key, sources in self._named.items()
         }
 
     def validation_sets(self, batches: int) -> dict[str, FixedSet]:
         """`valid`, or `valid/NAME` for each corpus of several; and `supervised/NAME`."""
         sets = self._sets("valid", self._parts("valid", _VALID), self._eval_objective(), batches)
-        if isinstance(self._data, InfillingData) and (pool := self.feed.pool):
+        if isinstance(self._data, InfillingData) and (pool := self.batch_spec.pool):
             parts = self._splits(pool.sources, pool.split, _VALID)
             sets |= self._sets("supervised", parts, self._cloze(self._data), batches)
         return sets
@@ -140,7 +146,7 @@ class CorpusSets:
             return [self._open(source.path) for source in self._named[key]]
         return self._splits(self._named["train"], self._split, part)
 
-    def _splits(self, sources: Iterable[FeedSource], split: str, part: int) -> list[Corpus]:
+    def _splits(self, sources: Iterable[SourceSpec], split: str, part: int) -> list[Corpus]:
         others = ("test",) if part == _VALID else ("validation",)
         found = (self._open(s.path).split(split, allow_empty=others)[part] for s in sources)
         return [corpus for corpus in found if corpus is not None]

@@ -9,12 +9,12 @@ from tokenmill.core.config import kind
 from tokenmill.core.errors import ConfigError
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.models.base import LanguageModelConfig
-from tokenmill.models.devices import CPU, batches_ahead, find_device, keyed_randomness
-from tokenmill.tasks import warm_start
+from tokenmill.models.devices import batches_ahead, find_device
 from tokenmill.tasks.corpus_data import CorpusData
 from tokenmill.tasks.corpus_sets import CorpusSets
+from tokenmill.tasks.initial_model import inherited_config, initial_model, with_its_shape
 from tokenmill.tasks.token_prediction import PredictTokens, check_ids
-from tokenmill.train.assembly import make_driver
+from tokenmill.train.driver import TorchDriver
 from tokenmill.train.experiment import Experiment, Job
 
 _PROBED_DOCUMENTS = 20_000  # Of a bare pair, before the first step. Every batch is checked as well.
@@ -39,13 +39,12 @@ class LanguageModeling(Experiment):
     def following(self, given: Collection[str]) -> LanguageModeling:
         if "model.init_from" not in given or self.model.init_from is None:
             return self
-        return replace(self, model=warm_start.with_its_shape(self.model, given))
+        return replace(self, model=with_its_shape(self.model, given))
 
     def prepare(self) -> Job:
         ahead = batches_ahead(find_device(self.train.device))
         sets = CorpusSets(self.data, seed=self.seed, steps=self.train.steps)
-        start = warm_start.read(self.model, sets.tokenizer) if self.model.init_from else None
-        model_config = self.model if start is None else start.config
+        model_config = inherited_config(self.model, sets.tokenizer)
         vocab_size = _vocab_size(model_config.vocab_size, sets)
         config = replace(
             self,
@@ -53,20 +52,16 @@ class LanguageModeling(Experiment):
             train=self.train.resolved(batch_size=self.data.batch_size),
         )
         batches = sets.batches(ahead if self.data.prefetch is None else self.data.prefetch)
-        with keyed_randomness(CPU, self.seed, "weights"):
-            model = config.model.build()
-        if start is not None:
-            model.load_state_dict(start.state_dict())
-        data = self.data
+        model, data = initial_model(config.model, self.seed), self.data
         task = PredictTokens(model, str(data.train), length=data.seq_length, masked=data.is_masked)
-        driver = make_driver(task, config)
-        count = len(sets.feed.sources)
+        driver = TorchDriver(task, config, data.batch_sizes())
+        count = len(sets.batch_spec.sources)
         tokens = sum(corpus.num_tokens for corpus in sets.corpora[:count])
         return Job(
             config=config,
             driver=driver,
             batches=batches,
-            feed=sets.feed,
+            batch_spec=sets.batch_spec,
             eval_sets=sets.validation_sets(self.train.eval_batches),
             test_sets=sets.test_sets(self.train.eval_batches),
             decode_prompts=sets.prompts,

@@ -14,13 +14,15 @@ from tokenmill.core.config import kind, require
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import read_json, write_json
 from tokenmill.core.keys import derive_key
-from tokenmill.parallel.ranks import current_ranks
+from tokenmill.core.ranks import current_ranks
+from tokenmill.models.base import LanguageModel
+from tokenmill.runs.figures import Weight
 from tokenmill.tasks.sharing import share
 from tokenmill.tasks.task_schedules import Constant, TaskSchedule
-from tokenmill.train.assembly import TaskDriver, make_driver
+from tokenmill.train.driver import TorchDriver
 from tokenmill.train.evaluation import Sets
 from tokenmill.train.experiment import Batches, Experiment, Job
-from tokenmill.train.loop import Batch, Sums, Update, Weight
+from tokenmill.train.loop import Batch, Sums, Update
 
 _INHERITED = ("train", "theta", "checks", "placement")
 
@@ -71,13 +73,6 @@ class MultiTask(Experiment):
             for name, task in self.tasks.items()
         }
         return replace(self, tasks=tasks)
-
-    def on_device(self, device: str) -> Experiment:
-        tasks = {
-            name: replace(task, placement=task.on_device(device).placement)
-            for name, task in self.tasks.items()
-        }
-        return Experiment.on_device(replace(self, tasks=tasks), device)
 
     def inherited(self) -> dict[str, Experiment]:
         """The tasks as they are trained."""
@@ -133,26 +128,23 @@ class MultiTask(Experiment):
             summary="; ".join(f"{name}: {job.summary}" for name, job in jobs.items()),
         )
 
-    def _drivers(self, jobs: Mapping[str, Job]) -> dict[str, TaskDriver]:
-        tasks = {name: cast(TaskDriver, job.driver).bare_task for name, job in jobs.items()}
+    def _drivers(self, jobs: Mapping[str, Job]) -> dict[str, TorchDriver]:
+        tasks = {name: cast(TorchDriver, job.driver).task for name, job in jobs.items()}
         models = {name: task.model for name, task in tasks.items()}
         for name, places in self.shared.items():
             if places:
                 share(models, name, places)
         vocabularies: dict[int, str] = {}
         for name, job in jobs.items():
-            if (
-                job.tokenizer
-                and (table := getattr(models[name], "output_weight", None)) is not None
-            ):
+            if job.tokenizer and isinstance(model := models[name], LanguageModel):
                 fingerprint = job.tokenizer.fingerprint
-                if vocabularies.setdefault(id(table), fingerprint) != fingerprint:
+                if vocabularies.setdefault(id(model.output_weight), fingerprint) != fingerprint:
                     raise ConfigError(
                         f"tasks.{name} shares its embeddings with a task of another tokenizer. "
                         "Use corpora of one tokenizer, or share less."
                     )
         # Anew, since the first drivers' optimizers hold the weights that sharing replaced.
-        return {name: make_driver(tasks[name], job.config) for name, job in jobs.items()}
+        return {name: TorchDriver(tasks[name], job.config) for name, job in jobs.items()}
 
 
 def _prepare(name: str, task: Experiment) -> Job:
@@ -213,7 +205,7 @@ class _Turns:
 
 class _MultiDriver:
     def __init__(
-        self, drivers: Mapping[str, TaskDriver], rates: Mapping[str, float], turns: _Turns
+        self, drivers: Mapping[str, TorchDriver], rates: Mapping[str, float], turns: _Turns
     ) -> None:
         self.drivers = drivers
         self._rates = rates
@@ -236,13 +228,12 @@ class _MultiDriver:
 
     def weights(self) -> list[Weight]:
         """Each shared weight once, under the first task that has it."""
-        found: dict[int | str, Weight] = {}
+        found: dict[int, Weight] = {}
         for task, driver in self.drivers.items():
-            tensors = dict(driver.bare_task.model.named_parameters())
+            tensors = dict(driver.task.model.named_parameters())
             for weight in driver.weights():
-                named = replace(weight, name=f"{task}.{weight.name}")
-                key = id(tensors[weight.name]) if weight.name in tensors else named.name
-                first = found.get(key, named)
+                key = id(tensors[weight.name])
+                first = found.get(key, replace(weight, name=f"{task}.{weight.name}"))
                 found[key] = replace(first, trained=first.trained or weight.trained)
         return list(found.values())
 
@@ -254,7 +245,7 @@ class _MultiDriver:
         for task, driver in self.drivers.items():
             self._folder(folder, task).mkdir(exist_ok=True)
             driver.save(self._folder(folder, task))
-        if current_ranks().leads:
+        if current_ranks().is_main:
             write_json(folder / "tasks.json", sorted(self.drivers))
 
     def load(self, folder: Path) -> None:
@@ -265,7 +256,7 @@ class _MultiDriver:
         for driver, own in self._saved(folder):
             driver.load_weights(own)
 
-    def _saved(self, folder: Path) -> list[tuple[TaskDriver, Path]]:
+    def _saved(self, folder: Path) -> list[tuple[TorchDriver, Path]]:
         saved = read_json(path) if (path := folder / "tasks.json").exists() else []
         if saved != sorted(self.drivers):
             raise DataError(

@@ -18,9 +18,10 @@ from tokenmill.core.config import from_data, to_data
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.keys import derive_key
 from tokenmill.core.nested import NestedMap
+from tokenmill.core.ranks import current_ranks
 from tokenmill.models.base import Model, ModelConfig
-from tokenmill.parallel.ranks import current_ranks
-from tokenmill.train.assembly import initial_model, make_driver
+from tokenmill.tasks.initial_model import initial_model
+from tokenmill.train.driver import TorchDriver
 from tokenmill.train.experiment import Batches, Experiment, Job
 from tokenmill.train.loop import Batch
 from tokenmill.train.settings import TrainConfig
@@ -97,7 +98,7 @@ class Task(Experiment):
                 "torch.utils.checkpoint in its forward.",
                 name,
             )
-        driver = make_driver(_Measured(model, self), self)
+        driver = TorchDriver(_Measured(model, self), self)
         return Job(
             config=self,
             driver=driver,

@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenmill.core.config import require
 from tokenmill.core.errors import ConfigError
-from tokenmill.parallel.ranks import current_ranks
+from tokenmill.core.ranks import current_ranks
 from tokenmill.records.loader import RecordLoader
 from tokenmill.tasks.own_task import Task
 from tokenmill.train.experiment import Batches, Job

@@ -14,7 +14,7 @@ from tokenmill.models.loss import scored_positions, summed_cross_entropy
 from tokenmill.models.memory import Memory
 from tokenmill.objectives.infilling.objective import BlankInfilling
 from tokenmill.train.loop import Batch
-from tokenmill.train.task_module import MEMORY, Metrics, TaskModule
+from tokenmill.train.task_module import Metrics, TaskModule
 
 _USED = ("input_ids", "targets", "loss_mask", "position_ids", "segment_ids", "sep", "reset")
 
@@ -68,7 +68,6 @@ class PredictTokens(TaskModule):
         self._target_flops = 2 * model.output_weight.numel()
         self._pair_flops = model.attention_flops()
         self._trained, self._evaluated = _Past(), _Past()
-        self._past, self._rows = self._trained, range(0)
 
     def tune_attention(self, device: torch.device, dtype: torch.dtype, *, flex: bool) -> str | None:
         return self.model.tune_attention(
@@ -106,27 +105,32 @@ class PredictTokens(TaskModule):
         forward = rows * length * self._token_flops + pairs * self._pair_flops
         return 3.0 * (forward + int(batch["loss_mask"].count_nonzero()) * self._target_flops)
 
-    def to_device(self, rows: Batch, device: torch.device) -> Batch:
-        """Adds `losses`: for each loss to take, where its targets are and their total weight."""
-        ready: dict[str, Any] = {key: upload(rows[key], device) for key in _USED if key in rows}
-        masks = {"loss": rows["loss_mask"]}
-        if "mode" in rows and not self.training:
+    def to_device(self, micro_batch: Batch, rows: range, device: torch.device) -> Batch:
+        """Adds `losses`: for each loss to take, where its targets are and their total weight.
+
+        Also adds the host's `rows` and `segment_starts`.
+        """
+        ready: dict[str, Any] = {
+            key: upload(micro_batch[key], device) for key in _USED if key in micro_batch
+        }
+        masks = {"loss": micro_batch["loss_mask"]}
+        if "mode" in micro_batch and not self.training:
             masks = {
-                f"loss/{name}": rows["loss_mask"] * (rows["mode"] == number)[:, None]
+                f"loss/{name}": micro_batch["loss_mask"] * (micro_batch["mode"] == number)[:, None]
                 for number, name in enumerate(BlankInfilling.MODES)
             }
         ready["losses"] = {
             name: (upload(scored_positions(mask), device), float(mask.sum()))
             for name, mask in masks.items()
         }
-        if "segment_ids" in rows:
-            ready["segment_starts"] = starts_of(rows["segment_ids"])
-        return ready
+        if "segment_ids" in micro_batch:
+            ready["segment_starts"] = starts_of(micro_batch["segment_ids"])
+        return ready | {"rows": rows}
 
     def forward(self, batch: Batch) -> Metrics:
-        memory = None
+        memory, past = None, self._trained if self.training else self._evaluated
         if "reset" in batch:
-            memory = self._past.take(self.model.new_memory(), self._rows, batch["reset"])
+            memory = past.take(self.model.new_memory(), batch["rows"], batch["reset"])
         hidden = self.model.hidden_states(
             batch["input_ids"],
             position_ids=batch["position_ids"],
@@ -136,7 +140,7 @@ class PredictTokens(TaskModule):
             segment_starts=batch.get("segment_starts"),
         )
         if memory is not None:
-            self._past.give(memory)
+            past.give(memory)
         losses: Metrics = {
             name: (self._summed_loss(hidden, batch, scored), weight)
             for name, (scored, weight) in batch["losses"].items()
@@ -154,18 +158,14 @@ class PredictTokens(TaskModule):
             return split_cross_entropy(*inputs, scored)
         return summed_cross_entropy(*inputs, scored=scored, compiled=self._compiled)
 
-    def before_rows(self, step: int | None, rows: range) -> None:
-        self._past, self._rows = self._evaluated if step is None else self._trained, rows
-
     def before_evaluation(self) -> None:
         self._evaluated = _Past()
 
-    def carried(self) -> dict[str, Tensor]:
-        return {MEMORY + name: tensor for name, tensor in self._trained.whole().items()}
+    def memory(self) -> dict[str, Tensor]:
+        return self._trained.whole()
 
-    def restore(self, carried: dict[str, Tensor]) -> None:
-        own = {name: tensor for name, tensor in carried.items() if name.startswith(MEMORY)}
-        self._trained = _Past({name.removeprefix(MEMORY): own[name] for name in own})
+    def restore_memory(self, memory: dict[str, Tensor]) -> None:
+        self._trained = _Past(memory)
 
 
 def check_ids(low: int, high: int, vocab_size: int, source: str) -> None:

@@ -2,20 +2,50 @@
 
 from __future__ import annotations
 
+import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Protocol
 
 from tokenmill.core.checks import ChecksConfig
-from tokenmill.core.config import field_types, from_data
-from tokenmill.core.errors import require_whole
+from tokenmill.core.config import diff, field_types, from_data, to_data
+from tokenmill.core.errors import ConfigError, require_whole
 from tokenmill.parallel.settings import ParallelConfig
-from tokenmill.runs.feeds import Feed
+from tokenmill.runs.data_history import BatchSpec
+from tokenmill.runs.folder import RunRecord
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.train.loop import Batch, Driver
-from tokenmill.train.settings import TrainConfig
-from tokenmill.train.theta_settings import PlacementConfig, ThetaConfig
+from tokenmill.train.settings import PlacementConfig, ThetaConfig, TrainConfig
+
+# A run may resume with other values of these, without --allow-change.
+FREE_KEYS = (
+    "checks.asserts",
+    "checks.numerics",
+    "data.prefetch",
+    "parallel.shard",
+    "parallel.tensor",
+    "placement.by_name",
+    "placement.devices",
+    "train.device",
+    "train.steps",
+    "train.micro_batch_size",
+    "train.log_every",
+    "train.eval_every",
+    "train.checkpoint_every",
+    "train.checkpoint_seconds",
+    "train.keep_checkpoints",
+    "train.keep_best",
+    "train.early_stop_steps",
+    "train.activation_checkpointing",
+    "train.compile",
+    "train.flex_attention",
+    "train.spike_sigmas",
+    "train.max_spike_steps",
+    "train.max_skipped_steps",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +72,6 @@ class Experiment(ABC):
         """This config once the keys `given` were overridden, if other keys must follow them."""
         return self
 
-    def on_device(self, device: str) -> Experiment:
-        """This config on `device`. Unless that is "auto", it holds all the weights."""
-        placement = self.placement if device == "auto" else PlacementConfig()
-        return replace(self, train=replace(self.train, device=device), placement=placement)
-
     @abstractmethod
     def prepare(self) -> Job:
         """Open and check the data, and build the model. Nothing is written."""
@@ -67,8 +92,8 @@ class Job:
     config: Experiment  # With every derived value filled in.
     driver: Driver
     batches: Batches
-    feed: Feed | None = None  # How to make `batches` again, if they can be traced.
-    tasks: Mapping[str, Job] = field(default_factory=dict)  # Of several: each has its own feed.
+    batch_spec: BatchSpec | None = None  # How to make `batches` again, if they can be traced.
+    tasks: Mapping[str, Job] = field(default_factory=dict)  # Of several: each has its own spec.
     eval_sets: Mapping[str, Callable[[], Iterable[Batch]]]  # Each call gives the same batches.
     test_sets: Mapping[str, Callable[[], Iterable[Batch]]] = field(default_factory=dict)  # At end.
     decode_prompts: Callable[[], list[str]] | None = None  # What `eval --decode` continues.
@@ -77,3 +102,38 @@ class Job:
     special_ids: Mapping[str, int] = field(default_factory=dict)  # The corpus's own end token.
     drops: Callable[[], list[str]] = list  # For the log: what the batches so far have left out.
     summary: str  # For the log: what is trained, on what.
+
+
+def record_of(experiment: Experiment, job: Job) -> RunRecord:
+    return RunRecord(
+        config=to_data(job.config),
+        derived=tuple(diff(experiment, job.config)),
+        fingerprints=job.fingerprints,
+        tokenizer_fingerprint=job.tokenizer.fingerprint if job.tokenizer else None,
+        special_ids=dict(job.special_ids),
+        working_folder=os.getcwd(),
+    )
+
+
+def recorded_experiment(record: RunRecord) -> Experiment:
+    """The config as an object. Its classes must be loaded already: a file imports nothing."""
+    return from_data(Experiment, record.config)
+
+
+def changes_between(old: RunRecord, new: RunRecord) -> dict[str, tuple[Any, Any]]:
+    """The differences that make `new` another experiment than `old`."""
+    # A derived value is judged by the keys it follows, and data by content, not by path.
+    exempt = {*(set(old.derived) & set(new.derived)), *new.fingerprints}
+    before = old.config
+    with suppress(ConfigError):  # A key that was added since then had its default.
+        before = to_data(recorded_experiment(old))
+    changes = diff(before, new.config)
+    exempt |= {key for key in changes if within_task(key) in FREE_KEYS}
+    contents = diff(old.fingerprints, new.fingerprints)
+    changes = {k: pair for k, pair in changes.items() if k not in exempt or k in contents}
+    return changes | {f"{key} (its content)": pair for key, pair in contents.items()}
+
+
+def within_task(key: str) -> str:
+    """`data.train` for `tasks.web.data.train`: a task's keys follow the rules of a lone run's."""
+    return re.sub(r"^tasks\.\w+\.", "", key)

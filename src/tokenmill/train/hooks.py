@@ -1,27 +1,37 @@
-"""What happens after a step: reports, evaluation and checkpoints."""
+"""What happens after a step, in this order: reporting, watching the loss, evaluating and saving."""
 
 from __future__ import annotations
 
 import logging
 import math
+import shlex
+import signal
+import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
+from pathlib import Path
+from typing import Any, NoReturn
 
-from tokenmill.parallel.ranks import current_ranks
+from tokenmill.core.errors import ConfigError, TokenmillError, did_you_mean
+from tokenmill.core.ranks import current_ranks
+from tokenmill.runs.checkpoints import Best, Health
 from tokenmill.runs.metrics import EventsFile, MetricsFile
-from tokenmill.train.best import Best
 from tokenmill.train.evaluation import Sets, describe_scores, score_sets
 from tokenmill.train.loop import Driver, Step
 from tokenmill.train.settings import TrainConfig
-from tokenmill.train.signals import Interruption
 
 logger = logging.getLogger(__name__)
 # At DEBUG, a line for a live display several times a second, with the share done as `done`.
 live_logger = logging.getLogger("tokenmill.live")
 
 _LIVE_SECONDS = 0.2
+_WINDOW = 50  # A spike is judged against this many recent losses.
+_MIN_WINDOW = 20  # With fewer, nothing counts as a spike.
+_MIN_RISE = (
+    0.25  # A spike exceeds their mean by this share too, since a flat loss has no deviation.
+)
 
 
 class Report:
@@ -88,6 +98,76 @@ def _heading(step: Step) -> str:
 
 
 @dataclass(frozen=True)
+class WatchLoss:
+    """Names each spike and skipped step, and stops a run that has diverged."""
+
+    health: Health
+    config: TrainConfig
+    traceable: Path | None  # The run folder, if its steps can be traced.
+
+    def __call__(self, step: Step) -> None:
+        if "skipped" in step.metrics:
+            self.health.skipped += 1
+            if "overflow" not in step.metrics:  # That is how a loss scale finds its level.
+                self._not_finite(step)
+        else:
+            self.health.skipped_in_a_row = 0
+            self._judge(step)
+
+    def _not_finite(self, step: Step) -> None:
+        count = self.health.skipped_in_a_row = self.health.skipped_in_a_row + 1
+        what = "gradient" if math.isfinite(step.metrics["loss"]) else "loss"
+        if count >= self.config.max_skipped_steps or (count > 1 and step.is_last):
+            raise self._diverged(step, count, f"the {what} was not finite", "max_skipped_steps")
+        if count == 1:
+            message = "the %s of step %d is not finite, so its update is skipped.%s"
+            logger.warning(message, what, step.number, self._trace(step.number))
+
+    def _judge(self, step: Step) -> None:
+        health, loss = self.health, step.metrics["loss"]
+        key = " ".join(sorted(name for name in step.metrics if name.startswith("loss/")))
+        recent = health.recent.get(key, ())
+        if self.config.spike_sigmas is not None and len(recent) >= _MIN_WINDOW:
+            mean = math.fsum(recent) / len(recent)
+            deviation = math.sqrt(math.fsum((x - mean) ** 2 for x in recent) / len(recent))
+            if loss - mean > max(self.config.spike_sigmas * deviation, _MIN_RISE * abs(mean)):
+                count = health.spikes_in_a_row = health.spikes_in_a_row + 1
+                if count >= self.config.max_spike_steps:
+                    what = f"the loss stayed far above its earlier {mean:.4g}"
+                    raise self._diverged(step, count, what, "max_spike_steps")
+                if count == 1:
+                    message = "the loss spikes at step %d, to %.4g from about %.4g.%s"
+                    logger.warning(message, step.number, loss, mean, self._trace(step.number))
+                return
+        health.spikes_in_a_row = 0
+        health.recent[key] = (*recent, loss)[-_WINDOW:]
+
+    def _diverged(self, step: Step, count: int, what: str, limit: str) -> TokenmillError:
+        first = step.number - count + 1
+        return TokenmillError(
+            f"training diverged at step {first}: {what} for {count} steps in a row. Lower train.lr "
+            f"and run again with --allow-change, or raise train.{limit}.{self._trace(first)}"
+        )
+
+    def _trace(self, number: int) -> str:
+        if self.traceable is None:
+            return ""
+        return f" See its text: tokenmill trace {shlex.quote(str(self.traceable))} --step {number}"
+
+
+def watched_set(config: TrainConfig, names: list[str]) -> str | None:
+    """Which of the validation sets decides what is best."""
+    if config.best_set is not None and config.best_set not in names:
+        raise ConfigError(
+            f"train.best_set is {config.best_set!r}, which is no validation set of this run. "
+            + did_you_mean(config.best_set, names)
+        )
+    if config.early_stop_steps and not names:
+        raise ConfigError("train.early_stop_steps needs a validation set. Add one, or unset it.")
+    return config.best_set or ("valid" if "valid" in names else next(iter(names), None))
+
+
+@dataclass(frozen=True)
 class Validate:
     """Scores the validation sets, notes the best, and stops a run that gains no more."""
 
@@ -103,13 +183,25 @@ class Validate:
             return
         for name, scores in score_sets(self.driver, self.sets):
             self.report.evaluation(step, name, scores)
-            if observe := getattr(self.driver, "observe", None):
-                observe(step.number, name, scores)
+            self.driver.observe(step.number, name, scores)
             if name == self.watched:
-                self.best.consider(step.number, scores, self.config)
-        if self.best.has_stalled(self.config) and not step.is_last:
+                self._note_best(step.number, scores)
+        if self.best.has_stalled(self.config.early_stop_steps) and not step.is_last:
             logger.info("Stopping early: no gain since step %d.", self.best.step)
             step.stop()
+
+    def _note_best(self, step: int, scores: Mapping[str, float]) -> None:
+        best, config = self.best, self.config
+        if (score := scores.get(config.best_metric)) is None:
+            raise ConfigError(
+                f"train.best_metric is {config.best_metric!r}, which evaluation does not report. "
+                + did_you_mean(config.best_metric, scores)
+            )
+        best.evaluated = step
+        sign = 1 if config.best_mode == "max" else -1
+        gain = math.inf if best.score is None else sign * (score - best.score)
+        if math.isfinite(score) and gain > config.early_stop_tolerance:
+            best.step, best.score = step, score
 
 
 @dataclass(frozen=True)
@@ -124,6 +216,37 @@ class ScoreAtEnd:
                 self.report.evaluation(step, name, scores)
 
 
+class Interruption:
+    """A context in which SIGTERM or Ctrl-C is only noted, so that the run can finish its step and
+    save. A second Ctrl-C interrupts at once.
+    """
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._earlier: dict[int, Any] = {}
+
+    def __enter__(self) -> Interruption:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                    self._earlier[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _frame: object) -> None:
+        if number == signal.SIGINT and self.received is not None:
+            raise KeyboardInterrupt
+        self.received = number
+
+    def leave(self) -> NoReturn:
+        if self.received == signal.SIGINT:
+            raise KeyboardInterrupt
+        raise SystemExit(128 + signal.SIGTERM)
+
+
 @dataclass
 class SaveCheckpoint:
     """The last hook: a resumed run repeats nothing of the step it resumes from."""
@@ -132,7 +255,7 @@ class SaveCheckpoint:
     config: TrainConfig
     best: Best
     interruption: Interruption
-    _owed: bool = False
+    _due: bool = False
     _saved_at: float = field(init=False)
 
     def __post_init__(self) -> None:
@@ -146,12 +269,12 @@ class SaveCheckpoint:
         received = max(number for number, _ in seen)
         leaving = received > 0 and not step.is_last
         is_best = self.config.keep_best and self.best.step == step.number
-        self._owed |= step.due(self.config.checkpoint_every) or any(late for _, late in seen)
+        self._due |= step.due(self.config.checkpoint_every) or any(late for _, late in seen)
         # While the loss is not finite, a new checkpoint would only push out a sound one.
         sound = math.isfinite(step.metrics["loss"])
-        if leaving or is_best or step.is_last or (self._owed and sound):
+        if leaving or is_best or step.is_last or (self._due and sound):
             self.save(step)
-            self._owed, self._saved_at = False, time.monotonic()
+            self._due, self._saved_at = False, time.monotonic()
         if leaving:
             logger.info("Saved step %d. The same command goes on from there.", step.number)
             self.interruption.received = received

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from tokenmill.runs.figures import Weight
+
 Batch = Mapping[str, Any]
 Sums = Mapping[str, tuple[float, float]]  # Per metric: its sum, and the weight to divide that by.
 
@@ -22,24 +24,19 @@ class Update:
     peak_seconds: float | None = None  # How long its arithmetic would take at the devices' peak.
 
 
-@dataclass(frozen=True)
-class Weight:
-    name: str
-    shape: tuple[int, ...]
-    trained: bool
-
-
 class Stepper(Protocol):
     def train_step(self, batch: Batch, step: int, lr: float) -> Update:
         """One update. Its randomness depends on the seed and `step` alone."""
 
 
 class Driver(Stepper, Protocol):
-    """A model and its optimizer, in one framework and on one layout of devices.
+    """A model and its optimizer, in one framework and on one layout of devices."""
 
-    It may also have `observe(step, set_name, scores)`, which is called after each validation, and
-    `weights()`, which lists each `Weight` for the table of parameters.
-    """
+    def weights(self) -> list[Weight]:
+        """For the table of parameters."""
+
+    def observe(self, step: int, set_name: str, scores: Mapping[str, float]) -> None:
+        """Called with the scores of each validation set."""
 
     def before_evaluation(self) -> None:
         """Called before the first batch of each set."""

@@ -12,22 +12,35 @@ from tokenmill.core.config import describe_changes, flatten
 from tokenmill.core.errors import ConfigError, TokenmillError
 from tokenmill.core.files import atomic_write
 from tokenmill.core.keys import derive_key
-from tokenmill.parallel.ranks import Ranks, current_ranks, joined
-from tokenmill.runs.checkpoints import Position
-from tokenmill.runs.feeds import record_feed
+from tokenmill.core.ranks import Ranks, current_ranks, joined
+from tokenmill.runs.checkpoints import Best, Health, Position, Switch
+from tokenmill.runs.data_history import record_phase
 from tokenmill.runs.figures import loss_curve, parameter_table
-from tokenmill.runs.folder import FREE_KEYS, RunFolder, RunRecord, within_task
+from tokenmill.runs.folder import RunFolder, RunRecord
 from tokenmill.runs.metrics import EventsFile, MetricsFile, read_losses
-from tokenmill.runs.remote_run import mirror_run
-from tokenmill.train.best import Best, watched_set
+from tokenmill.runs.mirror import mirror_run
 from tokenmill.train.evaluation import set_names
-from tokenmill.train.experiment import Experiment, Job
-from tokenmill.train.health import Health, WatchLoss
-from tokenmill.train.hooks import NoReport, Report, SaveCheckpoint, ScoreAtEnd, Validate
+from tokenmill.train.experiment import (
+    FREE_KEYS,
+    Experiment,
+    Job,
+    changes_between,
+    record_of,
+    within_task,
+)
+from tokenmill.train.hooks import (
+    Interruption,
+    NoReport,
+    Report,
+    SaveCheckpoint,
+    ScoreAtEnd,
+    Validate,
+    WatchLoss,
+    watched_set,
+)
 from tokenmill.train.loop import Hook, Step, run_loop
-from tokenmill.train.schedules import Switch, learning_rate
+from tokenmill.train.schedules import learning_rate
 from tokenmill.train.settings import TrainConfig
-from tokenmill.train.signals import Interruption
 
 logger = logging.getLogger(__name__)
 
@@ -59,39 +72,42 @@ def _run(experiment: Experiment, folder: RunFolder, allow_change: bool, ranks: R
             f"with torchrun --nproc-per-node {tensor}, or set parallel.tensor=1."
         )
     job = experiment.prepare()
-    record, settings = RunRecord.of(experiment, job), job.config.train
+    record, settings = record_of(experiment, job), job.config.train
     watched = watched_set(settings, set_names(job.eval_sets))
-    with folder.locked() if ranks.leads else nullcontext():
+    with folder.locked() if ranks.is_main else nullcontext():
         ranks.wait()
         if not folder.path.is_dir():
             raise ConfigError(
                 f"rank {ranks.rank} does not see {folder.path}. Put the run folder on a file "
                 "system that all ranks share."
             )
-        start = _carried_on(_resume(job, record, folder, allow_change), record, settings)
+        start = _under_new_settings(_resume(job, record, folder, allow_change), record, settings)
         if len(steps := set(ranks.gather(start.step))) > 1:
             raise ConfigError(
                 f"the ranks find different checkpoints in {folder.path}, of the steps "
                 f"{sorted(steps)}. Put the run folder on a file system that all ranks share."
             )
-        if ranks.leads and start.step:
-            _end_last_save(folder, start.step)
+        if ranks.is_main and start.step:
+            _finish_last_save(folder, start.step)
         if start.step >= settings.steps:
             message = "%s is at step %d already. Raise train.steps to go on."
             logger.info(message, folder.path, start.step)
-        elif start.best.has_stalled(settings):
+        elif start.best.has_stalled(settings.early_stop_steps):
             message = "%s stopped early at step %d. Raise train.early_stop_steps to go on."
             logger.info(message, folder.path, start.step)
-        elif ranks.leads:
-            _begin(job, record, folder, start.step)
+        elif ranks.is_main:
+            _record_start(job, record, folder, start.step)
             _train(job, folder, start, watched)
-            _sum_up(job, folder, start, watched)
+            _log_summary(job, folder, start, watched)
         else:
             _train(job, folder, start, watched)
 
 
-def _end_last_save(folder: RunFolder, step: int) -> None:
-    """A kill may have come just after the checkpoint got its name. Its run's settings count."""
+def _finish_last_save(folder: RunFolder, step: int) -> None:
+    """A kill may have come between a checkpoint's rename and the pruning and upload that follow.
+
+    They are done with the settings that the checkpoint was saved under.
+    """
     record = folder.read_record()
     assert record is not None
     saved_with, best = record.config["train"], folder.checkpoints.position(step).best.step
@@ -100,22 +116,23 @@ def _end_last_save(folder: RunFolder, step: int) -> None:
     mirror_run(folder.path)
 
 
-def _begin(job: Job, record: RunRecord, folder: RunFolder, done: int) -> None:
+def _record_start(job: Job, record: RunRecord, folder: RunFolder, done: int) -> None:
     folder.write_record(record)
-    fed = {folder.feeds: job} | {folder.feeds_of(name): task for name, task in job.tasks.items()}
+    fed = {folder.data_history: job} | {
+        folder.data_history_of(name): task for name, task in job.tasks.items()
+    }
     for path, each in fed.items():
-        if each.feed is not None:
-            record_feed(path, each.feed, done + 1, each.batches.state_dict())
+        if each.batch_spec is not None:
+            record_phase(path, each.batch_spec, done + 1, each.batches.state_dict())
     if done == 0:
         folder.write_tokenizer(job.tokenizer)
     else:
         logger.info("Resuming after step %d.", done)
-    if weights := getattr(job.driver, "weights", None):
-        table = parameter_table(weights())
-        with atomic_write(folder.parameters) as file:
-            file.write(f"{table}\n".encode())
-        if done == 0:
-            logger.info("%s", table)
+    table = parameter_table(job.driver.weights())
+    with atomic_write(folder.parameters) as file:
+        file.write(f"{table}\n".encode())
+    if done == 0:
+        logger.info("%s", table)
     logger.info("Training %s.", job.summary)
     if (size := current_ranks().size) > 1:
         layout = job.config.parallel
@@ -126,7 +143,7 @@ def _begin(job: Job, record: RunRecord, folder: RunFolder, done: int) -> None:
 
 @contextmanager
 def _reporting(folder: RunFolder, done: int, every: int) -> Iterator[Report]:
-    if not current_ranks().leads:
+    if not current_ranks().is_main:
         yield NoReport()
         return
     with (
@@ -139,7 +156,7 @@ def _reporting(folder: RunFolder, done: int, every: int) -> Iterator[Report]:
 def _train(job: Job, folder: RunFolder, start: Position, watched: str | None) -> None:
     """The hooks keep `start.best` and `start.health` up to date."""
     settings, best = job.config.train, start.best
-    traceable = all(each.feed is not None for each in job.tasks.values() or [job])
+    traceable = all(each.batch_spec is not None for each in job.tasks.values() or [job])
     with (
         _reporting(folder, start.step, settings.log_every) as report,
         Interruption() as interruption,
@@ -150,8 +167,8 @@ def _train(job: Job, folder: RunFolder, start: Position, watched: str | None) ->
             data, lr = job.batches.state_dict(), step.metrics["lr"]
             position = replace(start, step=step.number, data=data, lr=lr)
             kept = best.step if settings.keep_best else None
-            folder.checkpoints.save(job.driver, position, settings.keep_checkpoints, kept)
-            if current_ranks().leads:
+            folder.checkpoints.save(job.driver.save, position, settings.keep_checkpoints, kept)
+            if current_ranks().is_main:
                 mirror_run(folder.path)
             current_ranks().wait()  # Once a rank has left, its launcher may end rank 0.
 
@@ -167,7 +184,7 @@ def _train(job: Job, folder: RunFolder, start: Position, watched: str | None) ->
         run_loop(job.driver, batches, schedule, hooks, first=start.step + 1, last=settings.steps)
 
 
-def _sum_up(job: Job, folder: RunFolder, end: Position, watched: str | None) -> None:
+def _log_summary(job: Job, folder: RunFolder, end: Position, watched: str | None) -> None:
     if curve := loss_curve(*read_losses(folder.metrics, watched)):
         logger.info("%s", curve)
     for line in job.drops():
@@ -180,7 +197,7 @@ def _sum_up(job: Job, folder: RunFolder, end: Position, watched: str | None) -> 
     logger.info("Saved %s.", folder.newest_checkpoint())
 
 
-def _carried_on(position: Position, record: RunRecord, settings: TrainConfig) -> Position:
+def _under_new_settings(position: Position, record: RunRecord, settings: TrainConfig) -> Position:
     """`position` under the settings of this start."""
     switch = position.switch if settings.switch_linear else None
     if settings.switch_linear and switch is None:
@@ -207,7 +224,7 @@ def _resume(job: Job, record: RunRecord, folder: RunFolder, allow_change: bool) 
     old = folder.read_record()
     if old is None:
         return position
-    steps, changes = folder.checkpoints.steps(), record.changes_since(old)
+    steps, changes = folder.checkpoints.steps(), changes_between(old, record)
     tokenizers = {old.tokenizer_fingerprint, record.tokenizer_fingerprint} - {None}
     if steps and len(tokenizers) > 1:
         raise ConfigError(
@@ -220,7 +237,8 @@ def _resume(job: Job, record: RunRecord, folder: RunFolder, allow_change: bool) 
             "Pass --allow-change to go on with the new ones, or use a new run folder."
         )
     if steps:
-        position = folder.checkpoints.load(job.driver, steps[-1])
+        position = folder.checkpoints.position(steps[-1])
+        job.driver.load(folder.checkpoints.folder(steps[-1]))
         job.batches.load_state_dict(position.data, allow_change=allow_change)
     if changes:
         logger.info("Changed settings:\n%s", describe_changes(changes))

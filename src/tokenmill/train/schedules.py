@@ -4,19 +4,11 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
 
+from tokenmill.runs.checkpoints import Switch
 from tokenmill.train.settings import TrainConfig
 
 _STABLE_SHARE = 0.8  # Of warm-up, stable, decay.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Switch:
-    """Where `switch_linear` took over."""
-
-    step: int
-    lr: float
 
 
 def learning_rate(config: TrainConfig, step: int, switch: Switch | None = None) -> float:

@@ -1,58 +1,55 @@
-"""Theta: the weights as a forward pass sees them. The stored weights stay clean."""
+"""Theta, in Lingvo's sense: the weights as a forward pass sees them. The stored ones stay clean."""
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from tokenmill.core.nested import NestedMap
-from tokenmill.models.devices import CPU, find_device, keyed_randomness
-from tokenmill.train.loop import Batch
-from tokenmill.train.task_module import Metrics, TaskModule
-from tokenmill.train.theta_settings import PlacementConfig, ThetaConfig, matching
-from tokenmill.train.wrapped_task import WrappedTask
-
-_EMA = "ema/"
+from tokenmill.models.devices import find_device, keyed_randomness
+from tokenmill.train.settings import PlacementConfig, ThetaConfig, matching
 
 
-class WithTheta(WrappedTask):
-    """Calls a task with substitutes for its weights: noisy, averaged, or fetched from a device."""
+def place_weights(model: nn.Module, config: PlacementConfig, device: torch.device) -> None:
+    """Move `model` to `device`. A weight that has its own goes there, without passing through."""
+    weights = dict(model.named_parameters())
+    homes = config.assign({name: weight.nbytes for name, weight in weights.items()})
+    by_id = {id(weights[name]): find_device(home, "placement") for name, home in homes.items()}
+    model._apply(lambda tensor: tensor.to(by_id.get(id(tensor), device)))
+
+
+class Theta:
+    """Substitutes for a model's weights: noisy, averaged, or fetched from another device."""
 
     def __init__(
-        self, task: TaskModule, config: ThetaConfig, placement: PlacementConfig, seed: int
+        self, model: nn.Module, config: ThetaConfig, device: torch.device, seed: int
     ) -> None:
-        super().__init__(task)
-        self._config = config
-        self._seed = seed
-        self._weights = dict(task.model.named_parameters())
-        self._averages: dict[str, Tensor] = {}
-        self._noisy = {name for name, weight in self._weights.items() if weight.ndim >= 2}
+        self._config, self._device, self._seed = config, device, seed
+        self._weights = dict(model.named_parameters())
+        self.averages: dict[str, Tensor] = {}  # Empty without `ema_decay`, and before a step.
+        self._noisy = [name for name, weight in self._weights.items() if weight.ndim >= 2]
         if (pattern := config.noise_pattern) is not None:
-            self._noisy = set(matching("theta.noise_pattern", pattern, list(self._weights)))
-        sizes = {name: weight.nbytes for name, weight in self._weights.items()}
-        homes = placement.assign(sizes).items()
-        self._homes = {name: find_device(home, "placement") for name, home in homes}
-        self._device = CPU
+            self._noisy = matching("theta.noise_pattern", pattern, list(self._weights))
 
-    def place(self, device: torch.device) -> None:
-        """Compute on `device`. Placed weights go to their own, without passing through it."""
-        self._device = device
-        homes = {id(self._weights[name]): home for name, home in self._homes.items()}
-        self._apply(lambda tensor: tensor.to(homes.get(id(tensor), device)))
+    @cached_property
+    def _elsewhere(self) -> dict[str, Tensor]:
+        """Found at the first pass, since another task may yet move a weight that it shares."""
+        return {name: x for name, x in self._weights.items() if x.device != self._device}
 
-    def theta(self) -> NestedMap:
-        """The weights for the current step, or for evaluation."""
-        theta = NestedMap(self._weights)
-        if self.step is None:
-            theta |= self._averages
-        elif self._config.noise_scale and self.step >= self._config.noise_start_step:
-            theta |= {name: theta[name] + self._noise(name) for name in self._noisy}
-        return theta.transform(lambda weight: weight.to(self._device))
+    def substitutes(self, step: int | None) -> dict[str, Tensor]:
+        """Those of `step`, or of an evaluation, by name. By default there are none."""
+        found = dict(self._elsewhere)
+        if step is None:
+            found |= self.averages
+        elif self._config.noise_scale and step >= self._config.noise_start_step:
+            found |= {name: self._weights[name] + self._noise(name, step) for name in self._noisy}
+        return {name: weight.to(self._device) for name, weight in found.items()}
 
-    def _noise(self, name: str) -> Tensor:
+    def _noise(self, name: str, step: int) -> Tensor:
         weight, config = self._weights[name].detach(), self._config
         noise = torch.empty_like(weight)
-        with keyed_randomness(weight.device, self._seed, "weight noise", self.step, name):
+        with keyed_randomness(weight.device, self._seed, "weight noise", step, name):
             if config.noise_distribution == "gaussian":
                 noise.normal_()
             else:
@@ -63,34 +60,20 @@ class WithTheta(WrappedTask):
             noise *= weight.abs().max()
         return noise * config.noise_scale
 
-    def forward(self, batch: Batch) -> Metrics:
-        changed = {f"model.{k}": v for k, v in self.theta().items() if v is not self._weights[k]}
-        if not changed:
-            return self.task(batch)
-        return torch.func.functional_call(self.task, changed, (batch,))
+    def start_averages(self) -> None:
+        """Not at construction, since a run may load other weights before its first step."""
+        if self._config.ema_decay and not self.averages:
+            self.averages = {name: x.detach().clone() for name, x in self._weights.items()}
 
-    def before_rows(self, step: int | None, rows: range) -> None:
-        super().before_rows(step, rows)
-        # Not at construction: a run may load other weights before its first step.
-        if step is not None and self._config.ema_decay and not self._averages:
-            self._averages = {name: w.detach().clone() for name, w in self._weights.items()}
-
-    @torch.no_grad()
-    def after_update(self, step: int) -> None:
-        super().after_update(step)
+    def update_averages(self, step: int) -> None:
         # Lower at first, as in Lingvo, or the initial weights would linger for thousands of steps.
         decay = min(self._config.ema_decay, (1 + step) / (10 + step))
-        for name, average in self._averages.items():
-            average.lerp_(self._weights[name], 1 - decay)
+        for name, average in self.averages.items():
+            average.lerp_(self._weights[name].detach(), 1 - decay)
 
-    def carried(self) -> dict[str, Tensor]:
-        return super().carried() | {_EMA + name: value for name, value in self._averages.items()}
-
-    def restore(self, carried: dict[str, Tensor]) -> None:
-        self._averages = {
-            name: carried[_EMA + name].to(weight.device, copy=True)
+    def load_averages(self, saved: dict[str, Tensor]) -> None:
+        self.averages = {
+            name: saved[name].to(weight.device, copy=True)
             for name, weight in self._weights.items()
-            if self._config.ema_decay and _EMA + name in carried
+            if self._config.ema_decay and name in saved
         }
-        if rest := {name: value for name, value in carried.items() if not name.startswith(_EMA)}:
-            super().restore(rest)

@@ -4,33 +4,18 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tokenmill.core.errors import ConfigError, did_you_mean, require_whole
-from tokenmill.core.files import StrPath
-from tokenmill.runs.checkpoints import Checkpoints, discard_folder
-from tokenmill.trainer.events import Callback
-
-if TYPE_CHECKING:
-    from tokenmill.trainer.trainer import Trainer
+from tokenmill.core.files import StrPath, discard_folder
+from tokenmill.runs.checkpoints import Checkpoints
+from tokenmill.trainer.evaluator import Monitor, Results, monitored
+from tokenmill.trainer.trainer import Callback, Trainer
 
 _log = logging.getLogger(__name__)
-Results = Mapping[str, Any]
-Monitor = str | Callable[[Results], float] | None
-
-
-def monitored(monitor: str | Callable[[Results], float], results: Results) -> float:
-    if callable(monitor):
-        return float(monitor(results))
-    if monitor not in results:
-        raise ConfigError(
-            f"monitor is {monitor!r}, which evaluation does not report. "
-            + did_you_mean(monitor, results)
-        )
-    return float(results[monitor])
 
 
 def _require_choice(name: str, value: str, *choices: str) -> None:
@@ -175,7 +160,9 @@ class CheckpointCallback(_Watching):
         if not (periodic or last or step in best):
             return
         stale = [old for old in self._passing if old not in best]
-        self._passing = [old for old in self._passing if old in best] + [step] * (not periodic)
+        self._passing = [old for old in self._passing if old in best]
+        if not periodic:
+            self._passing.append(step)
         save = trainer.save_checkpoint if self._save_object == "trainer" else trainer.save_model
         save(self._store.folder(step))
         for old in stale if trainer.driver.ranks.rank == 0 else ():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from tokenmill.core.errors import ConfigError, DataError, require_whole
+from tokenmill.core.errors import ConfigError, DataError, did_you_mean, require_whole
 from tokenmill.tables.progress import Bar, Style
 from tokenmill.train.loop import Sums, weighted_means
 from tokenmill.trainer.drivers import open_driver
@@ -30,6 +30,20 @@ from tokenmill.trainer.matching import (
 from tokenmill.trainer.metrics import Metric
 
 Show = Callable[[str, int, int | None], None]  # As `Bar.show`.
+
+Results = Mapping[str, Any]
+Monitor = str | Callable[[Results], float] | None
+
+
+def monitored(monitor: str | Callable[[Results], float], results: Results) -> float:
+    if callable(monitor):
+        return float(monitor(results))
+    if monitor not in results:
+        raise ConfigError(
+            f"monitor is {monitor!r}, which evaluation does not report. "
+            + did_you_mean(monitor, results)
+        )
+    return float(results[monitor])
 
 
 class Evaluator:
@@ -86,7 +100,7 @@ class Evaluator:
         if limit is not None:
             require_whole(1, num_eval_batch_per_dl=limit)
         results = {}
-        self.driver.ranks.share_buffers(self.model)
+        self.driver.share_buffers()
         with self.driver.evaluating():
             for name, loader in self._loaders.items():
                 for key, value in self._scores(loader, _title(name), limit, show):
@@ -107,7 +121,7 @@ class Evaluator:
             show(f"Scoring {title}", number, total)
         if shared:
             own = losses, [metric.counts for metric in self.metrics.values()]
-            parts, counts = zip(*self.driver.ranks.gathered(own), strict=True)
+            parts, counts = zip(*self.driver.ranks.gather(own), strict=True)
             losses = [loss for part in parts for loss in part]
             for metric, tallies in zip(
                 self.metrics.values(), zip(*counts, strict=True), strict=True
@@ -129,7 +143,7 @@ class Evaluator:
 
     def _reading(self, loader: Any, title: str) -> tuple[Any, bool]:
         """What to read so that each sample counts once, and whether ranks share it out."""
-        several = self.driver.ranks.world_size > 1
+        several = self.driver.ranks.size > 1
         if not hasattr(loader, "for_evaluation"):
             if several and shares_itself_out(loader):
                 raise ConfigError(

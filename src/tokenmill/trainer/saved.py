@@ -13,10 +13,16 @@ from zipfile import BadZipFile
 import numpy as np
 
 from tokenmill.core.errors import ConfigError, DataError
-from tokenmill.core.files import read_json, storage_errors, sync_folder, write_json
+from tokenmill.core.files import (
+    atomic_folder,
+    discard_folder,
+    read_json,
+    storage_errors,
+    sync_folder,
+    write_json,
+)
 from tokenmill.core.formats import require_version
-from tokenmill.runs.checkpoints import atomic_folder, discard_folder
-from tokenmill.runs.step_folders import saved_steps, step_folder
+from tokenmill.runs.checkpoints import Checkpoints
 from tokenmill.trainer.drivers.base import Framework
 
 _FORMAT = "tokenmill trainer"
@@ -47,8 +53,8 @@ def write_state(folder: Path, state: Mapping[str, Any], driver: Framework) -> No
 
 def read_state(folder: Path, driver: Framework) -> dict[str, Any]:
     """The state in `folder`, or in the newest of its `step-` folders."""
-    if steps := saved_steps(folder):
-        folder = step_folder(folder, steps[-1])
+    if steps := Checkpoints(folder).steps():
+        folder = Checkpoints(folder).folder(steps[-1])
     elif not folder.exists():
         folder = _successor(folder) if _successor(folder).exists() else folder
     if not (folder / _STATE).exists():

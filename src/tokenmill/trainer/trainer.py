@@ -1,4 +1,4 @@
-"""Epochs, evaluation and callbacks for a model of the user's own, on the one training loop."""
+"""`Trainer`: epochs, updates and evaluation for a user's own model, and its callbacks' events."""
 
 from __future__ import annotations
 
@@ -10,19 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenmill.core.errors import ConfigError, DataError, require_whole
+from tokenmill.core.errors import ConfigError, DataError, did_you_mean, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.core.keys import derive_key
 from tokenmill.tables.progress import Bar, Style
-from tokenmill.train.loop import Batch, Step, run_loop
-from tokenmill.trainer.callbacks import Monitor, monitored
+from tokenmill.train.loop import Batch, Step, Update, run_loop
 from tokenmill.trainer.drivers import open_driver
-from tokenmill.trainer.epochs import Epoch, check_loader, length, require_shared_out
-from tokenmill.trainer.evaluator import Evaluator
-from tokenmill.trainer.events import Callback, check_callback
-from tokenmill.trainer.matching import ModelCall, Renaming
+from tokenmill.trainer.epochs import Epoch, check_loader, length, reporting_rows, require_shared_out
+from tokenmill.trainer.evaluator import Evaluator, Monitor, monitored
+from tokenmill.trainer.matching import ModelCall, Renaming, adapted, loss_weight
 from tokenmill.trainer.saved import read_state, write_state
-from tokenmill.trainer.updates import Updater
 
 _log = logging.getLogger(__name__)
 _PROGRESS = ("seed", "cur_epoch_idx", "global_forward_batches", "global_steps", "history")
@@ -65,7 +62,7 @@ class Trainer:
                 f"optimizers is {optimizers!r}. Give an optimizer, or a list of them."
             )
         check_loader(train_dataloader, "train_dataloader")
-        if self.driver.ranks.world_size > 1:
+        if self.driver.ranks.size > 1:
             require_shared_out(train_dataloader)
         self.n_epochs, self.n_batches = n_epochs, None if n_batches == -1 else n_batches
         require_whole(1, n_epochs=n_epochs, accumulation_steps=accumulation_steps)
@@ -97,23 +94,23 @@ class Trainer:
             raise ConfigError("metrics and monitor need evaluate_dataloaders. Give those too.")
         self.callbacks: list[Callback] = _listed(callbacks)
         for callback in self.callbacks:
-            check_callback(callback)
+            _check_callback(callback)
         by_name = not model_wo_auto_param_call
         call = ModelCall(model, train_fn, ("train_step",), output_mapping, by_name)
-        self._updater = Updater(self, call, input_mapping)
+        self._updater = _Updater(self, call, input_mapping)
 
-        self.seed = self.driver.ranks.gathered(self.driver.draw_seed() if seed is None else seed)[0]
+        self.seed = self.driver.ranks.gather(self.driver.draw_seed() if seed is None else seed)[0]
         self.cur_epoch_idx = 0  # Also the number of whole epochs done.
         self.global_forward_batches = self.global_steps = 0
         self.loss: float | None = None  # Of the latest update.
         self.history: list[dict[str, Any]] = []  # Each evaluation, with its "epoch" and "step".
         self._epoch: Epoch | None = None
-        self._place: Mapping[str, Any] | None = None  # In the epoch, while that is not open.
+        self._position: Mapping[str, Any] | None = None  # In the epoch, while that is not open.
         self._bar = Bar(None if self.driver.ranks.rank else progress_bar)
         self._planned_steps: int | None = None
         self._step_batches = 0
         self._stopped = False
-        self._torn = False  # Whether the weights may be ahead of the place in the data.
+        self._in_update = False  # Whether the weights may be ahead of the position in the data.
         self._settled_batches = 0  # `global_forward_batches` at the end of the latest step.
         self._waiting: list[Callable[[], None]] | None = None  # A list while a step is under way.
         self._emit("on_after_trainer_initialized", self.driver)
@@ -148,7 +145,7 @@ class Trainer:
                 self.load_checkpoint(resume_from)
             elif self._finished:
                 _log.warning("The run is complete. To go on, raise n_epochs or n_batches.")
-            self._warn_if_torn()
+            self._warn_if_in_update()
             if self.evaluator is not None and num_eval_sanity_batch:
                 self._emit("on_sanity_check_begin")
                 results = self.evaluator.run(num_eval_sanity_batch)
@@ -185,8 +182,8 @@ class Trainer:
         self.driver.load_optimizer_state(state["optimizers"])
         for name in _PROGRESS:
             setattr(self, name, state["progress"][name])
-        self._epoch, self._place = None, state["place"]
-        self._torn = False
+        self._epoch, self._position = None, state["place"]
+        self._in_update = False
         for name, callback in self._named_callbacks():
             if (saved := state["callbacks"].pop(name, None)) is not None:
                 callback.on_load_checkpoint(self, saved)
@@ -203,14 +200,14 @@ class Trainer:
         self.driver.load_weights(read_state(Path(folder), self.driver)["model"])
 
     def _save_checkpoint(self, folder: Path) -> None:
-        self._warn_if_torn()
+        self._warn_if_in_update()
         state = {
             "model": self.model.state_dict(),
             "kinds": _kinds(self.optimizers),
             "optimizers": self.driver.optimizer_state(),
             "rates": self.driver.rates(),
             "progress": {name: getattr(self, name) for name in _PROGRESS},
-            "place": self._place,
+            "place": self._position,
             "callbacks": {name: c.on_save_checkpoint(self) for name, c in self._named_callbacks()},
         }
         self._write(folder, state)
@@ -218,7 +215,7 @@ class Trainer:
     def _write(self, folder: Path, state: dict[str, Any]) -> None:
         if self.driver.ranks.rank == 0:
             write_state(folder, state, self.driver)
-        self.driver.ranks.gathered(None)  # No rank goes on to read it before it is whole.
+        self.driver.ranks.wait()  # No rank goes on to read it before it is whole.
 
     def _named_callbacks(self) -> Iterator[tuple[str, Callback]]:
         kinds = _kinds(self.callbacks)
@@ -247,7 +244,7 @@ class Trainer:
     def _due(self, every: int) -> bool:
         """Whether the latest step passed a multiple of `every` batches, or of `-every` epochs."""
         if every < 0:
-            return self._place is None and self.cur_epoch_idx % every == 0
+            return self._position is None and self.cur_epoch_idx % every == 0
         return every > 0 and self.global_forward_batches % every < self._step_batches
 
     def _train(self, evaluation_batches: int) -> None:
@@ -265,16 +262,16 @@ class Trainer:
 
     def _abandon_step(self, error: BaseException) -> None:
         """Go back to the latest whole step, so that it can still be saved or continued."""
-        if self._waiting is not None and not self._torn:
+        if self._waiting is not None and not self._in_update:
             self.global_forward_batches = self._settled_batches
         self._emit("on_exception", error)
-        if self._waiting and (self._torn or self.driver.ranks.world_size > 1):
+        if self._waiting and (self._in_update or self.driver.ranks.size > 1):
             _log.warning("No checkpoint is saved: an update or another rank may be under way.")
         else:
             self._end_step()
 
-    def _warn_if_torn(self) -> None:
-        if self._torn:
+    def _warn_if_in_update(self) -> None:
+        if self._in_update:
             _log.warning(
                 "The run broke off inside an update, so going on from here may apply its batches "
                 "twice. For an exact resume, load an earlier checkpoint."
@@ -307,10 +304,10 @@ class Trainer:
         while True:
             self._waiting, self._settled_batches = [], self.global_forward_batches
             if self._epoch is None:
-                if self._place is None:
+                if self._position is None:
                     self._emit("on_train_epoch_begin")
                 seed = partial(self._reseed, "data", self.cur_epoch_idx)
-                self._epoch = Epoch(self.train_dataloader, self.cur_epoch_idx, seed, self._place)
+                self._epoch = Epoch(self.train_dataloader, self.cur_epoch_idx, seed, self._position)
             left = (self.n_batches or sys.maxsize) - self.global_forward_batches
             group = self._epoch.take(min(self.accumulation_steps, left))
             self._step_batches = len(group)
@@ -319,15 +316,15 @@ class Trainer:
     def _after_step(self, evaluation_batches: int, step: Step) -> None:
         assert self._epoch is not None
         self._show(self._status())
-        self._place = self._epoch.state()
+        self._position = self._epoch.state()
         if self._epoch.ended:
-            self._epoch = self._place = None
+            self._epoch = self._position = None
             self.cur_epoch_idx += 1
             self._report(
                 "Epoch %d ended at step %d, loss %.4f.", self.cur_epoch_idx, step.number, self.loss
             )
             self._emit("on_train_epoch_end")
-        self._torn, self._settled_batches = False, self.global_forward_batches
+        self._in_update, self._settled_batches = False, self.global_forward_batches
         every = self.evaluate_every
         if self.evaluator is not None and (
             (every(self) if callable(every) else self._due(every))
@@ -347,8 +344,159 @@ class Trainer:
 
 
 def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _kinds(objects: Sequence[object]) -> list[str]:
     return [type(each).__name__ for each in objects]
+
+
+class _Updater:
+    """One update from a group of batches: what the training loop drives."""
+
+    def __init__(self, trainer: Trainer, call: ModelCall, input_mapping: Renaming) -> None:
+        self._trainer, self._call, self._input_mapping = trainer, call, input_mapping
+
+    def train_step(self, batch: Batch, step: int, lr: float) -> Update:
+        """The gradient is that of one batch made of the group. `lr` multiplies the rates."""
+        trainer, driver, group = self._trainer, self._trainer.driver, batch["group"]
+        ranks = driver.ranks
+        if ranks.is_main:  # It draws what a lone process would.
+            trainer._reseed("step", step)
+        else:
+            trainer._reseed("step", step, ranks.rank)
+        driver.zero_grad()
+        unit = total = weights = 0.0
+        for position, (inputs, rows, filler) in enumerate(group, 1):
+            with reporting_rows(f"training batch {trainer.global_forward_batches + 1}", rows):
+                inputs = driver.move(adapted(inputs, self._input_mapping))
+                trainer._emit("on_train_batch_begin", inputs, rows)
+                with driver.autocast():
+                    output = self._call(inputs, needs_loss=True)
+                weight = 0.0 if filler else loss_weight(inputs, output)
+                if weight:  # A mean over nothing would be NaN.
+                    trainer._emit("on_before_backward", output)
+                    total += self._value(output["loss"]) * weight
+                    weights += weight
+                    # The sum of the weights is not known yet. This guess keeps fp16 in range.
+                    unit = unit or weight * len(group)
+                    driver.backward(output["loss"] * (weight / unit))
+                    trainer._emit("on_after_backward")
+            trainer.global_forward_batches += 1
+            if position < len(group):
+                trainer._emit("on_train_batch_end")
+        if ranks.size > 1:
+            total, weights = map(sum, zip(*ranks.gather((total, weights)), strict=True))
+            driver.sum_over_ranks(unit / weights if weights else 0.0)
+            unit = weights
+        trainer.loss = total / weights if weights else 0.0
+        trainer._in_update = True
+        if weights:
+            driver.finish_gradients(unit / weights)
+            self._apply(lr * math.prod(each.lr_factor(trainer) for each in trainer.callbacks))
+        trainer.global_steps = step
+        if weights:
+            trainer._emit("on_after_optimizers_step", trainer.optimizers)
+        trainer._emit("on_train_batch_end")
+        return Update({"loss": trainer.loss}, {"batches": len(group)})
+
+    def _apply(self, factor: float) -> None:
+        driver = self._trainer.driver
+        self._trainer._emit("on_before_optimizers_step", driver.optimizers)
+        if factor == 1:
+            return driver.step()
+        rates = driver.rates()  # Put back afterwards, as schedulers compute from the last rate.
+        driver.set_rates([rate * factor for rate in rates])
+        try:
+            driver.step()
+        finally:
+            driver.set_rates(rates)
+
+    def _value(self, loss: Any) -> float:
+        if not isinstance(loss, self._trainer.driver.tensor_type) or math.prod(loss.shape) != 1:  # type: ignore[attr-defined]
+            raise DataError(f"The loss is {loss!r}. Return a tensor of one number: the mean.")
+        if not math.isfinite(value := loss.item()):  # type: ignore[attr-defined]
+            raise DataError(
+                f"The loss of step {self._trainer.global_steps + 1} is {value}. "
+                "Check the batch, lower the learning rate, or add a GradClipCallback."
+            )
+        return value
+
+
+class Callback:
+    """The base of a `Trainer`'s callbacks: override the events that you need."""
+
+    def on_after_trainer_initialized(self, trainer: Trainer, driver: Any) -> None:
+        """Once, when the trainer is made."""
+
+    def on_load_checkpoint(self, trainer: Trainer, states: Any) -> None:
+        """Takes what `on_save_checkpoint` returned."""
+
+    def on_sanity_check_begin(self, trainer: Trainer) -> None:
+        """Before the trial evaluation that precedes training."""
+
+    def on_sanity_check_end(self, trainer: Trainer, results: Mapping[str, Any]) -> None:
+        """After the trial evaluation, with its scores."""
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        """In each `run`, before the first step."""
+
+    def on_train_epoch_begin(self, trainer: Trainer) -> None:
+        """Before an epoch's first batch is read; not on resuming inside it."""
+
+    def lr_factor(self, trainer: Trainer) -> float:
+        """Multiplies every learning rate, for the coming step alone."""
+        return 1.0
+
+    def on_train_batch_begin(self, trainer: Trainer, batch: Any, indices: Any) -> None:
+        """Before the model sees `batch`. `indices` are its row numbers, or None."""
+
+    def on_before_backward(self, trainer: Trainer, outputs: Mapping[str, Any]) -> None:
+        """With the model's outputs. Not for a batch whose loss has no weight."""
+
+    def on_after_backward(self, trainer: Trainer) -> None:
+        """After each backward pass."""
+
+    def on_before_optimizers_step(self, trainer: Trainer, optimizers: Sequence[Any]) -> None:
+        """When an update's gradients are complete: the place to clip them."""
+
+    def on_after_optimizers_step(self, trainer: Trainer, optimizers: Sequence[Any]) -> None:
+        """When the weights have changed."""
+
+    def on_train_batch_end(self, trainer: Trainer) -> None:
+        """After each batch, and after the update if it led to one."""
+
+    def on_train_epoch_end(self, trainer: Trainer) -> None:
+        """After an epoch's last update, before any evaluation."""
+
+    def on_evaluate_begin(self, trainer: Trainer) -> None:
+        """Before each evaluation."""
+
+    def on_evaluate_end(self, trainer: Trainer, results: Mapping[str, Any]) -> None:
+        """After each evaluation, with its scores."""
+
+    def on_step_end(self, trainer: Trainer) -> None:
+        """After an update and all that it led to: the end of an epoch, and evaluation."""
+
+    def on_save_checkpoint(self, trainer: Trainer) -> Any:
+        """The state to keep: numbers, strings, lists, dicts, arrays and tensors."""
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        """When `run` ends without an error."""
+
+    def on_exception(self, trainer: Trainer, exception: BaseException) -> None:
+        """When `run` ends with an error or an interrupt, which is then raised."""
+
+
+def _check_callback(callback: object) -> None:
+    if not isinstance(callback, Callback):
+        raise ConfigError(f"{callback!r} is no callback. Give an instance of a tm.Callback.")
+    events = [name for name in vars(Callback) if name.startswith("on_")]
+    for name in dir(type(callback)):
+        if name.startswith("on_") and name not in events:
+            raise ConfigError(
+                f"{type(callback).__name__}.{name} would never be called. "
+                + did_you_mean(name, events)
+            )

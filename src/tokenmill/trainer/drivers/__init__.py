@@ -9,7 +9,12 @@ from typing import Any
 from tokenmill.core.errors import ConfigError, did_you_mean
 from tokenmill.trainer.drivers.base import Framework
 
-_NAMES = ("torch", "paddle", "jittor", "oneflow")
+_NAMES = {
+    "torch": "TorchFramework",
+    "paddle": "PaddleFramework",
+    "jittor": "JittorFramework",
+    "oneflow": "OneFlowFramework",
+}
 _JAX = {"jax", "jaxlib", "flax", "equinox", "haiku"}
 
 
@@ -38,4 +43,5 @@ def open_driver(
         (device,) = device
     if fp16 and found != "torch":
         raise ConfigError(f"fp16 is for torch only. Leave it out for {found}.")
-    return import_module(f"{__name__}.for_{found}").Driver(model, optimizers, device, fp16)
+    framework = getattr(import_module(f"{__name__}.for_{found}"), _NAMES[found])
+    return framework(model, optimizers, device, fp16)

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 
 from tokenmill.collate.backends import converter
 from tokenmill.core.errors import ConfigError, DataError
-from tokenmill.core.ranks import find_share
-from tokenmill.trainer.drivers.ranks import Ranks
+from tokenmill.core.ranks import Ranks, find_share
 
 
 class Framework(ABC):
@@ -99,7 +98,13 @@ class Framework(ABC):
     def sum_over_ranks(self, factor: float) -> None:
         """Scale this rank's gradients, then add those of all others."""
         self.scale_gradients(factor)
-        self.ranks.sum_gradients([w for group in self._groups() for w in group["params"]])
+        self._sum_gradients([w for group in self._groups() for w in group["params"]])
+
+    def _sum_gradients(self, weights: list[Any]) -> None:
+        raise NotImplementedError("a framework whose ranks can join defines this")
+
+    def share_buffers(self) -> None:  # noqa: B027 - one rank has nothing to share.
+        """Give all ranks the first one's buffers, such as running means."""
 
     def gradient_norm(self) -> float:
         return math.sqrt(sum((grad * grad).sum().item() for grad in self.gradients()))

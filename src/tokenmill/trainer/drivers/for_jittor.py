@@ -13,7 +13,7 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.trainer.drivers.base import Framework
 
 
-class Driver(Framework):
+class JittorFramework(Framework):
     name = "jittor"
     library = jittor
     tensor_type = jittor.Var

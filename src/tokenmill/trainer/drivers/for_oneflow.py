@@ -11,7 +11,7 @@ from tokenmill.core.keys import derive_key
 from tokenmill.trainer.drivers.base import Framework
 
 
-class Driver(Framework):
+class OneFlowFramework(Framework):
     name = "oneflow"
     library = oneflow
     tensor_type = oneflow.Tensor

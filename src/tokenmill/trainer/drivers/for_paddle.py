@@ -14,7 +14,7 @@ from tokenmill.trainer.drivers.base import Framework
 _paddle: Any = paddle
 
 
-class Driver(Framework):
+class PaddleFramework(Framework):
     name = "paddle"
     library = paddle
     tensor_type = paddle.Tensor

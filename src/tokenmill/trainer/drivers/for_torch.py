@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import atexit
 import math
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
+from torch import distributed
 
+from tokenmill.core.ranks import Ranks, connect
 from tokenmill.models.devices import find_device, upload
 from tokenmill.trainer.drivers.base import Framework
-from tokenmill.trainer.drivers.torch_ranks import TorchRanks
 
 
-class Driver(Framework):
+class TorchFramework(Framework):
     name = "torch"
     library = torch
     tensor_type = torch.Tensor
@@ -30,8 +32,15 @@ class Driver(Framework):
             self.model.to(self.device)
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=self.fp16)
 
-    def _join(self) -> TorchRanks:
-        return TorchRanks(self.model, self.device, share_weights=bool(self.optimizers))
+    def _join(self) -> Ranks:
+        if self.device.type != "cpu":
+            torch.accelerator.set_device_index(self.device)  # Collectives take the current device.
+        if not distributed.is_initialized():
+            connect(distributed)
+            atexit.register(_leave)
+        for weight in self.model.parameters() if self.optimizers else ():
+            distributed.broadcast(weight.detach(), 0)
+        return Ranks(distributed.get_rank(), distributed.get_world_size())
 
     def _place(self, tensor: Any) -> Any:
         return tensor.to(self.device) if tensor.is_sparse else upload(tensor, self.device)
@@ -93,3 +102,40 @@ class Driver(Framework):
                             slots[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
+
+    def share_buffers(self) -> None:
+        for buffer in self.model.buffers() if self.ranks.size > 1 else ():
+            distributed.broadcast(buffer, 0)
+
+    def _sum_gradients(self, weights: list[Any]) -> None:
+        """Once a step, after accumulation. DDP would need every rank to run backward through
+        `forward` equally often, which a `train_step` method or a batch without loss does not.
+
+        A weight that no rank has used keeps no gradient, so that it does not decay.
+        """
+        own = [None if weight.grad is None else weight.grad.is_sparse for weight in weights]
+        pending = []
+        for weight, sparse in zip(weights, zip(*self.ranks.gather(own), strict=True), strict=True):
+            if set(sparse) - {None} == {True}:
+                weight.grad = self._sparse_sum(weight)
+            elif set(sparse) != {None}:
+                gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                weight.grad = gradient.to_dense()
+                pending.append(distributed.all_reduce(weight.grad, async_op=True))
+        for work in pending:
+            work.wait()
+
+    def _sparse_sum(self, weight: torch.Tensor) -> torch.Tensor:
+        """NCCL reduces no sparse tensors, so the ranks exchange the rows that they have used."""
+        own = None if weight.grad is None else weight.grad.coalesce().cpu()
+        parts = self.ranks.gather(None if own is None else (own.indices(), own.values()))
+        indices, values = zip(*filter(None, parts), strict=True)
+        total = torch.sparse_coo_tensor(
+            torch.cat(indices, 1), torch.cat(values), weight.shape, check_invariants=False
+        )
+        return total.coalesce().to(weight.device)
+
+
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

@@ -1,21 +1,43 @@
-"""`model.init_from`: a run that starts from another model's weights."""
+"""The model that a run starts with: drawn from its seed, or with the weights of `init_from`."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from tokenmill.core.config import to_data
 from tokenmill.core.errors import ConfigError
-from tokenmill.models.base import LanguageModelConfig
+from tokenmill.models.base import LanguageModelConfig, ModelConfig
+from tokenmill.models.devices import CPU, keyed_randomness
 from tokenmill.models.lstm import LSTMConfig
-from tokenmill.models.pretrained import find_pretrained
+from tokenmill.models.pretrained import Pretrained, find_pretrained
+from tokenmill.models.storage import load_weights
 from tokenmill.tokenizers.base import Tokenizer
 
 _SHAPE = ("layers", "hidden", "heads", "kv_heads", "inner", "vocab_size", "max_positions")
 # These describe the run, not the weights.
 _OURS = ("init_from", "dropout", "init_std", "init", "mem_length")
+
+
+def initial_model(config: ModelConfig, seed: int) -> Any:
+    with keyed_randomness(CPU, seed, "weights"):
+        model = config.build()
+    if not isinstance(model, nn.Module) or vars(model).setdefault("config", config) != config:
+        raise ConfigError(
+            f"{type(config).__name__}.build must return a torch module with no other `config`. "
+            "Put one that has its own inside a torch.nn.ModuleDict."
+        )
+    if config.init_from:
+        found = _source(config)
+        if found.layout == "tokenmill":  # Its class need not be loaded, as it must for `model`.
+            load_weights(model, found.path)
+        else:
+            model.load_state_dict(found.model().state_dict())
+    return model
 
 
 def with_its_shape(config: LanguageModelConfig, given: Collection[str]) -> LanguageModelConfig:
@@ -26,19 +48,25 @@ def with_its_shape(config: LanguageModelConfig, given: Collection[str]) -> Langu
     return replace(config, **{name: getattr(theirs, name) for name in names})
 
 
-def read(config: LanguageModelConfig, tokenizer: Tokenizer | None) -> Any:
-    """The checkpoint's model. Its config is the one to train with."""
-    found = find_pretrained(str(config.init_from))
-    model, its_tokenizer = found.model(), found.tokenizer()
-    theirs = _same_family(config, model.config)
+def inherited_config(config: LanguageModelConfig, tokenizer: Tokenizer | None) -> Any:
+    """The config to train with: the checkpoint's, if there is one, with the run's own keys."""
+    if not config.init_from:
+        return config
+    found = _source(config)
+    theirs, its_tokenizer = _same_family(config, found.config()), found.tokenizer()
     _check_shape(config, theirs, _SHAPE)
     if tokenizer and its_tokenizer and not _fit(tokenizer, its_tokenizer):
         raise ConfigError(
             f"model.init_from={config.init_from} has another tokenizer than the corpus, so their "
             f"ids mean different things. Build the corpus with its tokenizer."
         )
-    model.config = replace(theirs, **{n: getattr(config, n) for n in _OURS if hasattr(config, n)})
-    return model
+    return replace(theirs, **{n: getattr(config, n) for n in _OURS if hasattr(config, n)})
+
+
+def _source(config: ModelConfig) -> Pretrained:
+    """Only a language model may come from the hub, and a `Path` is never looked for there."""
+    name = str(config.init_from)
+    return find_pretrained(name if isinstance(config, LanguageModelConfig) else Path(name))
 
 
 def _fit(ours: Tokenizer, theirs: Tokenizer) -> bool:

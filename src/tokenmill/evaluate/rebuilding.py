@@ -1,0 +1,113 @@
+"""A run's job, made again in another process: on another device, and from another folder."""
+
+from __future__ import annotations
+
+import glob
+import logging
+import os
+import re
+import shlex
+from dataclasses import replace
+from typing import Any
+
+from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.remote import is_url
+from tokenmill.loader.mixture_spec import parse_mixture
+from tokenmill.runs.folder import RunFolder, RunRecord
+from tokenmill.tasks.classification import ImageClassification
+from tokenmill.tasks.language import LanguageModeling
+from tokenmill.tasks.multitask import MultiTask
+from tokenmill.tasks.own_task import Task
+from tokenmill.tasks.record_task import RecordTask
+from tokenmill.train.experiment import Experiment, Job, recorded_experiment
+from tokenmill.train.settings import PlacementConfig
+
+logger = logging.getLogger(__name__)
+
+
+def rebuilt_job(run: RunFolder, record: RunRecord, device: str) -> Job:
+    """The job that `record` describes, on `device`. Its model awaits a checkpoint's weights."""
+    try:
+        experiment = recorded_experiment(record)
+    except ConfigError as error:
+        raise ConfigError(
+            f"the config of {run.path} cannot be rebuilt: {error} If your own file defines it, "
+            "pass --import FILE."
+        ) from None
+    experiment = _for_scoring(experiment, other_working_folder(record), placed=device == "auto")
+    job = replace(experiment, train=replace(experiment.train, device=device)).prepare()
+    for key, content in record.fingerprints.items():
+        if job.fingerprints.get(key) != content:
+            raise DataError(f"{key} is no longer the data that {run.path} read. Put that back.")
+    return job
+
+
+def other_working_folder(record: RunRecord) -> str | None:
+    """The folder that the run was started in, unless it is the current one, or is gone: the whole
+    project may have been moved here.
+    """
+    folder = record.working_folder
+    return folder if folder and os.path.isdir(folder) and folder != os.getcwd() else None
+
+
+def _for_scoring(experiment: Any, folder: str | None, *, placed: bool) -> Experiment:
+    if not placed:
+        experiment = replace(experiment, placement=PlacementConfig())
+    if isinstance(experiment, MultiTask):
+        tasks = {k: _for_scoring(x, folder, placed=placed) for k, x in experiment.tasks.items()}
+        return replace(experiment, tasks=tasks)
+    if start := _model_source(experiment):
+        # A task's own `build` may read it. For the others, the checkpoint replaces those weights.
+        kept = _joined(folder or "", start) if isinstance(experiment, Task) else None
+        experiment = replace(experiment, model=replace(experiment.model, init_from=kept))
+    if folder is not None and (paths := _data_from(folder, experiment)):
+        experiment = replace(experiment, data=replace(experiment.data, **paths))
+    return experiment
+
+
+def _model_source(experiment: Experiment) -> str | None:
+    has_model = LanguageModeling, ImageClassification, Task
+    return experiment.model.init_from if isinstance(experiment, has_model) else None
+
+
+def _data_from(folder: str, experiment: Experiment) -> dict[str, str]:
+    """The `data.*` keys that hold paths, with the relative ones starting from `folder`."""
+    if isinstance(experiment, LanguageModeling):
+        return {key: _mixture(folder, text) for key, text in experiment.data.mixtures().items()}
+    if isinstance(experiment, ImageClassification):
+        return {"train": _joined(folder, experiment.data.train or "")}
+    if isinstance(experiment, RecordTask):
+        data = experiment.data
+        named = {"train": data.train, "valid": data.valid, "test": data.test}
+        return {key: _patterns(folder, text) for key, text in named.items() if text}
+    if isinstance(experiment, Task):
+        message = "%s was trained from %s. If it opens relative paths, evaluate it from there."
+        logger.warning(message, type(experiment).__name__, folder)
+    return {}
+
+
+def _joined(folder: str, path: str) -> str:
+    return path if is_url(path) else os.path.join(folder, path)
+
+
+def _mixture(folder: str, text: str) -> str:
+    whole = _joined(folder, text)
+    if any(os.path.exists(whole + end) for end in ("", ".idx", ".json")):
+        return whole
+    words = []
+    for path, weight in parse_mixture(text):
+        words += [] if weight is None else [repr(weight)]
+        words.append(_joined(folder, path))
+    return shlex.join(words)
+
+
+def _patterns(folder: str, text: str) -> str:
+    """Each is `type:glob,glob`, and in a mixture follows its weight."""
+    # A space or a comma would split the pattern, so a wildcard stands for it.
+    start = re.sub(r"[\s,]", "?", glob.escape(folder))
+
+    def moved(found: re.Match[str]) -> str:
+        return found[1] + ",".join(_joined(start, each) for each in found[2].split(","))
+
+    rest = r"\S+" if text.lstrip()[:1] in "0123456789." else ".+"
+    return re.sub(rf"\b((?!iota)\w+:)({rest})", moved, text)

@@ -1,0 +1,248 @@
+"""From a loss to new weights: the backward pass, fp16's loss scale, penalties, clipping and the
+update.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tokenmill.core.config import load_config, save_config
+from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.models.storage import read_tensors
+from tokenmill.parallel.layout import Layout
+from tokenmill.train.settings import TrainConfig
+
+logger = logging.getLogger(__name__)
+
+_SCALE_FORMAT = "tokenmill loss scale"
+_SCALE_VERSION = 1
+# What each optimizer keeps for a weight.
+_SLOTS = {
+    "adamw": {"step", "exp_avg", "exp_avg_sq"},
+    "adam": {"step", "exp_avg", "exp_avg_sq"},
+    "adafactor": {"step", "row_var", "col_var", "variance"},
+    "sgd": {"momentum_buffer"},
+}
+
+
+class Optimizer:
+    """The gradients and the optimizer's state of a model's trained weights, on this rank.
+
+    The methods are in the order of a step. None of them waits for the device.
+    """
+
+    def __init__(
+        self, model: nn.Module, config: TrainConfig, layout: Layout, precision: str
+    ) -> None:
+        self._config, self._layout = config, layout
+        self._weights = dict(model.named_parameters())
+        self.trained = _trained_weights(self._weights, config)
+        self.trains_all = len(self.trained) == len(self._weights)
+        layout.freeze_others(model, self.trained)
+        # Others are frozen by leaving them out of the backward pass, not by their flag, since
+        # another task may share and train them.
+        flagged = sum(weight.requires_grad for weight in self._weights.values())
+        self._inputs = list(self.trained.values()) if flagged > len(self.trained) else None
+        self._inner = _build(list(self.trained.values()), config)
+        self.state = self._inner.state
+        self._scale = LossScale(scale=config.loss_scale) if precision == "fp16" else None
+
+    def zero_grad(self) -> None:
+        self._inner.zero_grad()
+
+    @property
+    def loss_scale(self) -> float:
+        """What the caller multiplies the loss by."""
+        return 1.0 if self._scale is None else self._scale.scale
+
+    def backward(self, loss: Tensor, weight: Tensor | float) -> None:
+        """Add the gradient of a micro-batch's `loss`, unless that has no `weight`."""
+        hooks = []
+        # A user's mean over nothing has the gradient 0/0. Asking the device for the weight would
+        # be a wait, so each gradient is filtered there.
+        if isinstance(weight, Tensor) and not (weight.is_cpu and weight):
+            empty = weight == 0
+
+            def filtered(gradient: Tensor) -> Tensor:
+                return gradient.masked_fill(empty.to(gradient.device), 0)
+
+            hooks = [each.register_hook(filtered) for each in self.trained.values()]
+        try:
+            torch.autograd.backward(loss, inputs=self._inputs)
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def unscale(self, ratio: Tensor | None) -> None:
+        """Divide the gradients by the loss scale, and by `ratio`."""
+        if ratio is not None:
+            divisor = ratio * self.loss_scale
+            for gradient in self._gradients():
+                gradient.div_(divisor.to(gradient.device))
+        elif self.loss_scale != 1:
+            for gradient in self._gradients():
+                gradient.div_(self.loss_scale)
+
+    def add_penalties(self) -> list[Tensor]:
+        """Add the gradients of the L1 and L2 penalties. Returns this rank's terms of their sum."""
+        l1, l2, terms = self._config.l1, self._config.l2, []
+        for whole in self.trained.values() if l1 or l2 else ():
+            if _is_matrix(whole) and whole.grad is not None:
+                weight, gradient = map(self._layout.own_piece, (whole, whole.grad))
+                holders = self._layout.holders(whole)
+                if l1:
+                    terms.append(l1 / holders * weight.abs().sum())
+                    gradient.add_(weight.sign(), alpha=l1)
+                if l2:
+                    terms.append(l2 / 2 / holders * weight.square().sum())
+                    gradient.add_(weight, alpha=l2)
+        return terms
+
+    def gradient_norms(self) -> dict[int, Tensor]:
+        """The norm of this rank's pieces of the gradient, by how many ranks hold the same ones."""
+        pieces: dict[int, list[Tensor]] = {}
+        for weight in self.trained.values():
+            if (gradient := weight.grad) is not None:
+                holders = self._layout.holders(gradient)
+                pieces.setdefault(holders, []).append(self._layout.own_piece(gradient))
+        return {holders: nn.utils.get_total_norm(some) for holders, some in pieces.items()}
+
+    def step(self, lr: float, norm: float) -> None:
+        """Clip the gradient, whose norm over all ranks is `norm`, and update the weights."""
+        if (limit := self._config.clip_norm) is not None and norm > limit:
+            factor = limit / (torch.tensor(norm) + 1e-6)  # In fp32, as torch's own clipping does.
+            gradients = self._gradients()
+            for device in {gradient.device for gradient in gradients}:
+                torch._foreach_mul_([x for x in gradients if x.device == device], factor.item())
+        for group in self._inner.param_groups:
+            group["lr"] = lr
+        self._inner.step()
+
+    def update_loss_scale(self, loss: float, norm: float) -> dict[str, float]:
+        """Returns what to log of it."""
+        if self._scale is None:
+            return {}
+        logged = {"loss_scale": self._scale.scale}
+        if math.isfinite(loss):  # Otherwise no scale would have helped.
+            overflow = not math.isfinite(norm)
+            if overflow and self._scale.can_fall(self._config):
+                logged["overflow"] = 1
+            self._scale = self._scale.after(overflow, self._config)
+        return logged
+
+    def _gradients(self) -> list[Tensor]:
+        whole = (weight.grad for weight in self.trained.values())
+        return [self._layout.own_piece(gradient) for gradient in whole if gradient is not None]
+
+    def save(self, folder: Path) -> None:
+        slots = {
+            f"{name}/{slot}": value
+            for name, weight in self._weights.items()
+            # A resume reorders the slots, and their order decides which rank writes which.
+            for slot, value in sorted(self.state.get(weight, {}).items())
+            if value is not None
+        }
+        self._layout.write(folder / "optimizer.safetensors", slots)
+        if self._scale is not None and self._layout.ranks.is_main:
+            path = folder / "loss_scale.json"
+            save_config(path, self._scale, format=_SCALE_FORMAT, version=_SCALE_VERSION)
+
+    def load(self, folder: Path) -> None:
+        """Restore the state. The settings stay the config's."""
+        is_dynamic = self._scale is not None and self._config.loss_scale_window is not None
+        if is_dynamic and (path := folder / "loss_scale.json").exists():
+            self._scale = load_config(path, LossScale, format=_SCALE_FORMAT, version=_SCALE_VERSION)
+        path, kind = folder / "optimizer.safetensors", self._config.optimizer
+        saved = read_tensors(path)
+        self.state.clear()
+        if {key.rpartition("/")[2] for key in saved} - _SLOTS[kind]:
+            logger.warning("%s is another optimizer's, so %s starts afresh.", path, kind)
+            return
+        for key, value in saved.items():
+            name, _, slot = key.rpartition("/")
+            if name not in self._weights:
+                raise DataError(f"{path} belongs to another model: it has {name}. Restore it.")
+            if (weight := self.trained.get(name)) is not None:
+                on_cpu = slot == "step" and kind == "adafactor"
+                placed = value if slot == "step" else self._layout.split_like(value, weight)
+                if placed.shape == weight.shape and not weight.is_contiguous():
+                    placed = torch.empty_like(weight).copy_(placed)  # Fused AdamW ignores strides.
+                self.state[weight][slot] = placed.to("cpu" if on_cpu else weight.device, copy=True)
+
+
+def _trained_weights(
+    weights: Mapping[str, nn.Parameter], config: TrainConfig
+) -> dict[str, nn.Parameter]:
+    for key, pattern in (("train_only", config.train_only), ("freeze", config.freeze)):
+        if pattern is not None and not any(re.search(pattern, name) for name in weights):
+            shapes = dict.fromkeys(re.sub(r"\.\d+\.", ".0.", name) for name in weights)
+            raise ConfigError(
+                f"train.{key} is {pattern!r}, which finds no weight. Their names are like: "
+                f"{', '.join(shapes)}."
+            )
+    trained = {
+        name: weight
+        for name, weight in weights.items()
+        if weight.requires_grad
+        and re.search(config.train_only or "", name)
+        and not (config.freeze is not None and re.search(config.freeze, name))
+    }
+    if not trained:
+        raise ConfigError("no weight is left to train. Change train.freeze or train.train_only.")
+    return trained
+
+
+def _build(weights: list[nn.Parameter], config: TrainConfig) -> torch.optim.Optimizer:
+    decay = config.weight_decay if config.optimizer in ("adamw", "adafactor") else 0.0
+    # One fused update cannot take weights that are split over different ranks.
+    kinds: dict[tuple[bool, object], list[nn.Parameter]] = {}
+    for weight in weights:
+        mesh = getattr(weight, "device_mesh", None)  # Only torch's DTensor has one.
+        kinds.setdefault((_is_matrix(weight), mesh), []).append(weight)
+    groups: list[dict[str, Any]] = [
+        {"params": some, "weight_decay": decay if is_matrix else 0.0}
+        for (is_matrix, _), some in kinds.items()
+    ]
+    if config.optimizer == "adafactor":
+        return torch.optim.Adafactor(groups)
+    if config.optimizer == "sgd":
+        return torch.optim.SGD(groups, momentum=config.beta1, foreach=True)
+    betas = (config.beta1, config.beta2)
+    return torch.optim.AdamW(groups, betas=betas, eps=config.epsilon, fused=True)
+
+
+def _is_matrix(weight: Tensor) -> bool:
+    return weight.ndim >= 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossScale:
+    """The factor that keeps fp16's small gradients from rounding to 0."""
+
+    scale: float
+    clean_steps: int = 0  # Since the last overflow or doubling.
+    overflows: int = 0  # Since the last doubling.
+
+    def can_fall(self, config: TrainConfig) -> bool:
+        return config.loss_scale_window is not None and self.scale > config.min_loss_scale
+
+    def after(self, overflow: bool, config: TrainConfig) -> LossScale:
+        """The scale of the next step."""
+        if config.loss_scale_window is None:
+            return self
+        if overflow:
+            halve = self.overflows + 1 >= config.loss_scale_hysteresis and self.can_fall(config)
+            scale = max(self.scale / 2, config.min_loss_scale) if halve else self.scale
+            return LossScale(scale=scale, overflows=self.overflows + 1)
+        if self.clean_steps + 1 >= config.loss_scale_window:
+            return LossScale(scale=self.scale * 2)
+        return replace(self, clean_steps=self.clean_steps + 1)
