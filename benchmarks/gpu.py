@@ -1,4 +1,4 @@
-"""Tokens per second on a GPU, in bf16. Nothing is downloaded.
+"""Tokens per second on a GPU, in bf16. Nothing is downloaded. It needs 40 GB on the GPU.
 
 lm.gpt.Small runs beside transformers' GPT-2 in a plain loop, and a Llama of 0.5 B on whole packed
 documents beside itself on a plain stream: each once without torch.compile, and once with it.
@@ -27,7 +27,7 @@ VOCABULARY = 50_257  # GPT-2's, whichever tokenizer made the corpus.
 WARM_UP = 3
 LLAMA = {"model.layers": 24, "model.hidden": 1280, "model.heads": 20, "model.kv_heads": 4}
 LLAMA |= {"model.inner": 3584, "data.seq_length": 4096, "data.batch_size": 32}
-LLAMA |= {"train.micro_batch_size": 4}
+MICRO_BATCH = {"lm.gpt.Small": 16, "lm.llama.Tiny": 2}  # With 80 GB, where two runs must fit.
 
 # Takes a step, and returns its tokens and the seconds that it would take at the GPU's peak.
 Step = Callable[[], tuple[float, float]]
@@ -36,6 +36,8 @@ Step = Callable[[], tuple[float, float]]
 def experiment(name: str, corpus: str, compiled: bool, **more: object) -> tm.Experiment:
     shared = {"data.train": corpus, "data.split": "1,0,0", "model.vocab_size": VOCABULARY}
     shared |= {"train.device": "cuda", "train.precision": "bf16", "train.compile": compiled}
+    shrink = 1 if torch.cuda.get_device_properties().total_memory > 70e9 else 4
+    shared |= {"train.micro_batch_size": max(MICRO_BATCH[name] // shrink, 1)}
     return tm.get_experiment(name, shared | more)
 
 

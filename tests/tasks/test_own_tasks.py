@@ -145,6 +145,11 @@ ONE = torch.ones((), requires_grad=True)
         ({"metrics": lambda *_: {"loss": ONE, "penalty": ONE}}, {}, "which the log uses"),
         ({"metrics": lambda *_: {"loss": ONE.item()}}, {}, "has no gradient"),
         ({"metrics": lambda *_: {"loss": (ONE, -3)}}, {}, "the weight -3"),
+        (
+            {"metrics": lambda *_: {"loss": ONE, "a": (ONE, torch.nan)}},
+            {},
+            "'a' has the weight nan",
+        ),
         ({"metrics": lambda *_: {"loss": ONE, "a": "x"}}, {}, "gives 'a' as 'x'"),
         ({"process": lambda *_: ({"text": "a"}, 1)}, {}, "text of a batch is no array"),
         ({"batches": lambda _: [{}]}, {}, "position cannot be saved"),
@@ -206,6 +211,18 @@ def test_a_micro_batch_without_weight_leaves_the_others_their_gradient():
     tm.run_experiment(doubling(Masked, steps=8), "whole")
     tm.run_experiment(doubling(Masked, steps=8, micro_batch_size=1), "split")
     assert losses("split", "grad_norm") == pytest.approx(losses("whole", "grad_norm"), rel=1e-4)
+
+
+def test_a_step_without_weight_has_no_gradient_and_moves_nothing():
+    class Empty(Doubling):
+        def metrics(self, model, batch):
+            return {"loss": (model(torch.ones(0, 1)).mean(), 0)}
+
+    task = replace(doubling(Empty, steps=2, l2=0.1), model=Tangled())
+    tm.run_experiment(task, "run")
+    tm.run_experiment(task, "still", {"train.lr": 0})
+    assert losses("run", "grad_norm") == [0, 0]
+    assert torch.equal(tm.load_model("run")[1].weight, tm.load_model("still")[1].weight)
 
 
 def test_a_change_is_allowed_with_a_loader_that_knows_of_none():

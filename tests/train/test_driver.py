@@ -1,4 +1,3 @@
-import math
 import subprocess
 import sys
 from dataclasses import replace
@@ -125,7 +124,7 @@ def test_only_the_chosen_weights_move(batch):
 def test_an_update_that_is_not_finite_leaves_the_weights_alone(batch):
     model = build()
     driver, before = driver_of(model), weights(model)
-    update = driver.train_step({**batch, "loss_mask": batch["loss_mask"] * math.inf}, 1, 0.01)
+    update = driver.train_step({**batch, "loss_mask": batch["loss_mask"] * 1e38}, 1, 0.01)
     assert update.metrics["skipped"] == 1
     torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
     assert "grad_norm" in driver.train_step(batch, 2, 0.01).metrics

@@ -160,8 +160,8 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor` on `device`. The host goes on while the copy waits for its turn."""
     if not tensor.is_cpu or device.type == "mps":  # Apple's copy would read memory that is freed.
         return tensor.to(device)
-    if device.type in ("cuda", "xpu"):
-        tensor = tensor.contiguous().pin_memory()
+    if device.type in ("cuda", "xpu"):  # Also if it is pinned: its owner may fill it again.
+        tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)  # Keeps channels_last.
     return tensor.to(device, non_blocking=True)
 
 

@@ -78,11 +78,12 @@ class TorchDriver:
             parts = self._accumulate(batch, step)
         counts, peak_seconds = self.task.counts(batch), self._peak_seconds(batch)
         sums, penalty, norm = self._measure(parts)
+        if self.task.guesses_weight and not sums["loss"][1]:
+            self.optimizer.zero_grad()  # A batch without weight must not decay the weights.
+            penalty = norm = 0.0
         metrics = weighted_means([sums])
         if self._config.l1 or self._config.l2:
             metrics["penalty"] = penalty
-        if self.task.guesses_weight and not sums["loss"][1]:
-            self.optimizer.zero_grad()  # A batch without weight must not decay the weights.
         if math.isfinite(metrics["loss"] + norm):
             self.optimizer.step(lr, norm)
             metrics["grad_norm"] = norm

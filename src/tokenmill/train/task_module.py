@@ -81,7 +81,7 @@ def read_metrics(parts: Sequence[Metrics], more: Sequence[Tensor] = ()) -> tuple
     floats, read = iter(to_floats([*(x for _, pair in named for x in pair), *more])), []
     for name, _ in named:
         value, weight = next(floats), next(floats)
-        if weight < 0:
+        if not weight >= 0:
             raise ConfigError(f"the metric {name!r} has the weight {weight:g}. Give 0 or more.")
         read.append({name: (value if weight else 0.0, weight)})  # A mean over nothing is NaN.
     return summed(read), list(floats)
