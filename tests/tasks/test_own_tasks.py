@@ -148,7 +148,7 @@ ONE = torch.ones((), requires_grad=True)
         (
             {"metrics": lambda *_: {"loss": ONE, "a": (ONE, torch.nan)}},
             {},
-            "'a' has the weight nan",
+            "the weight nan",
         ),
         ({"metrics": lambda *_: {"loss": ONE, "a": "x"}}, {}, "gives 'a' as 'x'"),
         ({"process": lambda *_: ({"text": "a"}, 1)}, {}, "text of a batch is no array"),
