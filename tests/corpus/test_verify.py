@@ -132,7 +132,7 @@ def test_boundaries_whose_differences_overflow_are_out_of_order():
         (["shards", 0, "files"], {}, "lists no `bin`"),
         (["shards", 0, "files", "bin", "chunks"], "", "do not cover"),
         (["inputs", 0, "first_document"], 3, "out of order"),
-        (["tokenizer", "vocab_size"], 11, "not the tokenizer"),
+        (["tokenizer", "vocab_size"], 11, "another tokenizer"),
         (["tokenizer", "special_ids", "eod"], 10, "outside the vocabulary"),
     ],
 )

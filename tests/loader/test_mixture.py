@@ -258,7 +258,7 @@ def test_other_tokenizers_are_refused_and_masks_mix(tmp_path):
     masked = write_corpus(tmp_path / "masked", [[2] * 9], 9, masks=[[0] * 9])
     batch = next(load([plain, masked], tm.Causal(4), batch_size=4))
     assert (batch.loss_mask == (batch.targets == 1)).all() and batch.loss_mask.mean() == 0.5
-    with pytest.raises(tm.TokenmillError, match=r"plain .* other .* different tokenizers"):
+    with pytest.raises(tm.TokenmillError, match=r"other .* plain .* different tokenizers"):
         load([plain, write_corpus(tmp_path / "other", [[1] * 9], 20)], tm.Causal(4), batch_size=4)
 
 

@@ -235,6 +235,7 @@ def test_tokenizers_are_compared_by_content():
     other = build("c", "other", swapped_tokenizer()).corpora[0]
     result = run_cli("merge", OUT, other.path, "--output-prefix", "merged")
     assert (result.returncode, len(held())) == (1, 204)
-    assert f"The tokenizer of other_text_document is not that of {OUT}" in result.stderr
+    assert "other_text_document has another tokenizer" in result.stderr
+    assert f"than {OUT}" in result.stderr
     with pytest.raises(tm.TokenmillError, match="different tokenizers"):
         tm.Loader({OUT: 1, other: 1}, tm.Causal(4), batch_size=2)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -26,9 +26,7 @@ from tokenmill.corpus.selection import Selection
 from tokenmill.corpus.split_files import load_permutation, save_permutation, save_text
 from tokenmill.corpus.splits import SPLIT_NAMES, glm_split_ranges, split_ranges
 from tokenmill.corpus.store import Store
-
-if TYPE_CHECKING:
-    from tokenmill.tokenizers.base import Tokenizer
+from tokenmill.tokenizers.base import Tokenizer, require_same_tokenizer
 
 
 class Corpus:
@@ -251,9 +249,9 @@ class Corpus:
             raise DataError(f"{folder} is missing. Copy it along with the corpus's other files.")
         with fetched_tokenizer(folder, entry) if far else nullcontext(folder) as local:
             tokenizer = load_tokenizer(local)
-        expected = self.tokenizer_fingerprint, self.vocab_size
-        if (tokenizer.fingerprint, tokenizer.vocab_size) != expected:
-            raise damaged(folder, "it is not the tokenizer that the manifest describes")
+        recorded = "its manifest", f"{entry.fingerprint}, {entry.vocab_size} ids"
+        stored = folder, f"{tokenizer.fingerprint}, {tokenizer.vocab_size} ids"
+        require_same_tokenizer([recorded, stored], "Copy the corpus again, or rebuild it")
         return tokenizer
 
     def describe(self, document: int | None = None) -> dict[str, Any]:

@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from tokenmill.core.errors import ConfigError, DataError, did_you_mean, require_whole
+from tokenmill.core.errors import ConfigError, did_you_mean, require_whole
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.loader.mixture_spec import parse_mixture, parse_words
 from tokenmill.loader.plan import Weighted
+from tokenmill.tokenizers.base import require_same_tokenizer
 
 
 def sources_of(data: object) -> list[Weighted]:
@@ -32,7 +33,8 @@ def sources_of(data: object) -> list[Weighted]:
     if entries[0][1] is not None or isinstance(data, Mapping):
         _require_weights([weight for _, weight, _ in entries], "data")
     sources = [Weighted(_corpus(source), weight, name) for source, weight, name in entries]
-    _require_one_tokenizer([source.corpus for source in sources])
+    tokenizers = [(each.corpus.name, each.corpus.tokenizer_fingerprint) for each in sources]
+    require_same_tokenizer(tokenizers, "Preprocess them with the same one")
     return sources
 
 
@@ -94,17 +96,3 @@ def _corpus(data: object) -> Corpus:
         return Corpus(data)
     cause = "None, which a split of weight 0 gives" if data is None else f"a {type(data).__name__}"
     raise ConfigError(f"data is {cause}. Give a Corpus, its path, or a dict of them with weights.")
-
-
-def _require_one_tokenizer(corpora: Sequence[Corpus]) -> None:
-    known = [corpus for corpus in corpora if corpus.tokenizer_fingerprint is not None]
-    for other in known[1:]:
-        if other.tokenizer_fingerprint != known[0].tokenizer_fingerprint:
-            a, b = (
-                f"{c.name} ({c.tokenizer_fingerprint}, {c.vocab_size} ids)"
-                for c in (known[0], other)
-            )
-            raise DataError(
-                f"{a} and {b} were made with different tokenizers, so their ids mean different "
-                "things. Preprocess them with the same one."
-            )

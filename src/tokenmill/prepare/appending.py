@@ -15,6 +15,7 @@ from tokenmill.prepare.calls import Call
 from tokenmill.prepare.framing import special_ids
 from tokenmill.prepare.recipe import flag
 from tokenmill.prepare.staging import Job
+from tokenmill.tokenizers.base import require_same_tokenizer
 
 _log = logging.getLogger(__name__)
 
@@ -54,9 +55,12 @@ def _manifest(corpus: Corpus) -> Manifest:
 def _check_fit(job: Job, corpus: Corpus) -> None:
     framing, dtype = _manifest(corpus).framing, dtype_for(job.tokenizer.vocab_size)
     eod = special_ids(job.recipe, job.tokenizer).get("eod")
-    if corpus.tokenizer_fingerprint != job.tokenizer.fingerprint:
-        cause = f"another tokenizer made it. Pass --tokenizer {corpus.path}.tokenizer"
-    elif corpus.dtype != dtype:
+    require_same_tokenizer(
+        [("this build", job.tokenizer.fingerprint), (corpus.path, corpus.tokenizer_fingerprint)],
+        f"To append, pass --tokenizer {corpus.path}.tokenizer, or use another prefix",
+        ConfigError,
+    )
+    if corpus.dtype != dtype:
         cause = (
             f"it holds {corpus.dtype.name}, and this tokenizer's ids are {dtype.name}. "
             "Pass it through `tokenmill convert --tokenizer`"

@@ -23,7 +23,7 @@ from tokenmill.corpus.writer import CorpusWriter
 from tokenmill.prepare.calls import Call, StampedInput
 from tokenmill.prepare.destination import claim
 from tokenmill.prepare.stored import Source, find_sources
-from tokenmill.tokenizers.base import Tokenizer
+from tokenmill.tokenizers.base import Tokenizer, require_same_tokenizer
 from tokenmill.tokenizers.loading import load_tokenizer
 
 _log = logging.getLogger(__name__)
@@ -110,18 +110,12 @@ def _tokenizer(sources: list[Source], given: Tokenizer | None) -> Tokenizer | No
     known = [s.corpus for s in sources if s.corpus is not None and s.corpus.tokenizer_fingerprint]
     if not known:
         return given
-    tokenizer = given or known[0].tokenizer
-    assert tokenizer is not None
-    for corpus in known:
-        if corpus.tokenizer_fingerprint != tokenizer.fingerprint:
-            other = "--tokenizer" if given else f"that of {known[0].path}"
-            raise DataError(
-                f"The tokenizer of {corpus.path} is not {other}, so their ids mean different "
-                "things. Build all corpora with one tokenizer."
-            )
+    named = [("--tokenizer", given.fingerprint)] if given else []
+    recorded = [(corpus.path, corpus.tokenizer_fingerprint) for corpus in known]
+    require_same_tokenizer([*named, *recorded], "Build all corpora with one tokenizer")
     if given is None and len(known) < len(sources):
         _log.warning("Taking the tokenizer of %s for the sources that record none.", known[0].path)
-    return tokenizer
+    return given or known[0].tokenizer
 
 
 def _dtype(sources: list[Source], tokenizer: Tokenizer | None) -> np.dtype[Any]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.core.arrays import Ints, Tokens, offsets_of
-from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.errors import ConfigError, DataError, TokenmillError
 from tokenmill.core.files import StrPath, atomic_write, storage_errors
 
 DESCRIPTION_FILE = "tokenmill_tokenizer.json"
@@ -203,3 +203,22 @@ def text_problem(text: object) -> str | None:
         except UnicodeEncodeError as error:
             return f"holds a lone surrogate, U+{ord(text[error.start]):04X}"
     return None
+
+
+def require_same_tokenizer(
+    fingerprints: Iterable[tuple[str, str | None]],
+    fix: str,
+    error: type[TokenmillError] = DataError,
+) -> None:
+    """Refuse unless all `(owner, fingerprint)` pairs agree. An owner that records none passes.
+
+    `fix` is the last sentence of the message, without its period.
+    """
+    known = [pair for pair in fingerprints if pair[1] is not None]
+    for owner, fingerprint in known[1:]:
+        first, expected = known[0]
+        if fingerprint != expected:
+            raise error(
+                f"{owner} has another tokenizer ({fingerprint}) than {first} ({expected}), and "
+                f"the ids of different tokenizers mean different things. {fix}."
+            )
