@@ -1,6 +1,11 @@
 import functools
+import json
+import os
 import re
 import subprocess
+import sys
+import threading
+from pathlib import Path
 
 import pytest
 from support import TOKENMILL, corpus_bytes, make_corpus, tiny_tokenizer, write_jsonl
@@ -55,6 +60,60 @@ def test_filters_are_told_apart_by_code_and_bound_values():
     assert filter_identity(longer_than(1)) == filter_identity(filters[0])
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "N = %d\ndef f(t): return all(len(x) > N for x in t.split())",
+        "BAD = frozenset({'%d'})\ndef f(t): return not any(w in BAD for w in t.split())",
+        "class F:\n def __call__(s, t): return len(t) > %d\nf = F()",
+        "class F:\n N = %d\n def keep(s, t): return len(t) > s.N\nf = F().keep",
+        "class F:\n __slots__ = ['n']\n def __call__(s, t): return s.n\nf = F()\nf.n = %d",
+        "import re\nf = re.compile('word', %d).search",
+        "import argparse\nargs = argparse.Namespace(n=%d)\nf = lambda t: len(t) > args.n",
+        "import functools, numpy\nf = functools.partial(max, numpy.int64(%d))",
+    ],
+)
+def test_any_change_of_a_filter_is_another_identity(source):
+    def identity(number):
+        exec(source % number, space := {})
+        return filter_identity(space["f"])
+
+    assert identity(2) == identity(2) != identity(8)
+
+
+def test_a_modules_filter_is_the_same_in_each_process_until_a_value_changes(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os\nBAD = set(os.environ['BAD'])\n"
+        "class Judge:\n def __call__(self, text): return text not in BAD\n"
+        "def keep(text): return Judge()(text)\n"
+    )
+    code = "import mine; from tokenmill.prepare.filters import *; print(filter_identity(mine.keep))"
+
+    def identity(seed, bad):
+        env = os.environ | {"PYTHONHASHSEED": seed, "BAD": bad}
+        return subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env)
+
+    assert identity("1", "abcdefgh") == identity("2", "abcdefgh") != identity("2", "abc")
+
+
+def test_a_filter_that_cannot_be_pickled_is_never_taken_for_the_same(caplog):
+    lock = threading.Lock()
+    assert len({filter_identity(lambda text: lock) for _ in range(2)}) == 2
+    assert "cannot be pickled" in caplog.text
+
+
+def test_a_first_release_filter_is_matched_by_name_with_a_notice(tmp_path, caplog):
+    call = write_jsonl(tmp_path / "in.jsonl", ["a"]), tmp_path / "c", tiny_tokenizer()
+    path = Path(tm.preprocess(*call, filter=len).corpora[0].path + ".json")
+    manifest = json.loads(path.read_text())
+    manifest["build"]["options"]["filter"] = "len-0123456789ab"
+    path.write_text(json.dumps(manifest))
+    assert tm.preprocess(*call, filter=len).engine is None
+    assert "its code cannot be checked" in caplog.text
+    with pytest.raises(tm.TokenmillError, match="--filter was len-0123456789ab"):
+        tm.preprocess(*call, filter=bool)
+
+
 def test_the_command_finds_a_filter_in_the_current_folder(tmp_path):
     write_jsonl(tmp_path / "in.jsonl", ["a", "bb"])
     (tmp_path / "mine.py").write_text("def keep(text): return len(text) > 1")
@@ -66,7 +125,7 @@ def test_the_command_finds_a_filter_in_the_current_folder(tmp_path):
         assert expected in result.stdout, result.stderr
 
 
-def test_the_commands_stand_in_for_awkward_changes_no_byte_and_hides_from_filters(tmp_path):
+def test_the_command_writes_the_librarys_bytes_with_and_without_a_filter(tmp_path):
     texts = ["a b", "", "水车 turns"]
     expected = corpus_bytes(make_corpus(tmp_path, texts).path)
     (tmp_path / "mine.py").write_text("import awkward\ndef keep(text): return awkward.sum([1])")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from dataclasses import dataclass
 
@@ -29,6 +30,7 @@ class Built:
 def build(job: Job, prefix: str, *, engine: str, overwrite: bool, append: bool) -> Built:
     paths = job.recipe.corpus_paths(prefix)
     with claim(prefix, paths, overwrite=overwrite) as place:
+        job = dataclasses.replace(job, call=place.matched(job.call))
         ran = place.completed[1].engine if place.completed else None
         if append and any(remote.exists(p + end) for p in paths for end in (".json", ".idx")):
             ran = _append(job, place, engine) or ran

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from tokenmill.core.keys import digest
+from tokenmill.prepare.filters import same_by_name_only
 from tokenmill.prepare.framing import Framing, special_ids
 from tokenmill.prepare.recipe import Recipe, flag
 from tokenmill.readers.records import Input
 from tokenmill.tokenizers.base import Tokenizer
 
+_log = logging.getLogger(__name__)
 _FRAMING = ("append_eod", "apply_template", "prepend_bos")
 
 
@@ -50,6 +53,18 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     def framing(self) -> list[str]:
         """The options that put special tokens around each text."""
         return [name for name in _FRAMING if self.options.get(name)]
+
+    def with_filter_of(self, earlier: Call) -> Call:
+        """This call, under the filter identity of `earlier` if only their names can be compared."""
+        identity = earlier.options.get("filter")
+        if not same_by_name_only(self.options.get("filter"), identity):
+            return self
+        _log.warning(
+            "The earlier build's filter, %s, is matched by its name: its code cannot be checked. "
+            "If it has changed, pass --overwrite.",
+            str(identity).rpartition("-")[0],
+        )
+        return msgspec.structs.replace(self, options={**self.options, "filter": identity})
 
     def difference(self, earlier: Call) -> str | None:
         """The first thing that is not as in the `earlier` call, as a clause."""

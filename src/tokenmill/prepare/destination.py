@@ -96,6 +96,11 @@ class Destination:
                 self.completed = self._earlier
             self._earlier = None
 
+    def matched(self, call: Call) -> Call:
+        """`call` as an interrupted build recorded it, if they differ in form alone."""
+        earlier = self._earlier or self.completed
+        return call.with_filter_of(earlier[0]) if earlier and not self._overwrite else call
+
     def just_completed(self, call: Call) -> bool:
         return self.completed is not None and call.difference(self.completed[0]) is None
 
@@ -176,7 +181,8 @@ def _up_to_date(path: str, call: Call) -> bool:
         manifest = read_manifest(path)
         if manifest is None:
             raise ConfigError(f"{found[0]} exists, and tokenmill did not write it. {advice}")
-        if difference := call.difference(msgspec.convert(manifest.build, Call)):
+        earlier = msgspec.convert(manifest.build, Call)
+        if difference := call.with_filter_of(earlier).difference(earlier):
             raise ConfigError(f"The corpus {path} exists, and {difference}. {advice}")
         Corpus(path)
     except ConfigError:

@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
+import logging
+import re
+import uuid
 from collections.abc import Callable
-from types import CodeType
+from contextlib import suppress
+from types import ModuleType, SimpleNamespace
 from typing import Any
+
+import cloudpickle
+import xxhash
 
 from tokenmill.core.errors import ConfigError, import_extra
 from tokenmill.core.keys import digest
 
+_log = logging.getLogger(__name__)
 Filter = Callable[[str], object]
 _JUDGED_CHARS = 4000  # GLM judges a document by its first 1,024 tokens.
 
@@ -50,30 +59,78 @@ def find_filter(name: str | Filter) -> Filter:
 
 
 def filter_identity(function: Filter) -> str:
-    """Its name, and a hash of its code and of the plain values that it is bound to."""
+    """Its name, and a hash of its module's source and of its pickled value.
+
+    A filter with neither gets a new identity each time, so that no other is taken for it.
+    """
     name = getattr(function, "__qualname__", type(function).__qualname__)
-    return name if function is filter_english else f"{name}-{digest(_traits(function, 4))[:12]}"
+    if function is filter_english:
+        return name
+    inner = function
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    module = inspect.getmodule(inner)
+    try:
+        source = inspect.getsource(module) if module else None
+    except (OSError, TypeError):  # A notebook, or a compiled module.
+        source = None
+    value = _hash_with_globals(function, module) if module and source else None
+    value = value or _hash(function)
+    if value is None:
+        _log.warning(
+            "The filter %s cannot be pickled, so a rerun cannot tell that it is the same and "
+            "needs --overwrite. Make it a function at the top level of a module.",
+            name,
+        )
+        value = uuid.uuid4().hex
+    return f"{name}@{digest(source, value)[:12]}"
 
 
-def _traits(value: Any, depth: int) -> Any:
-    if isinstance(value, str | bytes | int | float | None):
-        return repr(value)
-    if depth == 0:
+def same_by_name_only(identity: object, earlier: object) -> bool:
+    """Whether `earlier` has this filter's name, and tokenmill 0.1's hash, which nothing checks."""
+    old = re.fullmatch(r"(.+)-[0-9a-f]{12}", str(earlier))
+    return old is not None and old[1] == str(identity).rpartition("@")[0]
+
+
+def _hash_with_globals(function: Filter, module: ModuleType) -> str | None:
+    """An importable function is otherwise pickled as its name, without the values that it uses."""
+    if module.__name__ in cloudpickle.list_registry_pickle_by_value():
+        return _hash(function)
+    try:
+        cloudpickle.register_pickle_by_value(module)
+    except ValueError:  # It was loaded from a path, so its functions are pickled whole anyway.
         return None
-    inner: list[Any]
-    if isinstance(value, set | frozenset):
-        return sorted(str(_traits(item, depth - 1)) for item in value)
-    if isinstance(value, tuple):  # Lists and dicts may be a filter's tallies, which change.
-        inner = list(value)
-    elif isinstance(value, CodeType):
-        inner = [value.co_code, value.co_names, *value.co_consts]
-    elif isinstance(value, functools.partial):
-        inner = [value.func, *value.args, *value.keywords.items()]
-    elif code := getattr(value, "__code__", None):
-        inner = [code, value.__defaults__, *(value.__kwdefaults__ or {}).items()]
-        inner += [cell.cell_contents for cell in value.__closure__ or ()]
-        inner += [*map(value.__globals__.get, code.co_names), getattr(value, "__self__", None)]
-    else:  # A compiled pattern, a built-in's owner, or an object that can be called.
-        inner = [getattr(value, name, None) for name in ("pattern", "__self__")]
-        inner += list(getattr(value, "__dict__", {}).items()) if callable(value) else []
-    return [_traits(item, depth - 1) for item in inner]
+    try:
+        return _hash(function)
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
+def _hash(function: Filter) -> str | None:
+    hasher = xxhash.xxh3_128()
+    try:
+        _StablePickler(SimpleNamespace(write=hasher.update)).dump(function)
+    except Exception:  # Pickling runs the user's code, which may raise anything.
+        return None
+    return hasher.hexdigest()
+
+
+class _StablePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves out what differs between two runs of one program. Its pickles are never loaded."""
+
+    def persistent_id(self, value: object) -> object:
+        if type(value) is str:  # Which equal strings are one object depends on a `.pyc` file.
+            return value.encode(errors="surrogatepass")
+        if type(value) is set or type(value) is frozenset:
+            with suppress(TypeError):
+                return sorted(value)
+        return None
+
+    def reducer_override(self, value: object) -> Any:
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) > 2:
+            # Among the strings that describe a class is a random id.
+            make, arguments, *state = reduced
+            kept = [each for each in arguments if not isinstance(each, str)]
+            return make, (value.__qualname__, *kept), *state
+        return reduced
