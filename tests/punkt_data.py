@@ -10,8 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-
-from tokenmill.core.unpickling import unpickle
+from pickle import Unpickler
 
 NLTK_DATA = Path.home() / ".cache" / "tokenmill-tests" / "nltk_data"
 ENGLISH = NLTK_DATA / "tokenizers" / "punkt_tab" / "english"
@@ -41,7 +40,13 @@ def convert(pickle):
     allowed = {f"nltk.tokenize.punkt.Punkt{name}": Attributes for name in classes}
     allowed |= {"builtins.set": set, "builtins.int": int}
     allowed["collections.defaultdict"] = collections.defaultdict
-    model = unpickle(pickle.read_bytes(), str(pickle), allowed).state["_params"].state
+
+    class PunktUnpickler(Unpickler):
+        def find_class(self, module, name):
+            return allowed[f"{module}.{name}"]
+
+    with pickle.open("rb") as file:
+        model = PunktUnpickler(file).load().state["_params"].state
     partial = ENGLISH.with_name("partial")
     names = ("abbrev_types", "sent_starters", "collocations", "ortho_context")
     write_tables(partial, *(model[name] for name in names))

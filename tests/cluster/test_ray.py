@@ -162,6 +162,21 @@ def test_a_ray_that_cannot_be_kept_local_is_refused(monkeypatch):
         connection._keep_to_this_machine(held)
 
 
+def test_an_embedded_ray_is_kept_to_loopback_and_then_restored(monkeypatch):
+    from ray._private import node, ray_constants
+
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+    before = node.Node.start_api_server, dict(os.environ)
+    with ExitStack() as held:
+        connection._keep_to_this_machine(held)
+        assert node.Node.start_api_server is not before[0]
+        assert not ray_constants.ENABLE_RAY_CLUSTER
+        assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+    assert (node.Node.start_api_server, dict(os.environ)) == before
+    assert ray_constants.ENABLE_RAY_CLUSTER
+
+
 def test_the_first_bad_record_is_named(address, tmp_path):
     rows = [{"text": text} for text in texts(3000)]
     rows[1800] = rows[2900] = {"other": 1}

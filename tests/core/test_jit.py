@@ -8,6 +8,7 @@ import pytest
 PROGRAM = """
 import resource, sys
 import numpy as np
+from numba.core.event import install_recorder
 from tokenmill.core.jit import kernel
 
 @kernel
@@ -19,11 +20,12 @@ def squares(count):
 
 if sys.argv[1:]:
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-print(squares(4), "compiled" if "numba.np.linalg" in sys.modules else "loaded")
+with install_recorder("numba:compile") as compilations:
+    print(squares(4), "compiled" if compilations.buffer else "loaded")
 """
 
 
-def test_a_kernel_outlives_a_failed_save_and_later_loads_without_the_compiler(tmp_path):
+def test_a_kernel_outlives_a_failed_save_and_later_loads_without_compiling(tmp_path):
     program = tmp_path / "program.py"
     program.write_text(PROGRAM)
     for arguments, how in (["no room"], "compiled"), ([], "compiled"), ([], "loaded"):

@@ -145,7 +145,7 @@ def test_a_swapped_tokenizer_is_refused():
     write_corpus("c", DOCUMENTS, vocab_size=10)
     write_corpus("other", DOCUMENTS, vocab_size=11)
     shutil.copytree("other.tokenizer", "c.tokenizer", dirs_exist_ok=True)
-    with pytest.raises(DataError, match="has another tokenizer .* than its manifest"):
+    with pytest.raises(DataError, match=r"has another tokenizer .* than its manifest"):
         tm.Corpus("c").tokenizer  # noqa: B018
 
 

@@ -6,12 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import GOLDEN, corpus_bytes, numbers_tokenizer, run_cli, tiny_tokenizer, write_corpus
 
 import tokenmill as tm
-from tokenmill.core.unpickling import unpickle
 from tokenmill.corpus import lazy
 
 MEGATRON, LAZY = GOLDEN / "megatron", GOLDEN / "glm" / "lazy"
@@ -194,22 +191,7 @@ def test_a_hostile_index_is_refused_at_once(content):
     assert not os.path.exists("ran")
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
-@given(
-    st.recursive(
-        st.none() | st.integers() | st.text(),
-        lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text(), inner),
-    ),
-    st.integers(0, 5),
-)
-def test_plain_values_of_every_protocol_unpickle(value, protocol):
-    assert unpickle(pickle.dumps(value, protocol), "x") == value
-
-
-def test_an_allowed_name_is_called_but_cannot_be_changed():
-    def stand_in(*parts):
-        return list(parts)
-
-    assert unpickle(pickle.dumps(1 + 2j), "x", {"builtins.complex": stand_in}) == [1, 2]
-    with pytest.raises(tm.TokenmillError, match="would change"):
-        unpickle(b"cm\nf\n}Va\nNsb.", "x", {"m.f": stand_in})
+@pytest.mark.parametrize("protocol", range(6))
+@pytest.mark.parametrize("lengths", [[], [7], [0, 255, 256, 2**16, 2**31, 2**40] * 9000])
+def test_lengths_of_every_protocol_are_read(lengths, protocol):
+    assert lazy._pickled_lengths(pickle.dumps(lengths, protocol)) == lengths

@@ -6,7 +6,6 @@ import atexit
 import gc
 import os
 import sys
-from types import ModuleType
 
 from tokenmill.core.allocator import keep_freed_memory
 
@@ -18,19 +17,11 @@ def tune_for_building(workers: int | None, *, runs_user_code: bool = False) -> N
     if workers is not None and 0 < workers < (os.cpu_count() or 1):
         os.environ.setdefault("RAYON_NUM_THREADS", str(workers))  # The tokenizers' own threads.
     if not runs_user_code:
-        sys.modules.setdefault("awkward", _awkward_stand_in())
         # Spares Python its last search for cycles, and so skips their finalizers. A user's module
         # may need them to flush a file, and triton, which torch loads, reports leaks without them.
         atexit.register(gc.freeze)
     gc.set_threshold(200_000)  # Imports and vocabularies make many objects and no cycles.
     keep_freed_memory(largest_bytes=12 << 20, total_bytes=48 << 20)
-
-
-def _awkward_stand_in() -> ModuleType:
-    """All that gigatoken uses of `awkward`, whose import takes as long as 40 MB of text."""
-    module = ModuleType("awkward")
-    vars(module).update(Array=type("Array", (), {}), unflatten=lambda ids, lengths: (ids, lengths))
-    return module
 
 
 def tune_for_training() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickletools
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -12,12 +13,13 @@ import numpy as np
 from tokenmill.core.arrays import Bytes, Ints, offsets_of
 from tokenmill.core.errors import DataError
 from tokenmill.core.files import storage_errors
-from tokenmill.core.unpickling import unpickle
 from tokenmill.corpus.documents import Documents, run_edges
 from tokenmill.corpus.index import damaged
 from tokenmill.tokenizers.base import Encode, Encoded
 
 _RUN_ITEMS = 1 << 21
+_INTEGER_OPCODES = {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4"}
+_IGNORED_OPCODES = {"PROTO", "FRAME", "MARK", "PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"}
 
 
 def lazy_folders(path: str) -> list[str]:
@@ -36,14 +38,39 @@ def lazy_folders(path: str) -> list[str]:
     return [os.path.join(path, name) for name in names]
 
 
+def _pickled_lengths(content: bytes) -> list[int] | None:
+    """The list of lengths in a pickle of any protocol; None if it holds anything else.
+
+    The opcodes are only parsed, so nothing is imported or called.
+    """
+    lengths: list[int] | None = None
+    pending: list[int] = []
+    try:
+        for opcode, value, _ in pickletools.genops(content):
+            if opcode.name in _INTEGER_OPCODES and type(value) is int and value >= 0:
+                pending.append(value)
+            elif opcode.name in ("EMPTY_LIST", "LIST") and lengths is None:
+                lengths, pending = pending, []
+            elif opcode.name in ("APPEND", "APPENDS") and lengths is not None:
+                lengths += pending
+                pending = []
+            elif opcode.name == "STOP" and not pending:
+                return lengths
+            elif opcode.name not in _IGNORED_OPCODES:
+                break
+    except ValueError:  # Cut short, or no pickle at all.
+        pass
+    return None
+
+
 class _Field:
     def __init__(self, folder: str, name: str) -> None:
         self.path = os.path.join(folder, name)
         index = f"{self.path}.len.pkl"
         with storage_errors(self.path):
             size = os.path.getsize(self.path)
-            lengths = unpickle(Path(index).read_bytes(), index)
-        if type(lengths) is not list or any(type(n) is not int or n < 0 for n in lengths):
+            lengths = _pickled_lengths(Path(index).read_bytes())
+        if lengths is None:
             raise damaged(index, "it is not a list of lengths")
         if max(lengths, default=0) > size or size not in (sum(lengths), 4 * sum(lengths)):
             raise damaged(self.path, f"its {size:,} bytes are not what {index} adds up to")

@@ -120,8 +120,6 @@ class GigatokenEngine:
             self._core = self._load()
         # Its pool of threads does not survive a fork.
         rows = self._core.encode_batch(texts, parallel=os.getpid() == _FIRST_PROCESS)
-        if isinstance(rows, tuple):  # From the command's stand-in for `awkward`.
-            return Encoded(*rows)
         return Encoded(rows.layout.content.data, np.diff(rows.layout.offsets.data))
 
 

@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from tokenmill.core.errors import ConfigError, TokenmillError, import_extra
@@ -29,7 +28,7 @@ def connect(address: str, workers: int | None) -> Iterator[Cluster]:
     ray: Any = import_extra("ray", "ray")
     with ExitStack() as held:
         if not ray.is_initialized():
-            held.enter_context(patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0"))
+            _switch_off(held, "RAY_USAGE_STATS_ENABLED")
             if address == "local":
                 _keep_to_this_machine(held)
                 options = {
@@ -48,16 +47,32 @@ def connect(address: str, workers: int | None) -> Iterator[Cluster]:
         yield Cluster(ray, workers)
 
 
+def _switch_off(held: ExitStack, variable: str) -> None:
+    """Set an environment variable to 0 until `held` closes. Ray's processes inherit it."""
+    if variable in os.environ:
+        held.callback(os.environ.__setitem__, variable, os.environ[variable])
+    else:
+        held.callback(os.environ.pop, variable, None)
+    os.environ[variable] = "0"
+
+
 def _keep_to_this_machine(held: ExitStack) -> None:
     """Listen on loopback, and ask no outside host anything.
 
     Ray finds its address by the route to a public name server, and its API server asks the clouds'
-    metadata services who hosts it, even with the dashboard and usage statistics off.
+    metadata services who hosts it, even with the dashboard and usage statistics off. Ray has no
+    option for either, so two of its private names are replaced until `held` closes.
     """
-    held.enter_context(patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
+    _switch_off(held, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
     try:
-        held.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-        held.enter_context(patch("ray._private.node.Node.start_api_server"))
+        from ray._private import node, ray_constants
+
+        for owner, name, value in (
+            (ray_constants, "ENABLE_RAY_CLUSTER", False),
+            (node.Node, "start_api_server", lambda *_, **__: None),
+        ):
+            held.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
     except (AttributeError, ImportError) as error:
         raise ConfigError(
             f"This version of Ray cannot be kept to this machine ({error}). Install Ray 2.61, or "

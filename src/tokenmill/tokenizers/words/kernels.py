@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-from tokenmill.core.jit import cached
+from tokenmill.core.jit import kernel
 from tokenmill.tokenizers.words import rules
 
 Array = Any  # numba types them when it compiles.
@@ -76,7 +76,7 @@ class Work(NamedTuple):
 
 def _kernel(function: Any) -> Any:
     # Without numba's runtime, passing an array costs no atomic count of references.
-    return cached(numba.njit(nogil=True, _nrt=False)(function))
+    return kernel(function, _nrt=False)
 
 
 _step = numba.njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
