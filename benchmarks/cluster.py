@@ -45,7 +45,7 @@ def start_workers() -> None:
 
 def build(source: str, tokenizer: str, prefix: str, address: str | None = None) -> None:
     """Print the figures of one build in this process."""
-    from tokenmill.prepare.cluster.connection import connect
+    from tokenmill.jobs.connection import connect
 
     loaded = tm.load_tokenizer(tokenizer)
     started = time.perf_counter()

@@ -1,6 +1,6 @@
 import pytest
 
-from tokenmill.prepare import journal
+from tokenmill.jobs import journal
 from tokenmill.readers import records
 
 

@@ -14,9 +14,9 @@ from support import corpus_bytes, numbers_tokenizer, run_cli, tiny_tokenizer, wr
 
 import tokenmill as tm
 from tokenmill.corpus.summed import GrowingFile
+from tokenmill.jobs.threads import in_order
 from tokenmill.prepare import build as building
 from tokenmill.prepare.blocks import BlockTokenizer
-from tokenmill.prepare.threads import in_order
 from tokenmill.readers import records
 from tokenmill.tokenizers import gigatoken_engine
 from tokenmill.tokenizers.gigatoken_engine import GigatokenEngine
@@ -25,7 +25,7 @@ from tokenmill.tokenizers.gigatoken_engine import GigatokenEngine
 KILLED_BUILD = """
 import os, signal, sys, time
 import tokenmill as tm
-from tokenmill.prepare import journal
+from tokenmill.jobs import journal
 from tokenmill.readers import records
 records.BLOCK_BYTES, journal._INTERVAL_SECONDS = 1024, 0
 def watch(progress):

@@ -12,7 +12,7 @@ KINDS = ["overwrite", "append", "new", "merge", "append to shards", "overwrite",
 # With these, 2 MB pass as many blocks and journal entries as a gigabyte does without them.
 _SMALL_STEPS = (
     ("tokenmill.readers.records.BLOCK_BYTES", 32 << 10),
-    ("tokenmill.prepare.journal._INTERVAL_SECONDS", 0),
+    ("tokenmill.jobs.journal._INTERVAL_SECONDS", 0),
 )
 
 

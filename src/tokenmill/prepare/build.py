@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from tokenmill.core import remote
 from tokenmill.core.errors import DataError
 from tokenmill.corpus.corpus import Corpus
+from tokenmill.jobs.journal import Entry
 from tokenmill.prepare.appending import append_job
 from tokenmill.prepare.checking import EngineMismatch
 from tokenmill.prepare.destination import Destination, claim
-from tokenmill.prepare.journal import Entry
 from tokenmill.prepare.staging import Job, Staging
 from tokenmill.tokenizers.engines import REFERENCE
 
@@ -38,7 +38,7 @@ def build(job: Job, prefix: str, *, engine: str, overwrite: bool, append: bool) 
             replacing = overwrite and not append
             ran = _run(job, place, [], engine) if replacing or not place.holds(job.call) else None
         if remote.is_url(prefix):  # Also when up to date: a kill may have followed the commit.
-            from tokenmill.prepare.cluster.storage import remove_parts
+            from tokenmill.jobs.storage import remove_parts
 
             remove_parts(f"{prefix}.partial")
         return Built(list(map(Corpus, paths)), ran)

@@ -21,8 +21,8 @@ from tokenmill.corpus.multipart import UploadLost
 from tokenmill.corpus.names import foreign_shard_suffixes
 from tokenmill.corpus.publish import publish
 from tokenmill.corpus.writer import STAGED_MANIFEST
+from tokenmill.jobs.journal import Entry, Journal, Swap
 from tokenmill.prepare.calls import Call
-from tokenmill.prepare.journal import Entry, Journal, Swap
 
 _log = logging.getLogger(__name__)
 

@@ -13,6 +13,7 @@ from typing import Any
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, require_whole
 from tokenmill.core.files import StrPath
+from tokenmill.jobs.threads import thread_count
 from tokenmill.prepare.build import Built, build
 from tokenmill.prepare.calls import Call
 from tokenmill.prepare.filters import Filter, find_filter
@@ -20,7 +21,6 @@ from tokenmill.prepare.layouts.presets import PRESETS
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import Selector
 from tokenmill.prepare.staging import Job, Progress
-from tokenmill.prepare.threads import thread_count
 from tokenmill.readers.inputs import FileInput, find_inputs
 from tokenmill.readers.options import ReadOptions
 from tokenmill.readers.records import Input
@@ -121,7 +121,7 @@ def preprocess(
     prefix = os.fspath(output_prefix)
     with ExitStack() as held:
         if ray_address is not None:
-            from tokenmill.prepare.cluster.connection import connect
+            from tokenmill.jobs.connection import connect
 
             _check_for_ray(job, prefix, append)
             cluster = cache(lambda: held.enter_context(connect(ray_address, workers)))

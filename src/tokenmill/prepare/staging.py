@@ -17,20 +17,20 @@ from tokenmill.core.errors import DataError, TokenmillError
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.index import dtype_for
 from tokenmill.corpus.writer import CorpusWriter
+from tokenmill.jobs.journal import Entry, Journal
+from tokenmill.jobs.threads import in_order
 from tokenmill.prepare.blocks import BlockTokenizer, Tokenized, encoding_tokenizer
 from tokenmill.prepare.calls import Call
 from tokenmill.prepare.checking import EngineMismatch
 from tokenmill.prepare.framing import special_ids
-from tokenmill.prepare.journal import Entry, Journal
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import Selector
-from tokenmill.prepare.threads import in_order
 from tokenmill.readers.records import BLOCK_BYTES, BadRecords, Block, Input, Position
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.engines import REFERENCE, open_engine
 
 if TYPE_CHECKING:
-    from tokenmill.prepare.cluster.connection import Cluster
+    from tokenmill.jobs.connection import Cluster
 
 
 class Progress(NamedTuple):

@@ -16,9 +16,9 @@ from tokenmill.core.arrays import offsets_of
 from tokenmill.corpus.documents import join_hashes
 from tokenmill.corpus.index import index_parts
 from tokenmill.corpus.manifest import CHUNK_BYTES, FileSums, ShardEntry
-from tokenmill.prepare.cluster.connection import Cluster
+from tokenmill.jobs.connection import Cluster
+from tokenmill.jobs.storage import Storage, Target
 from tokenmill.prepare.cluster.parts import Run, cut_part, read_exactly
-from tokenmill.prepare.cluster.storage import Storage, Target
 
 _RANGE_BYTES = 32 * CHUNK_BYTES
 _MOST_RANGES = 10_000  # Of one file: S3 takes no more parts in an upload.

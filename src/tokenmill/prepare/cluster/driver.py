@@ -22,14 +22,14 @@ from tokenmill.corpus.manifest import InputEntry
 from tokenmill.corpus.multipart import Upload, stage_uploads
 from tokenmill.corpus.names import shard_suffix
 from tokenmill.corpus.writer import CorpusWriter, WriterState, staged_file
-from tokenmill.prepare.cluster import spans
+from tokenmill.jobs import spans
+from tokenmill.jobs.connection import Cluster
+from tokenmill.jobs.journal import Entry, Journal
+from tokenmill.jobs.storage import ObjectStore, SharedDisk, Storage, remove_parts
 from tokenmill.prepare.cluster.assembly import Assembler
-from tokenmill.prepare.cluster.connection import Cluster
 from tokenmill.prepare.cluster.parts import Run
 from tokenmill.prepare.cluster.readiness import check_nodes
-from tokenmill.prepare.cluster.storage import ObjectStore, SharedDisk, Storage, remove_parts
 from tokenmill.prepare.cluster.worker import Receipt, Setup, Task, tokenize_span, warm_up
-from tokenmill.prepare.journal import Entry, Journal
 from tokenmill.prepare.staging import Job, Progress, finish, no_documents
 from tokenmill.readers.records import BadRecord, BadRecords, Wanted
 from tokenmill.tokenizers.engines import REFERENCE

@@ -11,7 +11,7 @@ import xxhash
 from tokenmill.core.arrays import offsets_of
 from tokenmill.core.errors import StorageError
 from tokenmill.corpus.documents import Documents, join_hashes, shard_edges
-from tokenmill.prepare.cluster.storage import Storage
+from tokenmill.jobs.storage import Storage
 
 COLUMNS = ("lengths", "sequence_counts", "lines", "tokens", "mask")
 _READ_BYTES = 16 << 20

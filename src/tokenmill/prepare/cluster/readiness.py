@@ -10,8 +10,8 @@ from collections.abc import Callable
 from tokenmill import __version__
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, TokenmillError
-from tokenmill.prepare.cluster.connection import Cluster
-from tokenmill.prepare.cluster.storage import Storage
+from tokenmill.jobs.connection import Cluster
+from tokenmill.jobs.storage import Storage
 from tokenmill.prepare.staging import Job
 
 _SHARE = "Put it on a file system that every node mounts at this path, or at an s3:// URL."

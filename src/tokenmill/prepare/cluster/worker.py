@@ -13,11 +13,11 @@ import msgspec
 from tokenmill.core.allocator import keep_freed_memory
 from tokenmill.core.errors import DataError, StorageError, TokenmillError
 from tokenmill.corpus.documents import Documents
+from tokenmill.jobs.spans import Span, blocks_of
+from tokenmill.jobs.storage import Storage
 from tokenmill.prepare.blocks import BlockTokenizer, encoding_tokenizer
 from tokenmill.prepare.checking import EngineMismatch
 from tokenmill.prepare.cluster.parts import Run, is_intact, write_part
-from tokenmill.prepare.cluster.spans import Span, blocks_of
-from tokenmill.prepare.cluster.storage import Storage
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import Selector
 from tokenmill.prepare.staging import changed

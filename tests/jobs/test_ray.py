@@ -19,8 +19,9 @@ import tokenmill as tm
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.corpus import multipart
-from tokenmill.prepare.cluster import assembly, connection, driver, readiness, spans
-from tokenmill.prepare.cluster.connection import connect
+from tokenmill.jobs import connection, spans
+from tokenmill.jobs.connection import connect
+from tokenmill.prepare.cluster import assembly, driver, readiness
 from tokenmill.readers.inputs import FileInput
 from tokenmill.readers.records import Wanted
 
