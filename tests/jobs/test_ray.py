@@ -19,9 +19,9 @@ import tokenmill as tm
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.corpus import multipart
-from tokenmill.jobs import connection, spans
+from tokenmill.jobs import connection, readiness, spans
 from tokenmill.jobs.connection import connect
-from tokenmill.prepare.cluster import assembly, driver, readiness
+from tokenmill.prepare.cluster import assembly, driver
 from tokenmill.readers.inputs import FileInput
 from tokenmill.readers.records import Wanted
 
@@ -40,7 +40,7 @@ def address(request):
 
 @pytest.fixture(autouse=True)
 def small_tasks(monkeypatch):
-    monkeypatch.setattr(driver, "SPAN_BYTES", STEP)
+    monkeypatch.setattr(spans, "SPAN_BYTES", STEP)
     monkeypatch.setattr(assembly, "_RANGE_BYTES", 1 << 20)
 
 
@@ -109,7 +109,7 @@ def test_masks_keys_and_sentences(address, tmp_path, options):
 @pytest.mark.parametrize("shard_tokens", [None, 200_000])
 def test_from_s3_to_s3(address, s3, tmp_path, monkeypatch, shard_tokens):  # noqa: F811
     monkeypatch.setattr(assembly, "_RANGE_BYTES", 5 << 20)  # S3's least.
-    monkeypatch.setattr(driver, "SPAN_BYTES", 1 << 20)
+    monkeypatch.setattr(spans, "SPAN_BYTES", 1 << 20)
     rows = texts(3000) * (1 if shard_tokens else 8)
     remote.upload(write_jsonl(tmp_path / "in.jsonl", rows), source := f"{s3}/in.jsonl")
     options = {"tokenizer": tiny_tokenizer(), "shard_tokens": shard_tokens}
@@ -185,6 +185,21 @@ def test_the_first_bad_record_is_named(address, tmp_path):
     with pytest.raises(DataError, match=r"in\.jsonl, line 1801: the key 'text' is missing"):
         tm.preprocess(source, tmp_path / "ray" / "c", tiny_tokenizer(), ray_address=address)
     assert_as_local(address, tmp_path, source, on_bad_record="skip")
+
+
+def test_workers_see_true_line_numbers(address, tmp_path):
+    def is_on_its_line(text):
+        frame = sys._getframe()
+        while "line" not in frame.f_locals:
+            frame = frame.f_back
+        return int(text) == frame.f_locals["line"]
+
+    source = write_jsonl(tmp_path / "in.jsonl", [f"{n:200}" for n in range(1, 3001)])
+    options = {"ray_address": address, "filter": is_on_its_line}
+    assert source.stat().st_size > 3 * STEP
+    assert (
+        len(tm.preprocess(source, tmp_path / "c", tiny_tokenizer(), **options).corpora[0]) == 3000
+    )
 
 
 def test_a_killed_worker_is_retried(address, tmp_path):

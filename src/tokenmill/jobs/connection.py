@@ -106,6 +106,7 @@ def _unreachable(address: str, error: Exception) -> TokenmillError:
 class Cluster:
     def __init__(self, ray: Any, workers: int | None) -> None:
         self._ray, self._workers = ray, workers
+        self._running: set[Any] = set()  # One bound holds for all calls of `in_order`.
         self._remotes: dict[Callable[..., Any], Any] = {}
 
     def share(self, value: object) -> Any:
@@ -150,20 +151,21 @@ class Cluster:
         """
         most = self._workers or _TASKS_PER_CPU * int(self._ray.cluster_resources().get("CPU", 1))
         waiting: deque[Any] = deque()
-        running: set[Any] = set()
         try:
             for arguments in calls:
-                if len(running) >= most:
-                    running = set(self._ray.wait(list(running), fetch_local=False)[1])
+                if len(self._running) >= most:
+                    self._running = set(self._ray.wait(list(self._running), fetch_local=False)[1])
                 waiting.append(self._submit(function, arguments))
-                running.add(waiting[-1])
-                while waiting[0] not in running:
+                self._running.add(waiting[-1])
+                while waiting and waiting[0] not in self._running:
                     yield self._result(waiting.popleft())
             while waiting:
                 result = self._result(waiting[0])
-                running.discard(waiting.popleft())
+                self._running.discard(waiting.popleft())
                 yield result
         finally:
+            running = self._running.intersection(waiting)
+            self._running -= running
             for task in running:
                 self._ray.cancel(task, force=True)
             if running:  # The caller may now remove the folder that they write to.

@@ -6,7 +6,7 @@ import shutil
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -16,34 +16,21 @@ from tokenmill.core.files import atomic_write
 from tokenmill.core.formats import require_version
 from tokenmill.corpus.manifest import Versioned
 from tokenmill.corpus.summed import sync_files
-from tokenmill.corpus.writer import WriterState
-from tokenmill.prepare.calls import Call
 from tokenmill.readers.records import Position
 
 VERSION = 1
 _INTERVAL_SECONDS = 0.25
+_Call = TypeVar("_Call")
 _Stored = TypeVar("_Stored")
 
 
-class Swap(msgspec.Struct, frozen=True):
-    """A staged corpus's place, with the stamps of the manifest it replaces and of its own."""
+class Bookmark(msgspec.Struct, frozen=True, kw_only=True):
+    """How far a pass has come. A job's entry derives from it, and adds what it has written."""
 
-    name: Annotated[str, msgspec.Meta(pattern=r"\A[^/]*\Z")]  # What follows the output prefix.
-    old: str | None
-    new: str | None
-
-
-class Entry(msgspec.Struct, frozen=True):
-    """How far a build has come. All that it describes is on disk."""
-
-    writers: list[WriterState]  # One for each corpus, as are the counts.
-    counts: list[dict[str, int]]
-    engine: str  # "auto" or "reference"; once staged, the one that ran.
     input: int = 0
     position: Position = Position()
-    # A staged build has only its renames left. A failed one stopped with an error of its own.
+    # A staged job has only its renames left. A failed one stopped with an error of its own.
     state: Literal["running", "failed", "staged"] = "running"
-    swaps: list[Swap] = []  # Once staged.
     version: int = VERSION  # Of all that the folder holds.
 
 
@@ -54,15 +41,15 @@ class Journal:
         self._saving: Future[None] | None = None
         self._next_save = 0.0
 
-    def stage(self, corpus: int) -> Path:
-        return self.folder / str(corpus)
+    def stage(self, output: int) -> Path:
+        return self.folder / str(output)
 
-    def load(self) -> tuple[Call, Entry] | None:
+    def load(self, call: type[_Call], entry: type[_Stored]) -> tuple[_Call, _Stored] | None:
         """What an earlier build left, if it got as far as an entry."""
         if not (self.folder / "journal").exists():
             return None
         require_version(self._read("journal", Versioned).version, self.folder, version=VERSION)
-        return self._read("call", Call), self._read("journal", Entry)
+        return self._read("call", call), self._read("journal", entry)
 
     def _read(self, name: str, kind: type[_Stored]) -> _Stored:
         try:
@@ -72,7 +59,7 @@ class Journal:
                 f"{self.folder / name} is damaged ({error}). Pass --overwrite to start over."
             ) from None
 
-    def begin(self, call: Call) -> None:
+    def begin(self, call: msgspec.Struct) -> None:
         self.folder.mkdir(exist_ok=True)
         with atomic_write(self.folder / "call") as file:
             file.write(msgspec.json.encode(call))
@@ -81,12 +68,12 @@ class Journal:
     def due(self) -> bool:
         return time.monotonic() >= self._next_save and (not self._saving or self._saving.done())
 
-    def save_soon(self, entry: Entry, files: list[Path]) -> None:
+    def save_soon(self, entry: Bookmark, files: list[Path]) -> None:
         """Flush `files` and then write `entry`, while the build goes on."""
         self.wait()
         self._saving = self._pool.submit(self._save, entry, files)
 
-    def _save(self, entry: Entry, files: list[Path]) -> None:
+    def _save(self, entry: Bookmark, files: list[Path]) -> None:
         sync_files(files)
         started = time.monotonic()
         content = msgspec.json.encode(entry)
@@ -95,7 +82,7 @@ class Journal:
         with atomic_write(self.folder / "journal") as file:
             file.write(content)
 
-    def save(self, entry: Entry, files: list[Path]) -> None:
+    def save(self, entry: Bookmark, files: list[Path]) -> None:
         self.save_soon(entry, files)
         self.wait()
 
@@ -104,11 +91,11 @@ class Journal:
         if saving:
             saving.result()
 
-    def start_over(self, entry: Entry) -> None:
+    def start_over(self, entry: Bookmark, outputs: int) -> None:
         """Drop what is staged. `entry` describes none of it."""
         self.save(entry, [])
-        for corpus in range(len(entry.counts)):
-            shutil.rmtree(self.stage(corpus), ignore_errors=True)
+        for output in range(outputs):
+            shutil.rmtree(self.stage(output), ignore_errors=True)
 
     def remove(self) -> None:
         """The entry goes first, so that it never describes files that are gone."""

@@ -16,6 +16,7 @@ from tokenmill.readers.compression import compression_of
 from tokenmill.readers.records import Block, Input, Position, Records, Wanted
 from tokenmill.readers.streams import HEAD_BYTES, Stream, as_utf8, open_bytes
 
+SPAN_BYTES = 16 << 20
 LEAST_SPAN_BYTES = 2 * HEAD_BYTES  # Every span's reader must see the same head of the file.
 
 
@@ -28,8 +29,8 @@ class Span(NamedTuple):
     bytes_read: int  # Of the input, once this span is done.
 
     @property
-    def counts_from_zero(self) -> bool:
-        """Whether its reader cannot know how many lines lie before it."""
+    def is_lines(self) -> bool:
+        """Whether its reader must be told how many lines lie before it."""
         return self.kind in ("jsonl", "text")
 
 
@@ -71,8 +72,8 @@ def _row_spans(file: IO[bytes], size: int, step: int) -> list[Span]:
 
 
 def blocks_of(source: Input, span: Span, wanted: Wanted, lines: int) -> Iterator[Block]:
-    """A span that counts from zero numbers its lines after `lines`."""
-    if span.counts_from_zero:
+    """`lines` precede the span, if it is one of lines. Other readers count for themselves."""
+    if span.is_lines:
         yield from _line_blocks(source, span, wanted, lines)
         return
     last = span.bytes_read == source.size

@@ -16,7 +16,9 @@ def thread_count(workers: int | None) -> int:
     """At most one thread more than the cores: it has work ready while another waits for the GIL."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     most = (cores or 1) + 1
-    return most if workers is None or workers >= most - 1 > 1 else min(workers, most)
+    if workers is None or (most > 2 and workers == cores):
+        return most
+    return min(workers, most)
 
 
 def in_order(

@@ -11,10 +11,9 @@ from msgspec.structs import replace
 from tokenmill.core import remote
 from tokenmill.core.errors import DataError
 from tokenmill.corpus.corpus import Corpus
-from tokenmill.jobs.journal import Entry
 from tokenmill.prepare.appending import append_job
 from tokenmill.prepare.checking import EngineMismatch
-from tokenmill.prepare.destination import Destination, claim
+from tokenmill.prepare.destination import Destination, Entry, claim
 from tokenmill.prepare.staging import Job, Staging
 from tokenmill.tokenizers.engines import REFERENCE
 
@@ -69,7 +68,7 @@ def _run(job: Job, place: Destination, bases: list[Corpus], engine: str) -> str:
         else:
             if resumed and not resumed.writers:
                 _log.warning("The interrupted build ran on Ray. Threads start from the beginning.")
-                place.journal.start_over(entry)
+                place.journal.start_over(entry, len(place.paths))
             ran = Staging(job, place.journal, replace(entry, state="running"), bases).run()
     except EngineMismatch as mismatch:
         place.journal.remove()

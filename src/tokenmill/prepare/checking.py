@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tokenmill.core.arrays import offsets_of
+from tokenmill.core.errors import TokenmillError
 from tokenmill.core.keys import derive_key
 from tokenmill.core.text import excerpt
 from tokenmill.tokenizers.base import Encoded, Tokenizer
@@ -17,14 +18,14 @@ _LEAST_CHARS = 64
 _PIECE_CHARS = 2048
 
 
-class EngineMismatch(Exception):
+class EngineMismatch(TokenmillError):
     """A fast engine's ids differ from the reference's."""
 
 
 def encode_checked(
     engine: Engine, tokenizer: Tokenizer, texts: list[str], *, first: bool
 ) -> Encoded:
-    """`engine.encode(texts)`. Pieces ride along in that call: one of their own would queue."""
+    """`engine.encode(texts)`. The sampled pieces join that call, to wait for the engine once."""
     if engine.name == REFERENCE or not texts:
         return engine.encode(texts)
     numbers, pieces = _sample(texts, first)

@@ -8,6 +8,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from typing import Annotated
 
 import msgspec
 from msgspec.structs import replace
@@ -20,11 +21,28 @@ from tokenmill.corpus.manifest import manifest_stamp, read_manifest
 from tokenmill.corpus.multipart import UploadLost
 from tokenmill.corpus.names import foreign_shard_suffixes
 from tokenmill.corpus.publish import publish
-from tokenmill.corpus.writer import STAGED_MANIFEST
-from tokenmill.jobs.journal import Entry, Journal, Swap
+from tokenmill.corpus.writer import STAGED_MANIFEST, WriterState
+from tokenmill.jobs.journal import Bookmark, Journal
 from tokenmill.prepare.calls import Call
 
 _log = logging.getLogger(__name__)
+
+
+class Swap(msgspec.Struct, frozen=True):
+    """A staged corpus's place, with the stamps of the manifest it replaces and of its own."""
+
+    name: Annotated[str, msgspec.Meta(pattern=r"\A[^/]*\Z")]  # What follows the output prefix.
+    old: str | None
+    new: str | None
+
+
+class Entry(Bookmark, frozen=True):
+    """A build's journal entry. All that it describes is on disk."""
+
+    writers: list[WriterState]  # One for each corpus, as are the counts. Empty on Ray.
+    counts: list[dict[str, int]]
+    engine: str  # "auto" or "reference"; once staged, the one that ran.
+    swaps: list[Swap] = msgspec.field(default_factory=list)  # Once staged.
 
 
 @contextmanager
@@ -84,7 +102,7 @@ class Destination:
         self.prefix, self._overwrite = prefix, overwrite
         self.completed: tuple[Call, Entry] | None = None  # The broken swap that was just ended.
         try:
-            self._earlier = journal.load()
+            self._earlier = journal.load(Call, Entry)
         except DataError:
             if not overwrite:
                 raise

@@ -1,36 +1,32 @@
-"""One pass over the inputs, from the journal's last entry to staged corpora."""
+"""What a build is given, and how it stages its corpora on threads."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from tokenmill.core.errors import DataError, TokenmillError
+from tokenmill.core.errors import DataError
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.index import dtype_for
 from tokenmill.corpus.writer import CorpusWriter
-from tokenmill.jobs.journal import Entry, Journal
-from tokenmill.jobs.threads import in_order
+from tokenmill.jobs.connection import Cluster
+from tokenmill.jobs.journal import Journal
+from tokenmill.jobs.passes import Finished, Pass
 from tokenmill.prepare.blocks import BlockTokenizer, Tokenized, encoding_tokenizer
 from tokenmill.prepare.calls import Call
-from tokenmill.prepare.checking import EngineMismatch
+from tokenmill.prepare.destination import Entry
 from tokenmill.prepare.framing import special_ids
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import Selector
-from tokenmill.readers.records import BLOCK_BYTES, BadRecords, Block, Input, Position
+from tokenmill.readers.records import Input, Wanted
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.engines import REFERENCE, open_engine
-
-if TYPE_CHECKING:
-    from tokenmill.jobs.connection import Cluster
 
 
 class Progress(NamedTuple):
@@ -54,29 +50,6 @@ class Job:
     cluster: Callable[[], Cluster] | None = None  # Connects to Ray, if the build runs there.
 
 
-class _Done(NamedTuple):
-    input: int
-    stop: Position
-    bytes_read: int
-    tokenized: Tokenized
-
-
-def _weight(item: tuple[int, Block]) -> float:
-    return item[1].num_bytes / BLOCK_BYTES
-
-
-def _died(who: str, error: BaseException) -> TokenmillError:
-    if isinstance(error, MemoryError):
-        cause = "ran out of memory. Free some or lower --workers"
-    else:
-        cause = f"died of {type(error).__name__}: {error}. Remove the cause"
-    return TokenmillError(f"{who} {cause}, then run this again to continue.")
-
-
-def changed(source: Input) -> DataError:
-    return DataError(f"{source.name} changed during the build. Run this again when it is complete.")
-
-
 def no_documents(job: Job, counts: Counter[str]) -> DataError:
     names = job.inputs[0].name + (" or the other inputs" if len(job.inputs) > 1 else "")
     bad, unwanted = counts["skipped_records"], counts["filtered_out"]
@@ -94,112 +67,78 @@ def finish(job: Job, writer: CorpusWriter, counts: Counter[str]) -> None:
     )
 
 
+def pass_of(job: Job, journal: Journal, start: Entry) -> Pass:
+    wanted = Wanted.of(job.select.layout.keys, job.select.layout.optional_keys)
+    stamps = [each.stamp for each in job.call.inputs]
+    return Pass(job.inputs, stamps, wanted, job.recipe.on_bad_record, journal, start)
+
+
 class Staging:
+    """The sink of a build on threads: it appends each block's documents to the staged corpora."""
+
     def __init__(self, job: Job, journal: Journal, entry: Entry, bases: list[Corpus]) -> None:
         self._bases = bases  # The corpora that an append extends.
-        self._job, self._journal = job, journal
-        self._entry = entry  # Its place is kept current; its writers and counts are not.
+        self._job, self._journal, self._entry = job, journal, entry
         self._counts = [Counter(counts) for counts in entry.counts]
         self._writers: list[CorpusWriter] = []
-        self._whole = True  # False while the corpora hold different numbers of blocks.
-        self._bad_records = BadRecords(job.recipe.on_bad_record)
+        self._engine = REFERENCE
 
     def run(self) -> str:
-        """Stage every corpus and name the engine. After an error, what a rerun can use stays."""
+        """Stage every corpus and name the engine."""
+        reading = pass_of(self._job, self._journal, self._entry)
+        reading.run(self._results(reading), self)
+        return self._engine
+
+    def _results(self, reading: Pass) -> Generator[Finished[Tokenized], None, None]:
         job = self._job
-        try:
-            for number in range(len(self._counts)):
-                writer = CorpusWriter(
-                    self._journal.stage(number),
-                    dtype_for(job.tokenizer.vocab_size),
-                    self._entry.writers[number] if self._entry.writers else None,
-                    shard_tokens=job.recipe.shard_tokens,
-                    base=self._bases[number] if self._bases else None,
-                )
-                self._writers.append(writer)
-            self._journal.save_soon(*self._snapshot())
-            encoder = encoding_tokenizer(job.recipe, job.tokenizer)
-            with open_engine(encoder, fast=self._entry.engine != REFERENCE) as engine:
-                self._write_all(BlockTokenizer(job.recipe, job.tokenizer, engine, job.select))
-            self._finish()
-            return engine.name
-        except (TokenmillError, OSError, MemoryError, KeyboardInterrupt) as error:
-            with suppress(OSError):  # On a full disk the last entry still holds.
-                self._keep_progress(failed=not isinstance(error, KeyboardInterrupt))
-            if isinstance(error, MemoryError):
-                raise _died("The build", error) from None
-            raise
-        finally:
-            for writer in self._writers:
-                writer.close()
+        encoder = encoding_tokenizer(job.recipe, job.tokenizer)
+        with open_engine(encoder, fast=self._entry.engine != REFERENCE) as engine:
+            tokenize = BlockTokenizer(job.recipe, job.tokenizer, engine, job.select)
+            yield from reading.on_threads(tokenize, job.workers, "tokenized")
+        self._engine = engine.name
+
+    def open(self) -> None:
+        for number in range(len(self._counts)):
+            writer = CorpusWriter(
+                self._journal.stage(number),
+                dtype_for(self._job.tokenizer.vocab_size),
+                self._entry.writers[number] if self._entry.writers else None,
+                shard_tokens=self._job.recipe.shard_tokens,
+                base=self._bases[number] if self._bases else None,
+            )
+            self._writers.append(writer)
 
     @property
     def _new_documents(self) -> int:
         return self._writers[0].documents - (len(self._bases[0]) if self._bases else 0)
 
-    def _blocks(self) -> Iterator[tuple[int, Block]]:
-        job, layout, start = self._job, self._job.select.layout, self._entry.position
-        for number in range(self._entry.input, len(job.inputs)):
-            source = job.inputs[number]
-            for block in source.blocks(layout.keys, start, layout.optional_keys):
-                yield number, block
-            if source.stamp() != job.call.inputs[number].stamp:
-                raise changed(source)
-            start = Position()
-
-    def _write_all(self, tokenize: BlockTokenizer) -> None:
-        def work(item: tuple[int, Block]) -> _Done:
-            number, block = item
-            try:
-                return _Done(number, block.stop, block.bytes_read, tokenize(block))
-            except (TokenmillError, EngineMismatch, OSError, KeyboardInterrupt):
-                raise
-            except BaseException as error:  # A panic in a tokenizer's Rust code is no Exception.
-                place = f"{job.inputs[number].name} before line {block.stop.lines + 1:,}"
-                raise _died(f"The worker that tokenized {place}", error) from error
-
-        job = self._job
-        before = list(accumulate((each.size or 0 for each in job.inputs), initial=0))
-        total = before[-1] if all(each.size is not None for each in job.inputs) else None
-        with closing(in_order(work, self._blocks(), job.workers, _weight)) as results:
-            for done in results:
-                self._write(done)
-                if self._journal.due:
-                    self._journal.save_soon(*self._snapshot())
-                if job.progress:
-                    tokens = sum(writer.tokens for writer in self._writers)
-                    tokens -= sum(base.num_tokens for base in self._bases)
-                    read = before[done.input] + done.bytes_read
-                    job.progress(Progress(read, total, self._new_documents, tokens))
-
-    def _write(self, done: _Done) -> None:
-        source, tokenized = self._job.inputs[done.input], done.tokenized
-        self._bad_records.report(source, tokenized.bad)
-        self._whole = False
+    def add(self, done: Finished[Tokenized]) -> None:
         for number, writer in enumerate(self._writers):
-            writer.add(tokenized.documents[number], source.path)
-            self._counts[number] += tokenized.counts[number]
-        self._entry = replace(self._entry, input=done.input, position=done.stop)
-        self._whole = True
+            writer.add(done.result.documents[number], self._job.inputs[done.input].path)
+            self._counts[number] += done.result.counts[number]
 
-    def _snapshot(self) -> tuple[Entry, list[Path]]:
+    def report(self, bytes_read: int, total_bytes: int | None) -> None:
+        if self._job.progress:
+            tokens = sum(writer.tokens for writer in self._writers)
+            tokens -= sum(base.num_tokens for base in self._bases)
+            self._job.progress(Progress(bytes_read, total_bytes, self._new_documents, tokens))
+
+    def snapshot(self) -> tuple[Entry, list[Path]]:
         snapshots = [writer.snapshot() for writer in self._writers]
         writers = [state for state, _ in snapshots]
         entry = replace(self._entry, writers=writers, counts=list(map(dict, self._counts)))
         return entry, [path for _, paths in snapshots for path in paths]
 
-    def _keep_progress(self, *, failed: bool) -> None:
-        started = len(self._writers) == len(self._counts)
-        useless = self._new_documents == 0 if started else not self._entry.writers
-        if useless or not self._job.call.repeatable:
-            self._journal.remove()
-        elif started and self._whole:
-            entry, files = self._snapshot()
-            self._journal.save(replace(entry, state="failed" if failed else "running"), files)
+    def worth_keeping(self) -> bool:
+        opened = len(self._writers) == len(self._counts)
+        return self._new_documents > 0 if opened else bool(self._entry.writers)
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         if self._new_documents == 0:
             raise no_documents(self._job, self._counts[0])
-        self._whole = False
         for writer, counts in zip(self._writers, self._counts, strict=True):
             finish(self._job, writer, counts)
+
+    def close(self) -> None:
+        for writer in self._writers:
+            writer.close()

@@ -73,6 +73,13 @@ class FileInput:
                 ) from None
 
 
+def require_unchanged(source: Input, stamp: str | None) -> None:
+    if source.stamp() != stamp:
+        raise DataError(
+            f"{source.name} changed during the build. Run this again when it is complete."
+        )
+
+
 def find_inputs(names: Any, options: ReadOptions = _BY_CONTENT) -> list[Input]:
     """`names` is a path, a list or tuple of paths, or Python data.
 

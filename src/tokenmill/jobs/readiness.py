@@ -12,12 +12,14 @@ from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, TokenmillError
 from tokenmill.jobs.connection import Cluster
 from tokenmill.jobs.storage import Storage
-from tokenmill.prepare.staging import Job
+from tokenmill.readers.records import Input
 
 _SHARE = "Put it on a file system that every node mounts at this path, or at an s3:// URL."
 
 
-def check_nodes(cluster: Cluster, job: Job, storage: Storage, folder: str) -> None:
+def check_nodes(
+    cluster: Cluster, stamped: list[tuple[Input, str | None]], storage: Storage, folder: str
+) -> None:
     for node, version in cluster.on_each_node(_version_task()).items():
         if version != __version__:
             found = f"tokenmill {version}" if version else "no tokenmill"
@@ -29,7 +31,7 @@ def check_nodes(cluster: Cluster, job: Job, storage: Storage, folder: str) -> No
     # One object stands for its folder: a request for each from every node could take hours.
     samples = {
         os.path.dirname(source.path) if remote.is_url(source.path) else source.path: (source, stamp)
-        for source, stamp in zip(job.inputs, (each.stamp for each in job.call.inputs), strict=True)
+        for source, stamp in stamped
     }
     inputs = cluster.share(list(samples.values()))
     for node, problem in cluster.on_each_node(_problem, inputs, storage, mark, content).items():

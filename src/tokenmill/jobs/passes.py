@@ -1,0 +1,223 @@
+"""One resumable pass: work on threads or Ray, results in input order, and a journal of both."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import accumulate, tee
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from tokenmill.core.errors import TokenmillError
+from tokenmill.jobs import spans
+from tokenmill.jobs.connection import Cluster
+from tokenmill.jobs.journal import Bookmark, Journal
+from tokenmill.jobs.readiness import check_nodes
+from tokenmill.jobs.receipts import Kept, SpanTask, SpanWork, count_lines, run_span
+from tokenmill.jobs.storage import Storage
+from tokenmill.jobs.threads import in_order
+from tokenmill.readers.inputs import require_unchanged
+from tokenmill.readers.records import (
+    BLOCK_BYTES,
+    BadRecord,
+    BadRecords,
+    Block,
+    Input,
+    Position,
+    Wanted,
+)
+
+
+class Checked(Protocol):
+    @property
+    def bad(self) -> list[BadRecord]: ...
+
+
+Result = TypeVar("Result", bound=Checked)
+
+
+@dataclass(frozen=True)
+class Finished(Generic[Result]):
+    """The result of a block on threads, or of a span on Ray."""
+
+    result: Result
+    input: int
+    bytes_read: int  # Of that input.
+    stop: Position | None = None  # Where a rerun goes on. A span has its receipt instead.
+    lines_before: int = 0  # To be added to the lines in a span's files.
+
+
+class Sink(Protocol[Result]):
+    """Where a job puts its results."""
+
+    def open(self) -> None: ...
+
+    def add(self, done: Finished[Result]) -> None: ...
+
+    def snapshot(self) -> tuple[Bookmark, list[Path]]:
+        """The journal entry for all that was added, and the files to flush before it."""
+
+    def worth_keeping(self) -> bool:
+        """Whether a rerun after an error would gain from what is on disk."""
+
+    def report(self, bytes_read: int, total_bytes: int | None) -> None: ...
+
+    def finish(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def _died(who: str, error: BaseException) -> TokenmillError:
+    if isinstance(error, MemoryError):
+        cause = "ran out of memory. Free some or lower --workers"
+    else:
+        cause = f"died of {type(error).__name__}: {error}. Remove the cause"
+    return TokenmillError(f"{who} {cause}, then run this again to continue.")
+
+
+@dataclass(frozen=True)
+class Pass:
+    """`run` takes the results of `on_threads` or of `on_ray`."""
+
+    inputs: list[Input]
+    stamps: list[str | None]  # As the journal's call records them.
+    wanted: Wanted
+    on_bad_record: str
+    journal: Journal
+    start: Bookmark
+
+    def run(self, results: Generator[Finished[Result], None, None], sink: Sink[Result]) -> None:
+        """Add each result to `sink`, and finish it. After an error, what a rerun can use stays."""
+        before = list(accumulate((each.size or 0 for each in self.inputs), initial=0))
+        total = before[-1] if all(each.size is not None for each in self.inputs) else None
+        bad_records = BadRecords(self.on_bad_record)
+        number, position = self.start.input, self.start.position
+        consistent = False  # Whether the sink holds exactly what precedes that place.
+
+        def snapshot(state: str = "running") -> tuple[Bookmark, list[Path]]:
+            entry, files = sink.snapshot()
+            return replace(entry, input=number, position=position, state=state), files
+
+        try:
+            sink.open()
+            consistent = True
+            self.journal.save_soon(*snapshot())
+            with closing(results):
+                for done in results:
+                    bad_records.report(self.inputs[done.input], done.result.bad)
+                    consistent = False
+                    sink.add(done)
+                    if done.stop is not None:
+                        number, position = done.input, done.stop
+                    consistent = True
+                    if done.stop is not None and self.journal.due:
+                        self.journal.save_soon(*snapshot())
+                    sink.report(before[done.input] + done.bytes_read, total)
+            consistent = position == Position()  # Finishing changes the files behind a place.
+            sink.finish()
+        except (TokenmillError, OSError, MemoryError, KeyboardInterrupt) as error:
+            state = "running" if isinstance(error, KeyboardInterrupt) else "failed"
+            with suppress(OSError):  # On a full disk the last entry still holds.
+                if None in self.stamps or not sink.worth_keeping():
+                    self.journal.remove()
+                elif consistent:
+                    self.journal.save(*snapshot(state))
+            if isinstance(error, MemoryError):
+                raise _died("The build", error) from None
+            raise
+        finally:
+            sink.close()
+
+    def on_threads(
+        self, work: Callable[[Block], Result], workers: int, verb: str
+    ) -> Generator[Finished[Result], None, None]:
+        """The result of each block after `start`. `verb` names the work, in the past tense."""
+
+        def finish(item: tuple[int, Block]) -> Finished[Result]:
+            number, block = item
+            try:
+                return Finished(work(block), number, block.bytes_read, block.stop)
+            except (TokenmillError, OSError, KeyboardInterrupt):
+                raise
+            except BaseException as error:  # A panic in Rust code is no Exception.
+                place = f"{self.inputs[number].name} before line {block.stop.lines + 1:,}"
+                raise _died(f"The worker that {verb} {place}", error) from error
+
+        return in_order(
+            finish, self._blocks(), workers, lambda item: item[1].num_bytes / BLOCK_BYTES
+        )
+
+    def _blocks(self) -> Iterator[tuple[int, Block]]:
+        start = self.start.position
+        for number in range(self.start.input, len(self.inputs)):
+            source = self.inputs[number]
+            for block in source.blocks(self.wanted.keys, start, self.wanted.optional):
+                yield number, block
+            require_unchanged(source, self.stamps[number])
+            start = Position()
+
+    def on_ray(
+        self,
+        cluster: Cluster,
+        work: SpanWork[Kept],
+        setup: object,
+        storage: Storage,
+        folder: str,
+        encoding: str | None,
+    ) -> Generator[Finished[Kept], None, None]:
+        """The receipt of each span, kept in `folder`. `setup` comes from `cluster.share`."""
+        check_nodes(cluster, list(zip(self.inputs, self.stamps, strict=True)), storage, folder)
+        uncounted: list[TokenmillError] = []
+        tasks = self._tasks(cluster, storage, folder, encoding)
+        with closing(_numbered(cluster, tasks, uncounted)) as numbered:
+            behind, ahead = tee(numbered)
+            calls = ((work, setup, task) for _, task in ahead)
+            with closing(cluster.in_order(run_span, calls)) as receipts:
+                for receipt, (number, task) in zip(receipts, behind, strict=True):
+                    if isinstance(receipt, TokenmillError):
+                        raise receipt
+                    yield Finished(receipt, number, task.span.bytes_read, None, task.lines_before)
+        if uncounted:
+            raise uncounted[0]
+
+    def _tasks(
+        self, cluster: Cluster, storage: Storage, folder: str, encoding: str | None
+    ) -> Iterator[tuple[int, SpanTask]]:
+        step = max(spans.SPAN_BYTES, spans.LEAST_SPAN_BYTES)
+        large = [source for source in self.inputs if (source.size or 0) > step]
+        calls = ((source, self.wanted, encoding, step) for source in large)
+        cut = iter(list(cluster.in_order(spans.spans_of, calls)))
+        for number, (source, stamp) in enumerate(zip(self.inputs, self.stamps, strict=True)):
+            for span in next(cut) if (source.size or 0) > step else spans.whole(source):
+                path = f"{folder}/{number}-{span.kind}-{span.start}-{span.stop}"
+                yield number, SpanTask(source, stamp, span, self.wanted, storage, path)
+
+
+def _numbered(
+    cluster: Cluster, tasks: Iterator[tuple[int, SpanTask]], errors: list[TokenmillError]
+) -> Generator[tuple[int, SpanTask], None, None]:
+    """The tasks with their `lines_before`, which other tasks count a little ahead of them.
+
+    A span that cannot be counted is the last. Its own task then names the true line of the cause.
+    """
+
+    def has_successor(task: SpanTask) -> bool:
+        return task.span.is_lines and task.span.stop != task.source.size
+
+    tasks, ahead = tee(tasks)
+    calls = ((task,) for _, task in ahead if has_successor(task))
+    with closing(cluster.in_order(count_lines, calls)) as counts:
+        lines = 0
+        for number, task in tasks:
+            yield number, dataclasses.replace(task, lines_before=lines)
+            if not has_successor(task):
+                lines = 0
+            elif isinstance(count := next(counts), TokenmillError):
+                errors.append(count)
+                return
+            else:
+                lines += count
