@@ -40,7 +40,7 @@ INTERNAL = set(_INTERNAL.split())
 # Classes that programs are given, and never make: from where, and their homes.
 RESULTS = {
     "`preprocess`": "prepare.build:Built",
-    "`preprocess`, to `progress`": "prepare.staging:Progress",
+    "`preprocess`, to `progress`": "prepare.options:Progress",
     "`trace` and `Loader.trace`": "loader.source:Piece",
     "`Loader.to_torch`": "loader.torch_dataset:CountingLoader",
     "`evaluate_run`": "evaluate.scoring:Evaluation",

@@ -1,24 +1,30 @@
-"""The flags that say how inputs are read."""
+"""Flags made from the fields of a dataclass of options."""
 
 from __future__ import annotations
 
 import argparse
 from dataclasses import fields
+from typing import Any
 
-from tokenmill.readers.options import DOCUMENT_UNITS, FORMATS, QUOTINGS, ReadOptions
+from tokenmill.core.options import flag
+from tokenmill.readers.options import ReadOptions
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("reading (needed only where the content leaves a doubt)")
-    add.add_argument("--input-format", choices=FORMATS, help="the format (default: by the content)")
-    add.add_argument("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8 or -16)")
-    add.add_argument("--delimiter", metavar="CHAR", help="between CSV's cells, such as ';' or tab")
-    add.add_argument("--quoting", choices=QUOTINGS, help="none: quotes in CSV and TSV are text")
-    add.add_argument("--records-key", metavar="KEY", help="where a JSON object has its records")
-    add.add_argument("--document-per", choices=DOCUMENT_UNITS, help="in plain text (default: line)")
+def add_arguments(parser: argparse.ArgumentParser, options: type[Any] = ReadOptions) -> None:
+    """A flag for each field that was declared with `option`."""
+    groups: dict[str | None, Any] = {None: parser}
+    for field in fields(options):
+        if not field.metadata:
+            continue
+        argument = {"dest": field.name, "default": field.default, **field.metadata}
+        if (title := argument.pop("group", None)) not in groups:
+            groups[title] = parser.add_argument_group(title)
+        if field.default is False:
+            argument["action"] = "store_true"
+        groups[title].add_argument(argument.pop("flag", flag(field.name)), **argument)
 
 
 def given(args: argparse.Namespace) -> list[str]:
-    """The flags that were passed, as words for another command that reads the same input."""
+    """The reading flags that were passed, as words for another command on the same input."""
     values = {field.name: getattr(args, field.name) for field in fields(ReadOptions)}
-    return [f"--{name.replace('_', '-')}={x}" for name, x in values.items() if x is not None]
+    return [f"{flag(name)}={value}" for name, value in values.items() if value is not None]

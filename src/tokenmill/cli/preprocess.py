@@ -7,10 +7,12 @@ import shlex
 import sys
 import time
 from contextlib import closing
+from dataclasses import fields
 from typing import TYPE_CHECKING
 
 from tokenmill.cli import input_flags, megatron_flags
 from tokenmill.cli.tuning import tune_for_building
+from tokenmill.prepare.options import BuildOptions
 
 if TYPE_CHECKING:
     from tokenmill.prepare.build import Built
@@ -30,44 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--input", nargs="+", action="extend", required=True, metavar="PATH", help=paths)
     add("--output-prefix", required=True, metavar="P", help="writes the corpus P_KEY_document")
     add("--tokenizer", metavar="NAME_OR_PATH", help="a hub name, a folder or a tokenizer's file")
-    add("--json-keys", nargs="+", metavar="KEY", help="keys or columns (default: text)")
-    add("--prepend-bos", action="store_true", help="start each document with the begin token")
-    add("--append-eod", action="store_true", help="end each document with the end token")
-    add("--eod-token", metavar="TOKEN", help="the end token, if not the tokenizer's own")
-    add(
-        "--literal-special-tokens",
-        action=argparse.BooleanOptionalAction,
-        help="tokenize a spelled-out special token as ordinary text (default: only for GLM's)",
-    )
-    add(
-        "--on-bad-record",
-        choices=["fail", "skip"],
-        default="fail",
-        help="stop (the default), or skip and count",
-    )
-    add("--workers", type=int, metavar="N", help="threads (default: enough for every core)")
-    add(
-        "--engine",
-        choices=["auto", "reference"],
-        default="auto",
-        help="auto (the default) is faster, with the same ids",
-    )
-    add("--ray-address", metavar="ADDRESS", help="build on Ray: HOST:PORT, auto, or local")
-    add("--shard-tokens", type=int, metavar="N", help="start a new shard after N tokens")
-    add("--append-to-corpus", dest="append", action="store_true", help="add to an existing corpus")
-    add("--overwrite", action="store_true", help="replace a corpus that exists")
-    input_flags.add_arguments(parser)
-
-    add = parser.add_argument_group("from records to documents").add_argument
-    add("--prompt-key", metavar="KEY", help="put this key's text first, without loss")
-    add("--chat", action="store_true", help="the key (default: messages) holds conversations")
-    add("--chat-template", metavar="FILE", help="Jinja, in place of the tokenizer's template")
-    add("--preset", metavar="NAME", help="one of GLM's readers, such as wudao, pile or keys")
-    add("--filter", metavar="NAME", help="keep what english, or your MODULE:FUNCTION, accepts")
-    add("--split-sentences", action="store_true", help="a sequence per sentence, by NLTK's Punkt")
-    add("--keep-newlines", action="store_true", help="keep the white space between sentences")
-    add("--lang", default="english", help="Punkt's language (default: english)")
-    add("--presplit-sentences", action="store_true", help="a sequence per line of the text")
+    input_flags.add_arguments(parser, BuildOptions)
     megatron_flags.add_arguments(parser)
 
 
@@ -87,9 +52,10 @@ def run(args: argparse.Namespace) -> None:
         args.chat_template = "\n".join(read_lines(args.chat_template))
     if args.filter is not None and "" not in sys.path:
         sys.path.append("")  # As `python -m` does, find a module in the current folder.
-    options = {k: v for k, v in vars(args).items() if k in (preprocess.__kwdefaults__ or ())}
     with closing(BuildProgress()) as progress:
-        built = preprocess(args.input, args.output_prefix, tokenizer, progress=progress, **options)
+        args.progress = progress
+        options = {field.name: getattr(args, field.name) for field in fields(BuildOptions)}
+        built = preprocess(args.input, args.output_prefix, tokenizer, **options)
     _summarize(built, time.monotonic() - started)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.cli.terminal import tell
 
 if TYPE_CHECKING:
-    from tokenmill.prepare.staging import Progress
+    from tokenmill.prepare.options import Progress
 
 _BAR_SECONDS = 0.2
 _FIRST_LINE_SECONDS = 2.0

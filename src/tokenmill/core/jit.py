@@ -11,6 +11,8 @@ from numba.core.caching import FunctionCache
 from numba.extending import overload
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+# Kernels raise none of these. An index that names a class since renamed gives an AttributeError.
+_CACHE_ERRORS = (OSError, EOFError, UnpicklingError, AttributeError)
 
 
 def kernel(function: _Function, **options: Any) -> _Function:
@@ -31,7 +33,7 @@ def kernel(function: _Function, **options: Any) -> _Function:
         for _ in range(2):  # Loading may fail, and after that saving.
             try:
                 return compiled(*args, **kwargs)
-            except (OSError, EOFError, UnpicklingError):  # The cache's: kernels use no files.
+            except _CACHE_ERRORS:
                 # numba writes its index first, which may now name the code of an older source.
                 with suppress(OSError):
                     FunctionCache(function).flush()

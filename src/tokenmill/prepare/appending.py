@@ -8,12 +8,12 @@ from dataclasses import replace
 import msgspec
 
 from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.options import flag
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.index import damaged, dtype_for
 from tokenmill.corpus.manifest import Manifest, manifest_stamp
 from tokenmill.prepare.calls import Call
 from tokenmill.prepare.framing import special_ids
-from tokenmill.prepare.recipe import flag
 from tokenmill.prepare.staging import Job
 from tokenmill.tokenizers.base import require_same_tokenizer
 

@@ -9,9 +9,10 @@ from typing import Any
 import msgspec
 
 from tokenmill.core.keys import digest
+from tokenmill.core.options import flag
 from tokenmill.prepare.filters import same_by_name_only
 from tokenmill.prepare.framing import Framing, special_ids
-from tokenmill.prepare.recipe import Recipe, flag
+from tokenmill.prepare.recipe import Recipe
 from tokenmill.readers.records import Input
 from tokenmill.tokenizers.base import Tokenizer
 

@@ -8,7 +8,6 @@ import inspect
 import logging
 import re
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -18,9 +17,9 @@ import xxhash
 
 from tokenmill.core.errors import ConfigError, import_extra
 from tokenmill.core.keys import digest
+from tokenmill.prepare.options import Filter
 
 _log = logging.getLogger(__name__)
-Filter = Callable[[str], object]
 _JUDGED_CHARS = 4000  # GLM judges a document by its first 1,024 tokens.
 
 

@@ -2,67 +2,65 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, ParamSpec, Protocol, cast
 
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, require_whole
 from tokenmill.core.files import StrPath
+from tokenmill.jobs.connection import connect
 from tokenmill.jobs.threads import thread_count
 from tokenmill.prepare.build import Built, build
 from tokenmill.prepare.calls import Call
-from tokenmill.prepare.filters import Filter, find_filter
-from tokenmill.prepare.layouts.presets import PRESETS
+from tokenmill.prepare.options import BuildOptions
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import Selector
-from tokenmill.prepare.staging import Job, Progress
+from tokenmill.prepare.staging import Job
 from tokenmill.readers.inputs import FileInput, find_inputs
-from tokenmill.readers.options import ReadOptions
 from tokenmill.readers.records import Input
 from tokenmill.tokenizers.base import Tokenizer, text_problem
 from tokenmill.tokenizers.engines import REFERENCE
 from tokenmill.tokenizers.loading import load_tokenizer
 
+_Options = ParamSpec("_Options")
 
+
+class _Preprocess(Protocol[_Options]):
+    def __call__(
+        self,
+        inputs: StrPath | Iterable[Any],
+        output_prefix: StrPath,
+        tokenizer: StrPath | Tokenizer,
+        *args: _Options.args,
+        **options: _Options.kwargs,
+    ) -> Built: ...
+
+
+def _takes(options: Callable[_Options, object]) -> Callable[[Any], _Preprocess[_Options]]:
+    """Show `help` and type checkers the fields of `options` in the place of `**given`."""
+
+    def declare(function: Any) -> _Preprocess[_Options]:
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        keywords = inspect.signature(options).parameters.values()
+        function.__signature__ = signature.replace(parameters=[*own, *keywords])
+        return cast("_Preprocess[_Options]", function)
+
+    return declare
+
+
+@_takes(BuildOptions)
 def preprocess(
     inputs: StrPath | Iterable[Any],
     output_prefix: StrPath,
     tokenizer: StrPath | Tokenizer,
-    *,
-    json_keys: str | Sequence[str] | None = None,
-    input_format: str | None = None,
-    encoding: str | None = None,
-    delimiter: str | None = None,
-    quoting: str | None = None,
-    records_key: str | None = None,
-    document_per: str | None = None,
-    prompt_key: str | None = None,
-    chat: bool = False,
-    chat_template: str | None = None,
-    preset: str | None = None,
-    filter: str | Filter | None = None,
-    split_sentences: bool = False,
-    keep_newlines: bool = False,
-    lang: str = "english",
-    presplit_sentences: bool = False,
-    prepend_bos: bool = False,
-    append_eod: bool = False,
-    eod_token: str | None = None,
-    apply_template: bool = False,
-    literal_special_tokens: bool | None = None,
-    on_bad_record: str = "fail",
-    workers: int | None = None,
-    engine: str = "auto",
-    ray_address: str | None = None,
-    shard_tokens: int | None = None,
-    append: bool = False,
-    overwrite: bool = False,
-    progress: Callable[[Progress], None] | None = None,
+    **given: Any,
 ) -> Built:
     """Tokenize `inputs` into the corpus `{output_prefix}_{key}_document` for each key. The keyword
     arguments are the flags of `tokenmill preprocess`. The result has `corpora`, a `Corpus` for each
@@ -70,36 +68,9 @@ def preprocess(
 
     The same call again continues an interrupted build.
     """
-    if json_keys is None:
-        json_keys = "messages" if chat else "text"
-    usual = PRESETS[preset].read if preset in PRESETS else {}
-    recipe = Recipe(
-        reading=ReadOptions(
-            input_format=input_format or usual.get("input_format"),
-            encoding=encoding,
-            delimiter=delimiter,
-            quoting=quoting,
-            records_key=records_key,
-            document_per=document_per or usual.get("document_per"),
-        ),
-        json_keys=(json_keys,) if isinstance(json_keys, str) else tuple(json_keys),
-        prompt_key=prompt_key,
-        chat=chat,
-        chat_template=chat_template,
-        preset=preset,
-        filter=None if filter is None else find_filter(filter),
-        split_sentences=split_sentences,
-        keep_newlines=keep_newlines,
-        lang=lang,
-        presplit_sentences=presplit_sentences,
-        prepend_bos=prepend_bos,
-        append_eod=append_eod,
-        eod_token=eod_token,
-        apply_template=apply_template,
-        literal_special_tokens=literal_special_tokens,
-        on_bad_record=on_bad_record,
-        shard_tokens=shard_tokens,
-    )
+    options = BuildOptions(**given)
+    recipe = Recipe.of(options)
+    engine, workers, address = options.engine, options.workers, options.ray_address
     if engine not in ("auto", REFERENCE):
         raise ConfigError(f"engine is {engine!r}. Give auto or reference.")
     if workers is not None:
@@ -116,17 +87,15 @@ def preprocess(
         tokenizer=loaded,
         call=Call.of(sources, recipe, loaded),
         workers=thread_count(workers),
-        progress=progress,
+        progress=options.progress,
     )
     prefix = os.fspath(output_prefix)
     with ExitStack() as held:
-        if ray_address is not None:
-            from tokenmill.jobs.connection import connect
-
-            _check_for_ray(job, prefix, append)
-            cluster = cache(lambda: held.enter_context(connect(ray_address, workers)))
+        if address is not None:
+            _check_for_ray(job, prefix, options.append)
+            cluster = cache(lambda: held.enter_context(connect(address, workers)))
             job = replace(job, cluster=cluster)  # A corpus that is up to date needs no cluster.
-        return build(job, prefix, engine=engine, overwrite=overwrite, append=append)
+        return build(job, prefix, engine=engine, overwrite=options.overwrite, append=options.append)
 
 
 def _check_for_ray(job: Job, prefix: str, append: bool) -> None:

@@ -8,8 +8,10 @@ from typing import Any
 import msgspec
 
 from tokenmill.core.errors import ConfigError, did_you_mean, require_whole
-from tokenmill.prepare.filters import Filter, filter_identity
+from tokenmill.core.options import flag
+from tokenmill.prepare.filters import filter_identity, find_filter
 from tokenmill.prepare.layouts.presets import KEY_READER, PRESETS
+from tokenmill.prepare.options import ContentOptions, Filter
 from tokenmill.readers.options import ReadOptions
 
 _NEEDS = {"chat_template": "chat", "keep_newlines": "split_sentences", "lang": "split_sentences"}
@@ -21,34 +23,28 @@ _EXCLUSIVE = (
 )
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """Each field, and each of `reading`, is an argument of `preprocess`."""
+class Recipe(ContentOptions):
+    """The options, checked, and with the keys, the filter and a preset's defaults settled."""
 
-    reading: ReadOptions = ReadOptions()  # noqa: RUF009 - frozen.
     json_keys: tuple[str, ...] = ("text",)
-    prompt_key: str | None = None
-    chat: bool = False
-    chat_template: str | None = None
-    preset: str | None = None
     filter: Filter | None = None
-    split_sentences: bool = False
-    keep_newlines: bool = False
-    lang: str = "english"
-    presplit_sentences: bool = False
-    prepend_bos: bool = False
-    append_eod: bool = False
-    eod_token: str | None = None
-    apply_template: bool = False
-    literal_special_tokens: bool | None = None
-    on_bad_record: str = "fail"
-    shard_tokens: int | None = None
+
+    @classmethod
+    def of(cls, options: ContentOptions) -> Recipe:
+        values = {field.name: getattr(options, field.name) for field in fields(cls)}
+        if (keys := options.json_keys) is None:
+            keys = "messages" if options.chat else "text"
+        values["json_keys"] = (keys,) if isinstance(keys, str) else tuple(keys)
+        if options.filter is not None:
+            values["filter"] = find_filter(options.filter)
+        if options.preset in PRESETS:
+            for name, usual in PRESETS[options.preset].read.items():
+                values[name] = values[name] or usual
+        return cls(**values)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.on_bad_record not in ("fail", "skip"):
             raise ConfigError(f"on_bad_record is {self.on_bad_record!r}. Give fail or skip.")
         if self.shard_tokens is not None:
@@ -74,6 +70,10 @@ class Recipe:
                 raise ConfigError(f"{both[0]} and {both[1]} do not go together. Leave one out.")
 
     @property
+    def reading(self) -> ReadOptions:
+        return ReadOptions(**{each.name: getattr(self, each.name) for each in fields(ReadOptions)})
+
+    @property
     def by_sentence(self) -> bool:
         return self.split_sentences or self.presplit_sentences
 
@@ -82,12 +82,10 @@ class Recipe:
         return [f"{output_prefix}_{key}_{level}" for key in self.json_keys]
 
     def _set(self) -> dict[str, Any]:
-        return {
-            field.name: value
-            for part in (self, self.reading)
-            for field in fields(part)
-            if (value := getattr(part, field.name)) != field.default and field.name != "reading"
-        }
+        reading = {field.name for field in fields(ReadOptions)}
+        ordered = sorted(fields(self), key=lambda field: field.name in reading)
+        values = {field: getattr(self, field.name) for field in ordered}
+        return {field.name: value for field, value in values.items() if value != field.default}
 
     def options(self) -> dict[str, Any]:
         """The fields that are set, as JSON: so a field added later changes no earlier call."""

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -22,20 +21,12 @@ from tokenmill.prepare.blocks import BlockTokenizer, Tokenized, encoding_tokeniz
 from tokenmill.prepare.calls import Call
 from tokenmill.prepare.destination import Entry
 from tokenmill.prepare.framing import special_ids
+from tokenmill.prepare.options import Progress
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import Selector
 from tokenmill.readers.records import Input, Wanted
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.engines import REFERENCE, open_engine
-
-
-class Progress(NamedTuple):
-    """How far a build has come, what an interrupted one did included."""
-
-    bytes_read: int
-    total_bytes: int | None  # None if an input is a stream.
-    documents: int
-    tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)

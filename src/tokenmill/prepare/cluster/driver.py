@@ -26,7 +26,8 @@ from tokenmill.prepare.cluster.assembly import Assembler
 from tokenmill.prepare.cluster.parts import Run
 from tokenmill.prepare.cluster.worker import PartsReceipt, Setup, TokenizeSpan, warm_up
 from tokenmill.prepare.destination import Entry
-from tokenmill.prepare.staging import Job, Progress, finish, no_documents, pass_of
+from tokenmill.prepare.options import Progress
+from tokenmill.prepare.staging import Job, finish, no_documents, pass_of
 from tokenmill.tokenizers.engines import REFERENCE
 
 _log = logging.getLogger(__name__)
@@ -75,9 +76,7 @@ class ClusterStaging:
         cluster.on_spare_cpus(size // spans.SPAN_BYTES, warm_up, setup)  # During the checks.
         reading = pass_of(job, self._journal, self._entry)
         place = self._storage, self._folder
-        results = reading.on_ray(
-            cluster, TokenizeSpan(), setup, *place, job.recipe.reading.encoding
-        )
+        results = reading.on_ray(cluster, TokenizeSpan(), setup, *place, job.recipe.encoding)
         reading.run(results, self)
         return self._engine
 
