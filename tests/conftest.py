@@ -64,7 +64,10 @@ pytest_runtest_setup = pytest_runtest_call
 def pytest_collection_modifyitems(items):
     """Some tests import it only in another process."""
     for item in items:
-        needs = {"ray": item.path.parent.name == "jobs", "paddle": "[paddle]" in item.name}
+        needs = {
+            "ray": item.path.parent.name == "jobs" and item.path.name != "test_pass.py",
+            "paddle": "[paddle]" in item.name,
+        }
         for name, needed in needs.items():
             if needed and sys.version_info >= NO_WHEEL_SINCE[name]:
                 item.add_marker(pytest.mark.skip(reason=f"{name} has no wheel for this Python"))

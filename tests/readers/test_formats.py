@@ -25,7 +25,7 @@ import tokenmill as tm
 from tokenmill.readers import example, records, tfrecord
 from tokenmill.readers.inputs import find_inputs
 from tokenmill.readers.options import ReadOptions
-from tokenmill.readers.records import Position
+from tokenmill.readers.records import InputPosition
 
 TEXTS = ["007", 'a "b", c;\td', "two\nlines", "汉字 é", "ends\\", '\\"}],[{', "null", " x "] * 5
 ROWS = [{"id": str(number), "text": text} for number, text in enumerate(TEXTS)]
@@ -89,7 +89,7 @@ def rows_of(blocks):
 
 def read(source, keys=("text",), optional=(), **options):
     inputs = find_inputs(source, ReadOptions(**options))
-    return [row for each in inputs for row in rows_of(each.blocks(keys, Position(), optional))]
+    return [row for each in inputs for row in rows_of(each.blocks(keys, InputPosition(), optional))]
 
 
 @pytest.fixture
@@ -107,7 +107,7 @@ def assert_cuts_do_not_matter(path, monkeypatch, **options):
     for size in (1, 37, 200):
         monkeypatch.setattr(records, "BLOCK_BYTES", size)
         (source,) = find_inputs(path, ReadOptions(**options))
-        blocks = list(source.blocks(["text"], Position()))
+        blocks = list(source.blocks(["text"], InputPosition()))
         assert rows_of(blocks) == expected
         for done in {1, len(blocks) // 2 + 1, len(blocks)}:
             rest = source.blocks(["text"], blocks[done - 1].stop)
@@ -317,14 +317,14 @@ def test_parquet_keeps_nested_values_and_reads_one_row_group_in_bounded_blocks(
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a")
     assert read(tmp_path / "a", ["chat"])[499] == (500, chat)
     monkeypatch.setattr(records, "BLOCK_BYTES", 5000)
-    blocks = find_inputs(tmp_path / "a")[0].blocks(["text"], Position())
+    blocks = find_inputs(tmp_path / "a")[0].blocks(["text"], InputPosition())
     assert max(block.num_bytes for block in blocks) < 9999
 
 
 def test_lingvos_files_read_as_tensorflow_wrote_them():
     folder = shared_file("golden/lingvo")
     (source,) = find_inputs(f"tfrecord:{folder}/examples.tfrecord")
-    (found,) = [block.decode() for block in source.blocks(None, Position())]
+    (found,) = [block.decode() for block in source.blocks(None, InputPosition())]
     expected = json.loads((folder / "examples.json").read_text())
     assert found.columns == {
         key: [next(iter(row[key].values())) for row in expected] for key in expected[0]
@@ -366,7 +366,7 @@ def test_folders_globs_and_shards_have_a_fixed_order(saved, tmp_path, caplog):
 def test_stdin(kind):
     code = (
         "from tokenmill.readers import inputs, records\n"
-        "for block in inputs.find_inputs('-')[0].blocks(['text'], records.Position()):\n"
+        "for block in inputs.find_inputs('-')[0].blocks(['text'], records.InputPosition()):\n"
         "    print(block.decode().columns['text'][0])"
     )
     content = gzip.compress(WRITERS[kind](ROWS))

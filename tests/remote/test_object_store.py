@@ -21,7 +21,7 @@ from tokenmill.corpus import remote_shards
 from tokenmill.corpus.chunk_cache import chunk_cache
 from tokenmill.readers.inputs import find_inputs
 from tokenmill.readers.names import files_named
-from tokenmill.readers.records import Position
+from tokenmill.readers.records import InputPosition
 from tokenmill.runs.mirror import fetch_run, mirror_run
 
 # ruff: noqa: F811 - fixtures are imported, then named as arguments.
@@ -122,7 +122,7 @@ def test_an_input_resumes_by_range_and_is_stamped_by_content(s3, reads):
     line = json.dumps({"text": "word " * 200}).encode() + b"\n"
     remote.write(url := f"{s3}/in.jsonl", line * 9000)
     (source,) = find_inputs(url)
-    stops = [block.stop for block in source.blocks(["text"], Position())]
+    stops = [block.stop for block in source.blocks(["text"], InputPosition())]
     stamp = source.stamp()
     reads.clear()
     assert [block.stop.lines for block in source.blocks(["text"], stops[-2])] == [9000]

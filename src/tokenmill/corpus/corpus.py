@@ -19,6 +19,7 @@ from tokenmill.core.arrays import Bytes, Ints, Tokens, offsets_of
 from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.core.keys import digest
+from tokenmill.corpus.description import describe_corpus, describe_document
 from tokenmill.corpus.index import Index, damaged
 from tokenmill.corpus.origins import Origin
 from tokenmill.corpus.remote_shards import fetched_tokenizer
@@ -26,6 +27,7 @@ from tokenmill.corpus.selection import Selection
 from tokenmill.corpus.split_files import load_permutation, save_permutation, save_text
 from tokenmill.corpus.splits import SPLIT_NAMES, glm_split_ranges, split_ranges
 from tokenmill.corpus.store import Store
+from tokenmill.corpus.verification import verify
 from tokenmill.tokenizers.base import Tokenizer, require_same_tokenizer
 
 
@@ -256,8 +258,6 @@ class Corpus:
 
     def describe(self, document: int | None = None) -> dict[str, Any]:
         """What `tokenmill inspect --json` prints: about the corpus, or about one document."""
-        from tokenmill.corpus.description import describe_corpus, describe_document
-
         return describe_corpus(self) if document is None else describe_document(self, document)
 
     def verify(self) -> list[str]:
@@ -265,8 +265,6 @@ class Corpus:
 
         A split stands for its whole corpus.
         """
-        from tokenmill.corpus.verification import verify
-
         if not self.store.has_files:
             return self.parent.verify() if self.parent is not None else verify(self)
         same_folder = remote.absolute(self.path) == self._location

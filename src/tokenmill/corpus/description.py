@@ -6,22 +6,20 @@ import logging
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import ConfigError, TokenmillError
-
-if TYPE_CHECKING:
-    from tokenmill.corpus.corpus import Corpus
-    from tokenmill.tokenizers.base import Tokenizer
+from tokenmill.corpus.view import CorpusView
+from tokenmill.tokenizers.base import Tokenizer
 
 _log = logging.getLogger(__name__)
 _SAMPLE_TOKENS = 48
 
 
-def describe_corpus(corpus: Corpus) -> dict[str, Any]:
+def describe_corpus(corpus: CorpusView) -> dict[str, Any]:
     store, manifest = corpus.store, corpus.store.manifest
     sequences, lengths = _lengths(corpus)
     tokenizer = _decoder(corpus)
@@ -50,7 +48,7 @@ def describe_corpus(corpus: Corpus) -> dict[str, Any]:
     }
 
 
-def describe_document(corpus: Corpus, document: int) -> dict[str, Any]:
+def describe_document(corpus: CorpusView, document: int) -> dict[str, Any]:
     if not -len(corpus) <= document < len(corpus):
         raise ConfigError(
             f"{corpus.name} has {len(corpus):,} documents, numbered from 0, so none is {document}. "
@@ -59,7 +57,7 @@ def describe_document(corpus: Corpus, document: int) -> dict[str, Any]:
     return _document(corpus, int(document) % len(corpus), _decoder(corpus), corpus.num_tokens)
 
 
-def _decoder(corpus: Corpus) -> Tokenizer | None:
+def _decoder(corpus: CorpusView) -> Tokenizer | None:
     try:
         return corpus.tokenizer
     except TokenmillError as error:
@@ -68,7 +66,7 @@ def _decoder(corpus: Corpus) -> Tokenizer | None:
 
 
 def _document(
-    corpus: Corpus, number: int, tokenizer: Tokenizer | None, max_tokens: int
+    corpus: CorpusView, number: int, tokenizer: Tokenizer | None, max_tokens: int
 ) -> dict[str, Any]:
     offsets = corpus.token_offsets(number + np.arange(2))
     span = offsets[:1], np.minimum(offsets[1:], offsets[0] + max_tokens)
@@ -90,7 +88,7 @@ def _document(
     }
 
 
-def _inputs(corpus: Corpus) -> Iterator[dict[str, Any]]:
+def _inputs(corpus: CorpusView) -> Iterator[dict[str, Any]]:
     entries = corpus.store.manifest.inputs if corpus.store.manifest else []
     own = corpus.documents if isinstance(corpus.documents, range) else np.sort(corpus.documents)
     edges = [*(bisect_left(own, entry.first_document) for entry in entries), len(own)]
@@ -99,7 +97,7 @@ def _inputs(corpus: Corpus) -> Iterator[dict[str, Any]]:
             yield {"path": entry.path, "documents": stop - start}
 
 
-def _sizes(corpus: Corpus) -> Iterator[tuple[Ints, Ints]]:
+def _sizes(corpus: CorpusView) -> Iterator[tuple[Ints, Ints]]:
     """The tokens and the sequences in each of the corpus's documents, run by run."""
     own = corpus.documents if isinstance(corpus.documents, range) else np.sort(corpus.documents)
     first = 0
@@ -113,7 +111,7 @@ def _sizes(corpus: Corpus) -> Iterator[tuple[Ints, Ints]]:
         first += len(run)
 
 
-def _lengths(corpus: Corpus) -> tuple[int, dict[str, Any]]:
+def _lengths(corpus: CorpusView) -> tuple[int, dict[str, Any]]:
     """The number of sequences, and the documents' lengths in bins that double in width."""
     bins = np.zeros(65, np.int64)
     sequences, shortest, longest = 0, corpus.num_tokens, 0

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import StrPath, atomic_write, storage_errors
-
-if TYPE_CHECKING:
-    from tokenmill.corpus.corpus import Corpus
+from tokenmill.corpus.view import CorpusView
 
 # The backslash, and all that `str.splitlines` takes for the end of a line.
 _ESCAPES = {ord(each): ascii(each)[1:-1] for each in "\\\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}
@@ -22,7 +18,7 @@ def save_permutation(path: StrPath, permutation: Ints) -> None:
         np.save(file, permutation, allow_pickle=False)
 
 
-def load_permutation(path: StrPath, corpus: Corpus) -> Ints:
+def load_permutation(path: StrPath, corpus: CorpusView) -> Ints:
     remedy = "Name a file that save_splits wrote for this corpus."
     with storage_errors(path):
         try:
@@ -44,7 +40,7 @@ def load_permutation(path: StrPath, corpus: Corpus) -> Ints:
     return permutation
 
 
-def save_text(path: StrPath, test: Corpus | None) -> None:
+def save_text(path: StrPath, test: CorpusView | None) -> None:
     """One decoded document on each line, with its line breaks and backslashes escaped."""
     if test is None:
         raise ConfigError(

@@ -7,7 +7,6 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
@@ -18,14 +17,12 @@ from tokenmill.core.errors import DataError
 from tokenmill.core.files import storage_errors
 from tokenmill.corpus.documents import Documents, join_hashes
 from tokenmill.corpus.manifest import CHUNK_BYTES, FileSums, InputEntry
-
-if TYPE_CHECKING:
-    from tokenmill.corpus.corpus import Corpus
+from tokenmill.corpus.view import CorpusView
 
 _MAX_LISTED = 20
 
 
-def verify(corpus: Corpus) -> list[str]:
+def verify(corpus: CorpusView) -> list[str]:
     """What was checked, a line each. `corpus` is a whole one, not a split."""
     files = list(_summed_files(corpus))
     _refuse(corpus, (problem for file in files for problem in _file_problems(corpus, *file)))
@@ -47,7 +44,7 @@ def verify(corpus: Corpus) -> list[str]:
     return checked
 
 
-def checked_runs(corpus: Corpus) -> Iterator[tuple[Documents, str | None]]:
+def checked_runs(corpus: CorpusView) -> Iterator[tuple[Documents, str | None]]:
     """The documents in order, each run with its input's path. No damaged chunk is given out."""
     manifest, own = corpus.store.manifest, corpus.documents
     inputs = [InputEntry(None, 0), *(manifest.inputs if manifest else ())]
@@ -71,11 +68,11 @@ def checked_runs(corpus: Corpus) -> Iterator[tuple[Documents, str | None]]:
             return
 
 
-def _whole(corpus: Corpus) -> Corpus:
+def _whole(corpus: CorpusView) -> CorpusView:
     return corpus if corpus.parent is None else _whole(corpus.parent)
 
 
-def _checked_runs(corpus: Corpus) -> Iterator[Documents]:
+def _checked_runs(corpus: CorpusView) -> Iterator[Documents]:
     for number, shard in enumerate(corpus.store.shards):
         unchecked = corpus.store.has_files and not corpus.store.remote  # Fetching checks a chunk.
         files = shard.entry.files if shard.entry and unchecked else {}
@@ -98,7 +95,7 @@ def _chunks(size: int) -> int:
     return -(-size // CHUNK_BYTES)
 
 
-def _refuse(corpus: Corpus, problems: Iterator[str]) -> None:
+def _refuse(corpus: CorpusView, problems: Iterator[str]) -> None:
     if lines := list(islice(problems, _MAX_LISTED)):
         if more := sum(1 for _ in problems):
             lines.append(f"and {more:,} more")
@@ -106,7 +103,7 @@ def _refuse(corpus: Corpus, problems: Iterator[str]) -> None:
         raise DataError(f"{corpus.path} is damaged:\n{listed}Copy it again, or rebuild the corpus.")
 
 
-def _summed_files(corpus: Corpus) -> Iterator[tuple[str, FileSums, int | None]]:
+def _summed_files(corpus: CorpusView) -> Iterator[tuple[str, FileSums, int | None]]:
     """Each file that has checksums, with the number of its shard if it belongs to one."""
     manifest = corpus.store.manifest
     if manifest is None or not corpus.store.has_files:
@@ -119,7 +116,7 @@ def _summed_files(corpus: Corpus) -> Iterator[tuple[str, FileSums, int | None]]:
 
 
 def _file_problems(
-    corpus: Corpus, path: str, sums: FileSums, shard: int | None, chunks: range | None = None
+    corpus: CorpusView, path: str, sums: FileSums, shard: int | None, chunks: range | None = None
 ) -> Iterator[str]:
     if not remote.is_file(path):
         yield f"{path} is missing"
@@ -140,7 +137,7 @@ def _file_problems(
                 yield problem
 
 
-def _affected(corpus: Corpus, shard: int, extension: str, start: int, last: int) -> str:
+def _affected(corpus: CorpusView, shard: int, extension: str, start: int, last: int) -> str:
     """The documents in bytes `start` to `last` of a shard's file, as the end of a sentence."""
     store = corpus.store
     ends = np.array([start, last])
@@ -157,7 +154,7 @@ def _affected(corpus: Corpus, shard: int, extension: str, start: int, last: int)
     return f"; it holds {_named(corpus, *documents.tolist(), origins=extension != 'origins')}"
 
 
-def _indexed_by(corpus: Corpus, shard: int, start: int, last: int) -> Ints:
+def _indexed_by(corpus: CorpusView, shard: int, start: int, last: int) -> Ints:
     """The first and last document that have an entry in these bytes of the index."""
     pair = corpus.store.shards[shard]
     index, base = pair.index, pair.files["idx"].ctypes.data
@@ -176,7 +173,7 @@ def _indexed_by(corpus: Corpus, shard: int, start: int, last: int) -> Ints:
     return corpus.store.first_documents[shard] + ends
 
 
-def _named(corpus: Corpus, first: int, last: int, *, origins: bool = True) -> str:
+def _named(corpus: CorpusView, first: int, last: int, *, origins: bool = True) -> str:
     ends = sorted({first, last})
     name = f"document{'s' * (len(ends) - 1)} {' to '.join(map(str, ends))}"
     places = [origin for end in ends if origins and (origin := corpus.origin(end))]
@@ -184,7 +181,7 @@ def _named(corpus: Corpus, first: int, last: int, *, origins: bool = True) -> st
     return f"{name}, from {source}" if len(places) == len(ends) else name
 
 
-def _content_problems(corpus: Corpus) -> Iterator[str]:
+def _content_problems(corpus: CorpusView) -> Iterator[str]:
     """What checksums cannot show: a corpus written wrongly, or a changed manifest."""
     limit, store = corpus.vocab_size, corpus.store
     for shard, base in zip(store.shards, store.first_documents[:-1].tolist(), strict=True):

@@ -16,7 +16,7 @@ from tokenmill.core.files import atomic_write
 from tokenmill.core.formats import require_version
 from tokenmill.corpus.manifest import Versioned
 from tokenmill.corpus.summed import sync_files
-from tokenmill.readers.records import Position
+from tokenmill.readers.records import InputPosition
 
 VERSION = 1
 _INTERVAL_SECONDS = 0.25
@@ -28,7 +28,7 @@ class Bookmark(msgspec.Struct, frozen=True, kw_only=True):
     """How far a pass has come. A job's entry derives from it, and adds what it has written."""
 
     input: int = 0
-    position: Position = Position()
+    position: InputPosition = InputPosition()
     # A staged job has only its renames left. A failed one stopped with an error of its own.
     state: Literal["running", "failed", "staged"] = "running"
     version: int = VERSION  # Of all that the folder holds.

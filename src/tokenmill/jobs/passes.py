@@ -25,9 +25,9 @@ from tokenmill.readers.records import (
     BLOCK_BYTES,
     BadRecord,
     BadRecords,
-    Block,
     Input,
-    Position,
+    InputBlock,
+    InputPosition,
     Wanted,
 )
 
@@ -47,7 +47,7 @@ class Finished(Generic[Result]):
     result: Result
     input: int
     bytes_read: int  # Of that input.
-    stop: Position | None = None  # Where a rerun goes on. A span has its receipt instead.
+    stop: InputPosition | None = None  # Where a rerun goes on. A span has its receipt instead.
     lines_before: int = 0  # To be added to the lines in a span's files.
 
 
@@ -117,7 +117,8 @@ class Pass:
                     if done.stop is not None and self.journal.due:
                         self.journal.save_soon(*snapshot())
                     sink.report(before[done.input] + done.bytes_read, total)
-            consistent = position == Position()  # Finishing changes the files behind a place.
+            if position != InputPosition():  # Finishing changes the files that the place refers to.
+                consistent = False
             sink.finish()
         except (TokenmillError, OSError, MemoryError, KeyboardInterrupt) as error:
             state = "running" if isinstance(error, KeyboardInterrupt) else "failed"
@@ -133,11 +134,11 @@ class Pass:
             sink.close()
 
     def on_threads(
-        self, work: Callable[[Block], Result], workers: int, verb: str
+        self, work: Callable[[InputBlock], Result], workers: int, verb: str
     ) -> Generator[Finished[Result], None, None]:
         """The result of each block after `start`. `verb` names the work, in the past tense."""
 
-        def finish(item: tuple[int, Block]) -> Finished[Result]:
+        def finish(item: tuple[int, InputBlock]) -> Finished[Result]:
             number, block = item
             try:
                 return Finished(work(block), number, block.bytes_read, block.stop)
@@ -151,14 +152,14 @@ class Pass:
             finish, self._blocks(), workers, lambda item: item[1].num_bytes / BLOCK_BYTES
         )
 
-    def _blocks(self) -> Iterator[tuple[int, Block]]:
+    def _blocks(self) -> Iterator[tuple[int, InputBlock]]:
         start = self.start.position
         for number in range(self.start.input, len(self.inputs)):
             source = self.inputs[number]
             for block in source.blocks(self.wanted.keys, start, self.wanted.optional):
                 yield number, block
             require_unchanged(source, self.stamps[number])
-            start = Position()
+            start = InputPosition()
 
     def on_ray(
         self,

@@ -12,7 +12,7 @@ from tokenmill.core.errors import StorageError, TokenmillError
 from tokenmill.jobs.spans import Span, blocks_of
 from tokenmill.jobs.storage import Storage
 from tokenmill.readers.inputs import require_unchanged
-from tokenmill.readers.records import BadRecord, Block, Input, Wanted
+from tokenmill.readers.records import BadRecord, Input, InputBlock, Wanted
 
 
 class Receipt(msgspec.Struct, kw_only=True):
@@ -42,7 +42,7 @@ class SpanWork(Protocol[Kept]):
 
     receipt_type: type[Kept]
 
-    def run(self, setup: bytes, task: SpanTask, blocks: Iterator[Block]) -> Kept:
+    def run(self, setup: bytes, task: SpanTask, blocks: Iterator[InputBlock]) -> Kept:
         """Write the span's files. Blocks, and the bad records returned, have true line numbers."""
 
     def is_intact(self, task: SpanTask, receipt: Kept) -> bool:
@@ -71,7 +71,7 @@ def run_span(work: SpanWork[Kept], setup: bytes, task: SpanTask) -> Kept | Token
     """An error is returned, since the driver knows what to do about it and Ray does not."""
     lines, complete = 0, False
 
-    def blocks() -> Iterator[Block]:
+    def blocks() -> Iterator[InputBlock]:
         nonlocal lines, complete
         for block in blocks_of(task.source, task.span, task.wanted, task.lines_before):
             lines = block.stop.lines - task.lines_before

@@ -13,7 +13,7 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.core.files import storage_errors
 from tokenmill.readers import jsonl, plain
 from tokenmill.readers.compression import compression_of
-from tokenmill.readers.records import Block, Input, Position, Records, Wanted
+from tokenmill.readers.records import Input, InputBlock, InputPosition, Records, Wanted
 from tokenmill.readers.streams import HEAD_BYTES, Stream, as_utf8, open_bytes
 
 SPAN_BYTES = 16 << 20
@@ -45,7 +45,7 @@ def spans_of(source: Input, wanted: Wanted, encoding: str | None, step: int) -> 
         stream = Stream(source.name, file)
         if compression_of(stream.peek(16)) or as_utf8(stream, encoding) is not stream:
             return whole(source)
-        first = next(source.blocks(wanted.keys, Position(), wanted.optional), None)
+        first = next(source.blocks(wanted.keys, InputPosition(), wanted.optional), None)
         if first and (kind := first.line_format):
             edges = [*range(0, size, step), size]
             return [Span(kind, start, stop, stop) for start, stop in pairwise(edges)]
@@ -71,28 +71,28 @@ def _row_spans(file: IO[bytes], size: int, step: int) -> list[Span]:
     return [Span("rows", a, b, size * b // rows) for a, b in pairwise([*edges, rows])]
 
 
-def blocks_of(source: Input, span: Span, wanted: Wanted, lines: int) -> Iterator[Block]:
+def blocks_of(source: Input, span: Span, wanted: Wanted, lines: int) -> Iterator[InputBlock]:
     """`lines` precede the span, if it is one of lines. Other readers count for themselves."""
     if span.is_lines:
         yield from _line_blocks(source, span, wanted, lines)
         return
     last = span.bytes_read == source.size
-    for block in source.blocks(wanted.keys, Position(span.start, span.start), wanted.optional):
+    for block in source.blocks(wanted.keys, InputPosition(span.start, span.start), wanted.optional):
         if not last and block.stop.lines >= span.stop:
             decode = partial(_up_to, block, span.stop)
-            yield Block(Position(span.stop, span.stop), 0, block.num_bytes, decode)
+            yield InputBlock(InputPosition(span.stop, span.stop), 0, block.num_bytes, decode)
             return
         yield block
 
 
-def _up_to(block: Block, line: int) -> Records:
+def _up_to(block: InputBlock, line: int) -> Records:
     records = block.decode()
     count = sum(each <= line for each in records.lines)
     columns = {key: values[:count] for key, values in records.columns.items()}
     return Records(records.lines[:count], columns, [b for b in records.bad if b.line <= line])
 
 
-def _line_blocks(source: Input, span: Span, wanted: Wanted, lines: int) -> Iterator[Block]:
+def _line_blocks(source: Input, span: Span, wanted: Wanted, lines: int) -> Iterator[InputBlock]:
     size = source.size or 0
     with storage_errors(source.name), open_bytes(source.path) as file:
         start = _line_start(file, span.start, span.stop)
@@ -100,7 +100,9 @@ def _line_blocks(source: Input, span: Span, wanted: Wanted, lines: int) -> Itera
             return
         window = _Prefix(file, _line_start(file, span.stop, size))
         stream = as_utf8(Stream(source.name, cast(IO[bytes], window)), None)
-        position = Position(max(start - stream.bytes_read, 0), lines)  # Less a byte order mark.
+        position = InputPosition(
+            max(start - stream.bytes_read, 0), lines
+        )  # Less a byte order mark.
         if span.kind == "jsonl":
             yield from jsonl.read_jsonl(stream, wanted, position)
         else:

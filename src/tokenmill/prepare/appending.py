@@ -14,13 +14,13 @@ from tokenmill.corpus.index import damaged, dtype_for
 from tokenmill.corpus.manifest import Manifest, manifest_stamp
 from tokenmill.prepare.calls import Call
 from tokenmill.prepare.framing import special_ids
-from tokenmill.prepare.staging import Job
+from tokenmill.prepare.staging import BuildJob
 from tokenmill.tokenizers.base import require_same_tokenizer
 
 _log = logging.getLogger(__name__)
 
 
-def append_job(job: Job, corpora: list[Corpus]) -> Job | None:
+def append_job(job: BuildJob, corpora: list[Corpus]) -> BuildJob | None:
     """The job of adding those inputs that the corpora lack; None if they lack none."""
     for corpus in corpora:
         _check_fit(job, corpus)
@@ -52,7 +52,7 @@ def _manifest(corpus: Corpus) -> Manifest:
     return manifest
 
 
-def _check_fit(job: Job, corpus: Corpus) -> None:
+def _check_fit(job: BuildJob, corpus: Corpus) -> None:
     framing, dtype = _manifest(corpus).framing, dtype_for(job.tokenizer.vocab_size)
     eod = special_ids(job.recipe, job.tokenizer).get("eod")
     require_same_tokenizer(

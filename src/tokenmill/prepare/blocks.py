@@ -16,7 +16,7 @@ from tokenmill.prepare.checking import encode_checked
 from tokenmill.prepare.framing import Framing
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import Selected, Selector, Texts
-from tokenmill.readers.records import BadRecord, Block
+from tokenmill.readers.records import BadRecord, InputBlock
 from tokenmill.tokenizers.base import BadText, Encoded, Tokenizer
 from tokenmill.tokenizers.engines import Engine, cut_finder
 from tokenmill.tokenizers.long_texts import reference_in_pieces
@@ -51,7 +51,7 @@ class BlockTokenizer:
         self._special_ids = np.array(sorted(special), np.int64)
         self._turns = itertools.count()
 
-    def __call__(self, block: Block) -> Tokenized:
+    def __call__(self, block: InputBlock) -> Tokenized:
         records = block.decode()
         selected = self._select(records)
         try:

@@ -14,7 +14,7 @@ from tokenmill.corpus.corpus import Corpus
 from tokenmill.prepare.appending import append_job
 from tokenmill.prepare.checking import EngineMismatch
 from tokenmill.prepare.destination import Destination, Entry, claim
-from tokenmill.prepare.staging import Job, Staging
+from tokenmill.prepare.staging import BuildJob, Staging
 from tokenmill.tokenizers.engines import REFERENCE
 
 _log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class Built:
     engine: str | None  # The engine that ran; None if the corpora were up to date.
 
 
-def build(job: Job, prefix: str, *, engine: str, overwrite: bool, append: bool) -> Built:
+def build(job: BuildJob, prefix: str, *, engine: str, overwrite: bool, append: bool) -> Built:
     paths = job.recipe.corpus_paths(prefix)
     with claim(prefix, paths, overwrite=overwrite) as place:
         job = dataclasses.replace(job, call=place.matched(job.call))
@@ -43,7 +43,7 @@ def build(job: Job, prefix: str, *, engine: str, overwrite: bool, append: bool) 
         return Built(list(map(Corpus, paths)), ran)
 
 
-def _append(job: Job, place: Destination, engine: str) -> str | None:
+def _append(job: BuildJob, place: Destination, engine: str) -> str | None:
     if place.completed and not (place.completed[0].repeatable or job.call.repeatable):
         raise DataError(
             f"An interrupted build had read all of its stream, and {place.paths[0]} now holds it. "
@@ -54,7 +54,7 @@ def _append(job: Job, place: Destination, engine: str) -> str | None:
     return None if rest is None else _run(rest, place, bases, engine)
 
 
-def _run(job: Job, place: Destination, bases: list[Corpus], engine: str) -> str:
+def _run(job: BuildJob, place: Destination, bases: list[Corpus], engine: str) -> str:
     sharded = job.recipe.shard_tokens is not None or any(base.store.sharded for base in bases)
     resumed = place.begin(job.call, sharded=sharded)
     entry = resumed or Entry([], [{} for _ in place.paths], engine)

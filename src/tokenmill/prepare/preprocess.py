@@ -21,7 +21,7 @@ from tokenmill.prepare.calls import Call
 from tokenmill.prepare.options import BuildOptions
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import Selector
-from tokenmill.prepare.staging import Job
+from tokenmill.prepare.staging import BuildJob
 from tokenmill.readers.inputs import FileInput, find_inputs
 from tokenmill.readers.records import Input
 from tokenmill.tokenizers.base import Tokenizer, text_problem
@@ -80,7 +80,7 @@ def preprocess(
     select = Selector(recipe, loaded)
     sources = find_inputs(inputs, recipe.reading)
     _check_paths(sources, os.fspath(output_prefix), recipe)
-    job = Job(
+    job = BuildJob(
         inputs=sources,
         select=select,
         recipe=recipe,
@@ -98,7 +98,7 @@ def preprocess(
         return build(job, prefix, engine=engine, overwrite=options.overwrite, append=options.append)
 
 
-def _check_for_ray(job: Job, prefix: str, append: bool) -> None:
+def _check_for_ray(job: BuildJob, prefix: str, append: bool) -> None:
     for source, stamped in zip(job.inputs, job.call.inputs, strict=True):
         if stamped.stamp is None or not isinstance(source, FileInput):
             raise ConfigError(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenmill.core.errors import DataError
-from tokenmill.prepare.layouts.base import Draft, Part, Plain
+from tokenmill.prepare.layouts.base import Draft, DraftPart, Plain
 from tokenmill.prepare.layouts.choice import layout_of
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.sentences import sentence_splitter
@@ -22,7 +22,7 @@ class Texts:
     texts: list[str] = field(default_factory=list)
     per_document: list[int] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
-    parts: list[Part] = field(default_factory=list)
+    parts: list[DraftPart] = field(default_factory=list)
     spelled_special_tokens: int = 0  # Where the ids cannot tell.
 
 

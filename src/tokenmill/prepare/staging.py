@@ -30,7 +30,7 @@ from tokenmill.tokenizers.engines import REFERENCE, open_engine
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class BuildJob:
     inputs: list[Input]
     select: Selector
     recipe: Recipe
@@ -41,14 +41,14 @@ class Job:
     cluster: Callable[[], Cluster] | None = None  # Connects to Ray, if the build runs there.
 
 
-def no_documents(job: Job, counts: Counter[str]) -> DataError:
+def no_documents(job: BuildJob, counts: Counter[str]) -> DataError:
     names = job.inputs[0].name + (" or the other inputs" if len(job.inputs) > 1 else "")
     bad, unwanted = counts["skipped_records"], counts["filtered_out"]
     cause = f": {bad:,} were bad and {unwanted:,} filtered out" if bad or unwanted else ""
     return DataError(f"There are no documents in {names}{cause}. Check the input.")
 
 
-def finish(job: Job, writer: CorpusWriter, counts: Counter[str]) -> None:
+def finish(job: BuildJob, writer: CorpusWriter, counts: Counter[str]) -> None:
     writer.finish(
         job.tokenizer,
         special_ids=special_ids(job.recipe, job.tokenizer),
@@ -58,7 +58,7 @@ def finish(job: Job, writer: CorpusWriter, counts: Counter[str]) -> None:
     )
 
 
-def pass_of(job: Job, journal: Journal, start: Entry) -> Pass:
+def pass_of(job: BuildJob, journal: Journal, start: Entry) -> Pass:
     wanted = Wanted.of(job.select.layout.keys, job.select.layout.optional_keys)
     stamps = [each.stamp for each in job.call.inputs]
     return Pass(job.inputs, stamps, wanted, job.recipe.on_bad_record, journal, start)
@@ -67,7 +67,7 @@ def pass_of(job: Job, journal: Journal, start: Entry) -> Pass:
 class Staging:
     """The sink of a build on threads: it appends each block's documents to the staged corpora."""
 
-    def __init__(self, job: Job, journal: Journal, entry: Entry, bases: list[Corpus]) -> None:
+    def __init__(self, job: BuildJob, journal: Journal, entry: Entry, bases: list[Corpus]) -> None:
         self._bases = bases  # The corpora that an append extends.
         self._job, self._journal, self._entry = job, journal, entry
         self._counts = [Counter(counts) for counts in entry.counts]

@@ -12,7 +12,14 @@ import pyarrow as pa
 
 from tokenmill.core.errors import DataError, TokenmillError
 from tokenmill.readers import records
-from tokenmill.readers.records import Block, Damage, Position, Records, Wanted, text_if_possible
+from tokenmill.readers.records import (
+    Damage,
+    InputBlock,
+    InputPosition,
+    Records,
+    Wanted,
+    text_if_possible,
+)
 from tokenmill.readers.streams import Stream
 
 _MOST_ROWS = 1024  # Sizes in a Parquet footer are averages, and understate repeated values.
@@ -36,7 +43,7 @@ def columns_of(name: str, wanted: Wanted, header: list[str]) -> dict[str, str]:
         raise DataError(f"{name}: {error}.") from None
 
 
-def read_parquet(stream: Stream, wanted: Wanted, start: Position) -> Iterator[Block]:
+def read_parquet(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterator[InputBlock]:
     import pyarrow.parquet as pq
 
     with stream.seekable() as file, _damage("Parquet"):
@@ -65,7 +72,9 @@ def read_parquet(stream: Stream, wanted: Wanted, start: Position) -> Iterator[Bl
         stop = start
         for block in batch_blocks(stream.name, batches(), wanted, start, before):
             stop = block.stop
-            yield Block(stop, size * stop.lines // max(total, 1), block.num_bytes, block.decode)
+            yield InputBlock(
+                stop, size * stop.lines // max(total, 1), block.num_bytes, block.decode
+            )
         if stop.lines != total:
             raise Damage(f"the Parquet footer promises {total:,} rows")
 
@@ -86,7 +95,7 @@ class _Reader(io.RawIOBase):
         return b"".join(parts)
 
 
-def read_arrow(stream: Stream, wanted: Wanted, start: Position) -> Iterator[Block]:
+def read_arrow(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterator[InputBlock]:
     read = 0
 
     def batches() -> Iterator[Any]:
@@ -109,19 +118,19 @@ def read_arrow(stream: Stream, wanted: Wanted, start: Position) -> Iterator[Bloc
 
     with _damage("Arrow"):
         for block in batch_blocks(stream.name, batches(), wanted, start):
-            yield Block(block.stop, read, block.num_bytes, block.decode)
+            yield InputBlock(block.stop, read, block.num_bytes, block.decode)
 
 
 def batch_blocks(
-    name: str, batches: Iterable[Any], wanted: Wanted, start: Position, before: int = 0
-) -> Iterator[Block]:
+    name: str, batches: Iterable[Any], wanted: Wanted, start: InputPosition, before: int = 0
+) -> Iterator[InputBlock]:
     """Joins and cuts Arrow batches into blocks. `before` rows precede the first batch."""
     held: list[dict[str, Any]] = []
     first, size = start.lines, 0
 
-    def block() -> Block:
+    def block() -> InputBlock:
         decode = functools.partial(_decode, held, range(first + 1, before + 1), wanted)
-        return Block(Position(before, before), 0, size, decode)
+        return InputBlock(InputPosition(before, before), 0, size, decode)
 
     for batch in batches:
         skipped = min(max(start.lines - before, 0), batch.num_rows)

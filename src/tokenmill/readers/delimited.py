@@ -20,7 +20,15 @@ from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.text import excerpt
 from tokenmill.readers import records
 from tokenmill.readers.lines import NEWLINE, RETURN, line_ends, places_of
-from tokenmill.readers.records import Block, Position, Records, Wanted, fold, too_long, utf8
+from tokenmill.readers.records import (
+    InputBlock,
+    InputPosition,
+    Records,
+    Wanted,
+    fold,
+    too_long,
+    utf8,
+)
 from tokenmill.readers.streams import HEAD_BYTES, Stream
 
 _log = logging.getLogger(__name__)
@@ -85,7 +93,7 @@ class _Row(NamedTuple):
 class Header(NamedTuple):
     delimiter: str
     names: list[str]
-    stop: Position
+    stop: InputPosition
 
 
 def _unquoted(cell: bytes) -> bytes:
@@ -100,7 +108,7 @@ def _first_rows(head: bytes, delimiter: str) -> Iterator[Header]:
         if any(map(str.strip, names)) and (row.end < len(head) or len(head) < HEAD_BYTES):
             lines = int(np.searchsorted(rows.breaks, row.end, "right"))
             names = [re.sub(r'^\s+"(.*)"\s*$', r"\1", name).lstrip("\ufeff") for name in names]
-            yield Header(delimiter, names, Position(row.end, lines))
+            yield Header(delimiter, names, InputPosition(row.end, lines))
             if (count := count + 1) > _TITLE_ROWS:
                 return
 
@@ -158,15 +166,15 @@ def _header(stream: Stream, wanted: Wanted, delimiter: str | None, usual: str) -
 def read_delimited(
     stream: Stream,
     wanted: Wanted,
-    start: Position,
+    start: InputPosition,
     delimiter: str | None,
     usual: str,
     quoting: str | None,
-) -> Iterator[Block]:
+) -> Iterator[InputBlock]:
     """`usual` is the delimiter for a header of one cell, which shows none."""
     header = _header(stream, wanted, delimiter, usual)
     if header is None:
-        header = Header(usual, list(wanted.names), Position())
+        header = Header(usual, list(wanted.names), InputPosition())
     try:
         places = wanted.places(header.names)
     except DataError as error:
@@ -193,9 +201,11 @@ def read_delimited(
         decode = functools.partial(
             _decode, stream.name, rows, end, at.lines, header, places, wanted
         )
-        at = Position(at.offset + end, at.lines + int(np.searchsorted(rows.breaks, end, "right")))
+        at = InputPosition(
+            at.offset + end, at.lines + int(np.searchsorted(rows.breaks, end, "right"))
+        )
         stream.skip(end)
-        yield Block(at, stream.bytes_read, end, decode)
+        yield InputBlock(at, stream.bytes_read, end, decode)
 
 
 def _decode(

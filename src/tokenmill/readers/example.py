@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenmill.core.errors import DataError
 from tokenmill.readers import records
-from tokenmill.readers.records import Block, Damage, Position, Wanted, text_if_possible
+from tokenmill.readers.records import Damage, InputBlock, InputPosition, Wanted, text_if_possible
 from tokenmill.readers.streams import Stream
 from tokenmill.readers.tfrecord import framed
 
@@ -162,13 +162,13 @@ def _sized(number: int, content: bytes) -> bytes:
     return bytes([number << 3 | _SIZED]) + _as_varint(len(content)) + content
 
 
-def read_examples(stream: Stream, wanted: Wanted, start: Position) -> Iterator[Block]:
+def read_examples(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterator[InputBlock]:
     """A feature of one string is a text; every other is a list."""
     held: list[tuple[int, bytes]] = []
 
-    def block(stop: Position) -> Block:
+    def block(stop: InputPosition) -> InputBlock:
         decode = functools.partial(wanted.gather, held, functools.partial(_row, wanted=wanted))
-        return Block(stop, stream.bytes_read, stop.offset - start.offset, decode)
+        return InputBlock(stop, stream.bytes_read, stop.offset - start.offset, decode)
 
     stream.skip(start.offset)
     stop = start

@@ -15,7 +15,7 @@ from tokenmill.readers.compression import compression_of, decompressed
 from tokenmill.readers.json_values import read_json
 from tokenmill.readers.jsonl import read_jsonl
 from tokenmill.readers.options import ReadOptions
-from tokenmill.readers.records import Block, Damage, Position, Wanted
+from tokenmill.readers.records import Damage, InputBlock, InputPosition, Wanted
 from tokenmill.readers.streams import HEAD_BYTES, Stream, as_utf8
 from tokenmill.readers.tfrecord import is_tfrecord
 
@@ -39,8 +39,8 @@ _JSON_LINE = re.compile(rb'[\r\n]\{"[^\r\n]*\}[ \t]*(?![^\r\n])')
 
 
 def read_blocks(
-    stream: Stream, wanted: Wanted, start: Position, options: ReadOptions
-) -> Iterator[Block]:
+    stream: Stream, wanted: Wanted, start: InputPosition, options: ReadOptions
+) -> Iterator[InputBlock]:
     stored = stream
     for _ in range(3):  # A download is often compressed once more on the way.
         head = stream.peek(16)
@@ -70,10 +70,10 @@ def _reader(
     kind: str,
     stream: Stream,
     wanted: Wanted,
-    start: Position,
+    start: InputPosition,
     options: ReadOptions,
     suffix: str | None,
-) -> Iterator[Block]:
+) -> Iterator[InputBlock]:
     if kind in ("parquet", "arrow"):
         from tokenmill.readers import columnar
 

@@ -23,7 +23,7 @@ from tokenmill.core.keys import digest
 from tokenmill.readers.compression import compression_of, decompressed
 from tokenmill.readers.lines import line_blocks
 from tokenmill.readers.names import counted, typed_files
-from tokenmill.readers.records import Damage, Position
+from tokenmill.readers.records import Damage, InputPosition
 from tokenmill.readers.streams import Stream, as_utf8
 from tokenmill.readers.tfrecord import framed, is_tfrecord
 
@@ -170,7 +170,7 @@ class RecordFiles:
             if part.kind == "text":
                 return content.removesuffix(b"\n").removesuffix(b"\r").decode()
             stream = Stream(part.name, io.BytesIO(content))
-            return next(framed(stream, Position(offset, number)))[0]
+            return next(framed(stream, InputPosition(offset, number)))[0]
         except Damage as damage:
             raise DataError(f"{part.name}: {damage}. {_RESTORE}") from None
         except UnicodeDecodeError as error:
@@ -202,10 +202,10 @@ def _offsets(stream: Stream, kind: str) -> array[int]:
     offsets = array("q", [0])
     try:
         if kind == "text":
-            for lines in line_blocks(stream, Position(), lone_returns=False):
+            for lines in line_blocks(stream, InputPosition(), lone_returns=False):
                 offsets.frombytes((lines.ends + lines.start.offset).tobytes())
         else:
-            offsets.extend(after.offset for _, after in framed(stream, Position()))
+            offsets.extend(after.offset for _, after in framed(stream, InputPosition()))
         if stream.damage:
             raise stream.damage
     except Damage as damage:

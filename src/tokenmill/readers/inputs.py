@@ -19,7 +19,7 @@ from tokenmill.readers.formats import read_blocks
 from tokenmill.readers.names import files_named
 from tokenmill.readers.options import ReadOptions
 from tokenmill.readers.python_data import IterableInput, TableInput, is_table
-from tokenmill.readers.records import Block, Damage, Input, Position, Wanted
+from tokenmill.readers.records import Damage, Input, InputBlock, InputPosition, Wanted
 from tokenmill.readers.streams import STDIN, Stream, open_bytes
 
 _PROBE_BYTES = 4096
@@ -58,8 +58,8 @@ class FileInput:
         return f"{status.st_size}-{status.st_mtime_ns}-{probe}"
 
     def blocks(
-        self, keys: Sequence[str] | None, start: Position, optional: Sequence[str] = ()
-    ) -> Iterator[Block]:
+        self, keys: Sequence[str] | None, start: InputPosition, optional: Sequence[str] = ()
+    ) -> Iterator[InputBlock]:
         wanted, good = Wanted.of(keys, optional), start.lines
         with storage_errors(self.name), open_bytes(self.path) as file:
             try:

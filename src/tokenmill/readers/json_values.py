@@ -18,7 +18,7 @@ from tokenmill.readers import records
 from tokenmill.readers.json_outline import COMMA, Member, Outline, members, outline
 from tokenmill.readers.jsonl import BrokenJson, json_records, json_row, read_jsonl
 from tokenmill.readers.lines import line_ends
-from tokenmill.readers.records import Block, Damage, Position, Records, Wanted, too_long
+from tokenmill.readers.records import Damage, InputBlock, InputPosition, Records, Wanted, too_long
 from tokenmill.readers.streams import HEAD_BYTES, Stream
 
 _SPACE = re.compile(rb"\s*")
@@ -33,8 +33,13 @@ class _Layout(NamedTuple):
 
 
 def read_json(
-    stream: Stream, wanted: Wanted, start: Position, records_key: str | None, *, named_lines: bool
-) -> Iterator[Block]:
+    stream: Stream,
+    wanted: Wanted,
+    start: InputPosition,
+    records_key: str | None,
+    *,
+    named_lines: bool,
+) -> Iterator[InputBlock]:
     """`named_lines` says that the file's name promises JSON Lines."""
     layout = _layout(stream, wanted, records_key, named_lines)
     if layout.kind == "lines":
@@ -118,10 +123,10 @@ class _Values:
         head = stream.peek(HEAD_BYTES).strip()
         # Where all is on line 1, a record's number tells more.
         self._count_records = b"\n" not in head and b"\r" not in head
-        self._at = Position()
+        self._at = InputPosition()
         self._found = outline(b"")
 
-    def blocks(self, start: Position) -> Iterator[Block]:
+    def blocks(self, start: InputPosition) -> Iterator[InputBlock]:
         stream = self._stream
         stream.skip(start.offset)
         self._at = start
@@ -148,7 +153,7 @@ class _Values:
                 numbers = (np.searchsorted(breaks, starts, "right") + self._at.lines + 1).tolist()
             self._advance(content, end - closed, len(starts))  # A rerun finds the `]` again.
             decode = functools.partial(self._decode, content, starts, stops, numbers)
-            yield Block(self._at, stream.bytes_read, end, decode)
+            yield InputBlock(self._at, stream.bytes_read, end, decode)
         stream.skip(1)
         self._leave()
 
@@ -157,7 +162,7 @@ class _Values:
             breaks = line_ends(np.frombuffer(content, np.uint8)[: size + 1])
             count = int((breaks <= size).sum())
         self._stream.skip(size)
-        self._at = Position(self._at.offset + size, self._at.lines + count)
+        self._at = InputPosition(self._at.offset + size, self._at.lines + count)
 
     def _outline(self, content: bytes, depth: int) -> Outline:
         self._found = found = outline(content, depth)

@@ -13,7 +13,7 @@ import msgspec
 
 from tokenmill.core.errors import DataError
 from tokenmill.readers.lines import Lines, line_blocks
-from tokenmill.readers.records import Block, Position, Records, Wanted, utf8
+from tokenmill.readers.records import InputBlock, InputPosition, Records, Wanted, utf8
 from tokenmill.readers.streams import HEAD_BYTES, Stream
 
 _REFUSALS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -23,12 +23,12 @@ class BrokenJson(DataError):
     """Not JSON at all, as opposed to JSON that is no good record."""
 
 
-def read_jsonl(stream: Stream, wanted: Wanted, start: Position) -> Iterator[Block]:
+def read_jsonl(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterator[InputBlock]:
     lone_returns = b"\n" not in stream.peek(HEAD_BYTES).rstrip()
     stream.skip(start.offset)
     for lines in line_blocks(stream, start, lone_returns=lone_returns):
         decode = functools.partial(_decode, lines, wanted)
-        yield Block(lines.stop, stream.bytes_read, len(lines.content), decode, "jsonl")
+        yield InputBlock(lines.stop, stream.bytes_read, len(lines.content), decode, "jsonl")
 
 
 def _decode(lines: Lines, wanted: Wanted) -> Records:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenmill.core.arrays import Bytes, Ints
 from tokenmill.readers import records
-from tokenmill.readers.records import Position, too_long
+from tokenmill.readers.records import InputPosition, too_long
 from tokenmill.readers.streams import Stream
 
 NEWLINE, RETURN = 10, 13
@@ -20,11 +20,13 @@ _SCAN_BYTES = 4 << 20
 class Lines:
     content: Bytes
     ends: Ints  # One past each line's last byte, its newline included.
-    start: Position
+    start: InputPosition
 
     @property
-    def stop(self) -> Position:
-        return Position(self.start.offset + len(self.content), self.start.lines + len(self.ends))
+    def stop(self) -> InputPosition:
+        return InputPosition(
+            self.start.offset + len(self.content), self.start.lines + len(self.ends)
+        )
 
     def numbers(self) -> range:
         return range(self.start.lines + 1, self.stop.lines + 1)
@@ -50,7 +52,7 @@ def line_ends(content: Bytes) -> Ints:
     return np.sort(np.concatenate([ends, lone])) if len(lone) else ends
 
 
-def line_blocks(stream: Stream, start: Position, *, lone_returns: bool) -> Iterator[Lines]:
+def line_blocks(stream: Stream, start: InputPosition, *, lone_returns: bool) -> Iterator[Lines]:
     """The lines of `stream`, which stands at `start`. A block grows to hold a long line."""
     step, limit = records.BLOCK_BYTES, records.MAX_RECORD_BYTES
     buffer: Bytes = np.empty(step, np.uint8)

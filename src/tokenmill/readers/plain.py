@@ -9,11 +9,13 @@ import numpy as np
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.readers import records
-from tokenmill.readers.records import Block, Position, Records, Wanted, too_long, utf8
+from tokenmill.readers.records import InputBlock, InputPosition, Records, Wanted, too_long, utf8
 from tokenmill.readers.streams import Stream
 
 
-def read_plain(stream: Stream, wanted: Wanted, start: Position, unit: str) -> Iterator[Block]:
+def read_plain(
+    stream: Stream, wanted: Wanted, start: InputPosition, unit: str
+) -> Iterator[InputBlock]:
     if (key := wanted.text_key) is None:
         raise ConfigError(
             f"{stream.name} is plain text, which has one field, but {', '.join(wanted.names)} "
@@ -32,9 +34,9 @@ def read_plain(stream: Stream, wanted: Wanted, start: Position, unit: str) -> It
         lines = int(np.count_nonzero(np.frombuffer(content, np.uint8) == 10))
         if b"\r" in content:
             lines += content.count(b"\r") - content.count(b"\r\n")
-        start = Position(start.offset + len(content), start.lines + lines)
+        start = InputPosition(start.offset + len(content), start.lines + lines)
         stream.skip(len(content))
-        yield Block(
+        yield InputBlock(
             start, stream.bytes_read, len(content), decode, "text" if unit == "line" else None
         )
 

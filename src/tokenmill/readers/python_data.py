@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenmill.readers import records
-from tokenmill.readers.records import Block, Position, Wanted
+from tokenmill.readers.records import InputBlock, InputPosition, Wanted
 
 
 class IterableInput:
@@ -24,8 +24,8 @@ class IterableInput:
         return None
 
     def blocks(
-        self, keys: Sequence[str] | None, start: Position, optional: Sequence[str] = ()
-    ) -> Iterator[Block]:
+        self, keys: Sequence[str] | None, start: InputPosition, optional: Sequence[str] = ()
+    ) -> Iterator[InputBlock]:
         wanted = Wanted.of(keys, optional)
         items = itertools.islice(enumerate(self._items, 1), start.lines, None)
         while True:
@@ -37,8 +37,8 @@ class IterableInput:
                     break
             if not held:
                 return
-            stop = Position(held[-1][0], held[-1][0])
-            yield Block(stop, 0, size, functools.partial(wanted.gather, held, wanted.pick))
+            stop = InputPosition(held[-1][0], held[-1][0])
+            yield InputBlock(stop, 0, size, functools.partial(wanted.gather, held, wanted.pick))
 
 
 def _snapshot(value: Any, levels: int) -> tuple[Any, int]:
@@ -61,8 +61,8 @@ class TableInput(IterableInput):
         return getattr(self._items, "_fingerprint", None)
 
     def blocks(
-        self, keys: Sequence[str] | None, start: Position, optional: Sequence[str] = ()
-    ) -> Iterator[Block]:
+        self, keys: Sequence[str] | None, start: InputPosition, optional: Sequence[str] = ()
+    ) -> Iterator[InputBlock]:
         import pyarrow as pa
 
         from tokenmill.readers.columnar import batch_blocks, columns_of

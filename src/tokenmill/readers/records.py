@@ -18,7 +18,7 @@ SKIPS_SHOWN = 10
 Item = TypeVar("Item")
 
 
-class Position(NamedTuple):
+class InputPosition(NamedTuple):
     """A place between two records of an input. Only its reader knows what `offset` counts."""
 
     offset: int = 0
@@ -51,10 +51,10 @@ class Records:
 
 
 @dataclass(frozen=True)
-class Block:
+class InputBlock:
     """Whole records, read but not yet decoded."""
 
-    stop: Position  # Where the next block starts.
+    stop: InputPosition  # Where the next block starts.
     bytes_read: int  # How much of the input's `size` lies before `stop`, for showing progress.
     num_bytes: int  # About how much text it holds, so that huge blocks are not decoded at once.
     decode: Callable[[], Records]
@@ -70,8 +70,8 @@ class Input(Protocol):
         """Changes when the content does. None for a stream, which can be read only once."""
 
     def blocks(
-        self, keys: Sequence[str] | None, start: Position, optional: Sequence[str] = ()
-    ) -> Iterator[Block]:
+        self, keys: Sequence[str] | None, start: InputPosition, optional: Sequence[str] = ()
+    ) -> Iterator[InputBlock]:
         """A record without one of `keys` is bad; one of the `optional` keys is then None.
 
         With `keys=None` every key is read, and is None in the records that lack it.

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 
 from tokenmill.readers import records
-from tokenmill.readers.records import Damage, Position
+from tokenmill.readers.records import Damage, InputPosition
 from tokenmill.readers.streams import Stream
 
 HEADER = struct.Struct("<QI")
@@ -26,7 +26,7 @@ def is_tfrecord(head: bytes) -> bool:
     return HEADER.unpack_from(head)[1] == masked_crc(head[:8])
 
 
-def framed(stream: Stream, start: Position) -> Iterator[tuple[bytes, Position]]:
+def framed(stream: Stream, start: InputPosition) -> Iterator[tuple[bytes, InputPosition]]:
     """Each record's checked data, and the place after it. `stream` stands at `start`."""
     offset, count = start
     while header := stream.read(HEADER.size):
@@ -44,7 +44,7 @@ def framed(stream: Stream, start: Position) -> Iterator[tuple[bytes, Position]]:
         if FOOTER.unpack(footer)[0] != masked_crc(content):
             raise Damage(f"the data of {place} fails its checksum")
         offset, count = offset + HEADER.size + size + FOOTER.size, count + 1
-        yield content, Position(offset, count)
+        yield content, InputPosition(offset, count)
 
 
 def frame(content: bytes) -> bytes:

@@ -14,7 +14,7 @@ from typing import Any
 from tokenmill.core.errors import ConfigError, DataError, import_extra
 from tokenmill.core.files import StrPath, atomic_write
 from tokenmill.readers.options import FORMATS, ReadOptions
-from tokenmill.readers.records import Position
+from tokenmill.readers.records import InputPosition
 from tokenmill.tables.cells import Columns, copies, require_known, transposed
 
 _OPTIONS = [each.name for each in dataclasses.fields(ReadOptions)]
@@ -60,7 +60,7 @@ def _read_files(paths: Any, fields: Sequence[str] | None, options: dict[str, Any
     columns: Columns = {key: [] for key in keys or ()}
     size = 0
     for source in find_inputs(paths, ReadOptions(**options)):
-        for block in source.blocks(keys, Position()):
+        for block in source.blocks(keys, InputPosition()):
             records = block.decode()
             if records.bad:
                 line, cause = records.bad[0]

@@ -13,7 +13,7 @@ from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.files import StrPath, storage_errors
 from tokenmill.readers.inputs import find_inputs
 from tokenmill.readers.options import ReadOptions
-from tokenmill.readers.records import BadRecord, BadRecords, Input, Position, Records
+from tokenmill.readers.records import BadRecord, BadRecords, Input, InputPosition, Records
 from tokenmill.tokenizers.base import MAIN_FILES, Tokenizer
 from tokenmill.tokenizers.training import Training
 
@@ -91,7 +91,7 @@ def _listed(names: str | Sequence[str]) -> list[str]:
 def _documents(source: Input, keys: list[str], bad: BadRecords) -> Iterator[list[str]]:
     """The texts of each record, under all keys."""
     _log.info("Reading %s", source.name)
-    for block in source.blocks(keys, Position()):
+    for block in source.blocks(keys, InputPosition()):
         records = block.decode()
         rows: list[tuple[int, str | list[str]]] = [*records.bad]
         rows += [(line, _texts(records, keys, row)) for row, line in enumerate(records.lines)]

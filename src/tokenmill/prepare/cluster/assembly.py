@@ -42,7 +42,7 @@ class Written(NamedTuple):
 
 
 @dataclass
-class Shard:
+class ShardPlan:
     runs: list[tuple[Run, int]] = field(default_factory=list)  # With the lines before each.
     documents: int = 0
     sequences: int = 0
@@ -95,15 +95,15 @@ class Assembler:
     storage: Storage
     dtype: np.dtype[Any]
 
-    def shards(self, parts: list[tuple[Run, int]], size: int | None) -> list[Shard]:
-        shards = [Shard()]
+    def shards(self, parts: list[tuple[Run, int]], size: int | None) -> list[ShardPlan]:
+        shards = [ShardPlan()]
         for part, lines in parts:
             runs = [part]
             if size is not None and (room := max(size - shards[-1].tokens, 0)) < part.tokens:
                 runs = self.cluster.call(cut_part, self.storage, part, self.dtype, room, size)
             for number, run in enumerate(runs):
                 if number:
-                    shards.append(Shard())
+                    shards.append(ShardPlan())
                 shards[-1].add(run, lines)
         return shards
 

@@ -27,7 +27,7 @@ from tokenmill.prepare.cluster.parts import Run
 from tokenmill.prepare.cluster.worker import PartsReceipt, Setup, TokenizeSpan, warm_up
 from tokenmill.prepare.destination import Entry
 from tokenmill.prepare.options import Progress
-from tokenmill.prepare.staging import Job, finish, no_documents, pass_of
+from tokenmill.prepare.staging import BuildJob, finish, no_documents, pass_of
 from tokenmill.tokenizers.engines import REFERENCE
 
 _log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class ClusterStaging:
     """The sink of a build on Ray: it lists the parts, and has them joined at the end."""
 
     def __init__(
-        self, cluster: Cluster, job: Job, journal: Journal, entry: Entry, prefix: str
+        self, cluster: Cluster, job: BuildJob, journal: Journal, entry: Entry, prefix: str
     ) -> None:
         self._cluster, self._job, self._journal, self._prefix = cluster, job, journal, prefix
         corpora = range(len(entry.counts))

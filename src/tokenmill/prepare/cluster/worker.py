@@ -16,7 +16,7 @@ from tokenmill.prepare.blocks import BlockTokenizer, encoding_tokenizer
 from tokenmill.prepare.cluster.parts import Run, is_intact, write_part
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import Selector
-from tokenmill.readers.records import SKIPS_SHOWN, Block
+from tokenmill.readers.records import SKIPS_SHOWN, InputBlock
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.engines import REFERENCE, Engine, ReferenceEngine, fastest_engine
 
@@ -57,7 +57,7 @@ def warm_up(setup: bytes) -> None:
 class TokenizeSpan:
     receipt_type = PartsReceipt
 
-    def run(self, setup: bytes, task: SpanTask, blocks: Iterator[Block]) -> PartsReceipt:
+    def run(self, setup: bytes, task: SpanTask, blocks: Iterator[InputBlock]) -> PartsReceipt:
         return _tokenize(setup, task, blocks)
 
     def is_intact(self, task: SpanTask, receipt: PartsReceipt) -> bool:
@@ -65,7 +65,7 @@ class TokenizeSpan:
         return all(p.path.startswith(task.path) and is_intact(task.storage, p) for p in parts)
 
 
-def _tokenize(setup: bytes, task: SpanTask, blocks: Iterator[Block]) -> PartsReceipt:
+def _tokenize(setup: bytes, task: SpanTask, blocks: Iterator[InputBlock]) -> PartsReceipt:
     tokenize, given, engine = _block_function(setup)
     corpora = range(len(given.recipe.json_keys))
     counts: list[Counter[str]] = [Counter() for _ in corpora]

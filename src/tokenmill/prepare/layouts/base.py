@@ -10,16 +10,16 @@ from tokenmill.core.errors import DataError
 _KINDS = {type(None): "null", bool: "true or false", int: "a number", float: "a number"}
 
 
-class Part(NamedTuple):
+class DraftPart(NamedTuple):
     text: str
     loss: bool = True
     token: int | None = None  # In place of a text.
 
 
-Draft = list[Part]  # A document, before it is tokenized.
+Draft = list[DraftPart]  # A document, before it is tokenized.
 
 
-class Layout:
+class RecordLayout:
     """Without a mask each part is a sequence. With one, a document's parts are one sequence."""
 
     keys: tuple[str, ...]
@@ -43,18 +43,18 @@ def as_text(value: object, place: str) -> str:
     return value
 
 
-class Plain(Layout):
+class Plain(RecordLayout):
     def __init__(self, keys: tuple[str, ...]) -> None:
         self.keys = keys
 
     def drafts(self, record: Mapping[str, Any], name: str) -> list[Draft]:
         value = record[name]
         if isinstance(value, list):
-            return [[Part(as_text(item, f"an item of {name!r}")) for item in value]]
-        return [[Part(as_text(value, repr(name)))]]
+            return [[DraftPart(as_text(item, f"an item of {name!r}")) for item in value]]
+        return [[DraftPart(as_text(value, repr(name)))]]
 
 
-class Prompted(Layout):
+class Prompted(RecordLayout):
     masked = True
 
     def __init__(self, prompt_key: str, keys: tuple[str, ...]) -> None:
@@ -63,4 +63,4 @@ class Prompted(Layout):
 
     def drafts(self, record: Mapping[str, Any], name: str) -> list[Draft]:
         prompt = as_text(record[self._prompt_key], repr(self._prompt_key))
-        return [[Part(prompt, loss=False), Part(as_text(record[name], repr(name)))]]
+        return [[DraftPart(prompt, loss=False), DraftPart(as_text(record[name], repr(name)))]]

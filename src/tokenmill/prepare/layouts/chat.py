@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tokenmill.core.errors import ConfigError, DataError
-from tokenmill.prepare.layouts.base import Draft, Layout, Part, as_text
+from tokenmill.prepare.layouts.base import Draft, DraftPart, RecordLayout, as_text
 from tokenmill.prepare.layouts.chat_template import CLOSE, OPEN, ChatTemplate
 from tokenmill.tokenizers.base import Tokenizer
 
@@ -15,7 +15,7 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _TAIL_CHARS = 200
 
 
-class Chat(Layout):
+class Chat(RecordLayout):
     masked = parts_are_one_text = True
     optional_keys = ("tools",)
 
@@ -41,9 +41,9 @@ class Chat(Layout):
         find = self._marked_turns if self._template.marks_turns else self._found_turns
         parts, done = [], 0
         for start, stop in find(text, messages, record["tools"]):
-            parts += [Part(text[done:start], loss=False), Part(text[start:stop])]
+            parts += [DraftPart(text[done:start], loss=False), DraftPart(text[start:stop])]
             done = stop
-        return [parts + [Part(text[done:], loss=False)] * (done < len(text))]
+        return [parts + [DraftPart(text[done:], loss=False)] * (done < len(text))]
 
     def spelled_special_tokens(self, record: Mapping[str, Any], name: str) -> int:
         contents = (_message(each, 0).get("content") or "" for each in record[name])

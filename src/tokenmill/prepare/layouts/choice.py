@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from tokenmill.core.errors import ConfigError
-from tokenmill.prepare.layouts.base import Layout, Plain, Prompted
+from tokenmill.prepare.layouts.base import Plain, Prompted, RecordLayout
 from tokenmill.prepare.layouts.glm import KeyReader, PresetReader
 from tokenmill.prepare.layouts.presets import KEY_READER, PRESETS
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.tokenizers.base import Tokenizer
 
 
-def layout_of(recipe: Recipe, tokenizer: Tokenizer) -> Layout:
+def layout_of(recipe: Recipe, tokenizer: Tokenizer) -> RecordLayout:
     layout = _chosen(recipe, tokenizer)
     if layout.masked and recipe.by_sentence:
         raise ConfigError(
@@ -19,7 +19,7 @@ def layout_of(recipe: Recipe, tokenizer: Tokenizer) -> Layout:
     return layout
 
 
-def _chosen(recipe: Recipe, tokenizer: Tokenizer) -> Layout:
+def _chosen(recipe: Recipe, tokenizer: Tokenizer) -> RecordLayout:
     if recipe.chat:
         from tokenmill.prepare.layouts.chat import Chat
 

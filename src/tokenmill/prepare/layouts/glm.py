@@ -9,7 +9,7 @@ from typing import Any
 from tokenmill.core.errors import DataError
 from tokenmill.core.keys import derive_key
 from tokenmill.prepare.filters import filter_english, find_filter
-from tokenmill.prepare.layouts.base import Draft, Layout, Part, as_text
+from tokenmill.prepare.layouts.base import Draft, DraftPart, RecordLayout, as_text
 from tokenmill.prepare.layouts.presets import Field, Preset
 
 _PLAIN_MARKS = (("“", '"'), ("”", '"'), ("‘", "'"), ("’", "'"), ("–", "-"))
@@ -48,7 +48,7 @@ def _rendered(record: Mapping[str, Any], part: str | Field) -> list[str]:
     return texts
 
 
-class PresetReader(Layout):
+class PresetReader(RecordLayout):
     def __init__(self, preset: Preset) -> None:
         self._preset = preset
         if preset.english_only:
@@ -71,9 +71,9 @@ class PresetReader(Layout):
             raise DataError(f"the preset reads {', '.join(self._fields)}, and finds no text there")
         prompt = "".join(_rendered(record, part)[0] for part in preset.prompt)
         clean = str if preset.keeps_punctuation else _plain_marks
-        head = [Part(clean(prompt), loss=False)] if self.masked else []
+        head = [DraftPart(clean(prompt), loss=False)] if self.masked else []
         return [
-            [*head, Part(clean(text))]
+            [*head, DraftPart(clean(text))]
             for rule in preset.texts
             for text in map("".join, product(*(_rendered(record, part) for part in rule.parts)))
             if (len(text) > rule.longer_than or self._popular(record))
@@ -99,23 +99,23 @@ class PresetReader(Layout):
         return not self._preset.english_only or filter_english(text)
 
 
-class KeyReader(Layout):
+class KeyReader(RecordLayout):
     """A summary of the paragraphs' lead sentences, then each paragraph with its lead as prompt."""
 
     keys = ("key", "content")
     masked = True
 
     def __init__(self, end_of_piece: int) -> None:
-        self._end = Part("", token=end_of_piece)
+        self._end = DraftPart("", token=end_of_piece)
 
     def drafts(self, record: Mapping[str, Any], name: str) -> list[Draft]:
         leads, rests = record["key"], record["content"]
         if not (isinstance(leads, list) and isinstance(rests, list) and len(leads) == len(rests)):
             raise DataError("'key' and 'content' are not two lists of one length")
-        summary, paragraphs = [Part("Summary: ", loss=False)], []
+        summary, paragraphs = [DraftPart("Summary: ", loss=False)], []
         for number, (lead, rest) in enumerate(zip(leads, rests, strict=True)):
             lead = " " * (number > 0) + _plain_marks(as_text(lead, "an item of 'key'"))
             rest = " " + _plain_marks(as_text(rest, "an item of 'content'"))
-            summary.append(Part(lead))
-            paragraphs += [Part(lead, loss=False), Part(rest), self._end]
+            summary.append(DraftPart(lead))
+            paragraphs += [DraftPart(lead, loss=False), DraftPart(rest), self._end]
         return [summary, paragraphs]

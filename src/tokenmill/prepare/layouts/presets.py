@@ -18,14 +18,14 @@ class Field:
 
 
 @dataclass(frozen=True)
-class Text:
+class TextRule:
     parts: tuple[Field, ...]
     longer_than: int = -1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
-    texts: tuple[Text, ...] = (Text((Field("text"),)),)
+    texts: tuple[TextRule, ...] = (TextRule((Field("text"),)),)
     prompt: tuple[str | Field, ...] = ()
     read: Mapping[str, str] = field(default_factory=dict)  # Defaults for `ReadOptions`.
     keeps_punctuation: bool = False
@@ -53,30 +53,33 @@ PRESETS = {
     "bert-base": _LINES,
     "bert-large": _LINES,
     "baike": Preset(
-        texts=(Text((Field("title"), Field("abstract"), Field("content"))),), keeps_punctuation=True
+        texts=(TextRule((Field("title"), Field("abstract"), Field("content"))),),
+        keeps_punctuation=True,
     ),
     "wudao": Preset(
-        texts=(Text((_title("title"), Field("content")), 100),), keeps_punctuation=True
+        texts=(TextRule((_title("title"), Field("content")), 100),), keeps_punctuation=True
     ),
     "cc-news": Preset(
-        texts=(Text((_title("title"), _title("description", "maintext"), Field("maintext")), 100),)
+        texts=(
+            TextRule((_title("title"), _title("description", "maintext"), Field("maintext")), 100),
+        )
     ),
-    "openwebtext": Preset(texts=(Text((Field("text"),), 100),), english_only=True),
+    "openwebtext": Preset(texts=(TextRule((Field("text"),), 100),), english_only=True),
     "pile": Preset(shares=("meta.pile_set_name", _PILE_SHARES)),
     "zhihu": Preset(
         prompt=(
             *("问题：", Field("q_title"), "问题描述：", Field("q-content", clip=100)),
             *("回答用户：", Field("user-signature"), " 回答："),
         ),
-        texts=(Text((Field("ans-content"),), 100),),
+        texts=(TextRule((Field("ans-content"),), 100),),
         short_is_kept_above=("ans-up-num", 1000),
         keeps_punctuation=True,
     ),
     "zhidao": Preset(
         prompt=("问题：", Field("title"), "问题描述：", Field("content", clip=100), "回答："),
         texts=(
-            Text((Field("best_answer.content"),), 10),
-            Text((Field("other_answers.content"),), 100),
+            TextRule((Field("best_answer.content"),), 10),
+            TextRule((Field("other_answers.content"),), 100),
         ),
         keeps_punctuation=True,
     ),

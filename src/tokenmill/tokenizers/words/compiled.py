@@ -67,10 +67,10 @@ class Compiled:
                 deferred = _grown(deferred, rows, 4 * room)
         return Encoded(ids[: progress[2]], np.diff(ends, prepend=0)), deferred[: progress[3]]
 
-    def _work(self, chars: int) -> kernels.Work:
+    def _work(self, chars: int) -> kernels.Scratch:
         # BPE begins with up to four ids for a character, and offers three merges for each id.
         symbols = 4 * chars if self._options.falls_back else chars
-        return kernels.Work(
+        return kernels.Scratch(
             np.empty(chars, np.int32),
             np.empty(chars if self._options.kind == kernels.UNIGRAM else 0, np.float64),
             np.empty(symbols, np.int32),

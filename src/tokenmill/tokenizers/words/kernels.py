@@ -31,7 +31,7 @@ _LOW, _POINT, _MARKER = LIMIT - 1, (1 << 24) - 1, ord(rules.MARKER)
 _U = np.uint64
 
 
-class Model(NamedTuple):
+class ModelTables(NamedTuple):
     characters: Array
     forms: Array
     starts_spelling: Array  # By code point.
@@ -63,7 +63,7 @@ class Options(NamedTuple):
     strips: bool
 
 
-class Work(NamedTuple):
+class Scratch(NamedTuple):
     """Room for one piece. Only what is touched takes memory."""
 
     chars: Array
@@ -99,7 +99,7 @@ def _find(table: Array, first: Any, second: Any) -> int:
 
 
 @_step
-def _child(model: Model, node: Any, point: Any) -> int:
+def _child(model: ModelTables, node: Any, point: Any) -> int:
     child = np.int64(model.cells[_U(node), 1]) + model.codes[_U(point)]
     return child if model.cells[_U(child), 0] == node else -1
 
@@ -202,7 +202,7 @@ def mark_new(data: Array, loads: Array, characters: Array, seen: Array, new: Arr
 
 
 @_step
-def _token(model: Model, chars: Array, start: int, stop: int) -> int:
+def _token(model: ModelTables, chars: Array, start: int, stop: int) -> int:
     node = np.int64(VOCABULARY)
     for at in range(start, stop):
         node = _child(model, node, chars[at])
@@ -212,7 +212,7 @@ def _token(model: Model, chars: Array, start: int, stop: int) -> int:
 
 
 @_step
-def _fall_back(model: Model, point: int, ids: Array, count: int) -> int:
+def _fall_back(model: ModelTables, point: int, ids: Array, count: int) -> int:
     size = 1 if point < 0x80 else 2 if point < 0x800 else 3 if point < 0x10000 else 4
     for number in range(size):
         byte = point >> 6 * (size - 1 - number)
@@ -226,7 +226,13 @@ def _fall_back(model: Model, point: int, ids: Array, count: int) -> int:
 
 @_step
 def _wordpiece(
-    model: Model, options: Options, chars: Array, start: int, stop: int, ids: Array, count: int
+    model: ModelTables,
+    options: Options,
+    chars: Array,
+    start: int,
+    stop: int,
+    ids: Array,
+    count: int,
 ) -> int:
     first, root = count, np.int64(VOCABULARY)
     if stop - start <= options.longest_word:
@@ -250,7 +256,13 @@ def _wordpiece(
 
 @_step
 def _unigram(
-    model: Model, options: Options, work: Work, start: int, stop: int, ids: Array, count: int
+    model: ModelTables,
+    options: Options,
+    work: Scratch,
+    start: int,
+    stop: int,
+    ids: Array,
+    count: int,
 ) -> int:
     """Viterbi, with the reference's order of additions and its choice among equal scores."""
     chars, best, sizes, tokens = work.chars, work.best, work.links, work.tokens
@@ -300,7 +312,7 @@ def _unigram(
 
 
 @_step
-def _offer(model: Model, heap: Array, size: int, left: int, right: int, place: int) -> int:
+def _offer(model: ModelTables, heap: Array, size: int, left: int, right: int, place: int) -> int:
     """Puts a pair's merge on the heap, if it has one."""
     rank = _find(model.pairs, np.int64(left), np.int64(right))
     if rank < 0:
@@ -314,7 +326,7 @@ def _offer(model: Model, heap: Array, size: int, left: int, right: int, place: i
 
 
 @_step
-def _merge(model: Model, work: Work, ids: Array, first: int, count: int) -> int:
+def _merge(model: ModelTables, work: Scratch, ids: Array, first: int, count: int) -> int:
     """Merges `ids[first:count]` in place: the lowest rank first, and of those the leftmost."""
     after, before, heap = work.links, work.tokens, work.heap
     length, size, gone = count - first, np.int64(0), LIMIT
@@ -355,7 +367,13 @@ def _merge(model: Model, work: Work, ids: Array, first: int, count: int) -> int:
 
 @_step
 def _bpe(
-    model: Model, options: Options, work: Work, start: int, stop: int, ids: Array, count: int
+    model: ModelTables,
+    options: Options,
+    work: Scratch,
+    start: int,
+    stop: int,
+    ids: Array,
+    count: int,
 ) -> int:
     first, after_unknown = count, False
     for at in range(start, stop):
@@ -381,7 +399,13 @@ def _bpe(
 
 @_step
 def _word(
-    model: Model, options: Options, work: Work, start: int, stop: int, ids: Array, count: int
+    model: ModelTables,
+    options: Options,
+    work: Scratch,
+    start: int,
+    stop: int,
+    ids: Array,
+    count: int,
 ) -> int:
     if options.kind == WORDPIECE:
         return _wordpiece(model, options, work.chars, start, stop, ids, count)
@@ -396,7 +420,7 @@ def _word(
 
 
 @_step
-def _normalize(model: Model, data: Array, at: int, stop: int, chars: Array) -> int:
+def _normalize(model: ModelTables, data: Array, at: int, stop: int, chars: Array) -> int:
     """Writes the piece's normal form from `chars[1]` on, as far as it fits, and gives its end."""
     end, spelled, narrow = 1, False, True
     while at < stop:
@@ -429,7 +453,9 @@ def _normalize(model: Model, data: Array, at: int, stop: int, chars: Array) -> i
 
 
 @numba.njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-def _piece(model: Model, options: Options, work: Work, end: int, ids: Array, count: int) -> int:
+def _piece(
+    model: ModelTables, options: Options, work: Scratch, end: int, ids: Array, count: int
+) -> int:
     """Splits a normal form into words, and tokenizes those."""
     chars, at = work.chars, np.int64(1)
     if options.strips and not options.drops_spaces and (chars[1] | chars[end - 1]) >> 24:
@@ -500,7 +526,7 @@ def _leading(load: Any, size: Any) -> Any:
 
 @_step
 def _enqueue(
-    model: Model,
+    model: ModelTables,
     options: Options,
     cache: Array,
     data: Array,
@@ -533,9 +559,9 @@ def _enqueue(
 
 @_kernel
 def encode(
-    model: Model,
+    model: ModelTables,
     options: Options,
-    work: Work,
+    work: Scratch,
     cache_keys: Array,
     cache_ids: Array,
     data: Array,

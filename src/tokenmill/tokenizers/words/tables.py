@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenmill.core.arrays import Ints, offsets_of
 from tokenmill.tokenizers.words import kernels
-from tokenmill.tokenizers.words.kernels import Model, Options
+from tokenmill.tokenizers.words.kernels import ModelTables, Options
 from tokenmill.tokenizers.words.rules import Rules, require
 
 _KINDS = {
@@ -21,7 +21,7 @@ _KINDS = {
 _UNKNOWN_PENALTY = 10.0
 
 
-def tables_of(reference: Any, rules: Rules) -> tuple[Model, Options]:
+def tables_of(reference: Any, rules: Rules) -> tuple[ModelTables, Options]:
     # As the library holds it: its parser rounds some scores otherwise than the file has them.
     model = msgspec.json.decode(reference.model.__getstate__())
     require(model["type"] in _KINDS)
@@ -60,7 +60,7 @@ def tables_of(reference: Any, rules: Rules) -> tuple[Model, Options]:
     pairs = _empty_table(len(merges))
     kernels.fill_pairs(pairs, left, right)
 
-    arrays = Model(
+    arrays = ModelTables(
         rules.characters,
         rules.forms,
         starts_spelling,
