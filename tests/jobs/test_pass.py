@@ -8,7 +8,10 @@ import pytest
 from support import write_jsonl
 
 from tokenmill.jobs.journal import Bookmark, Journal
-from tokenmill.jobs.passes import Pass
+from tokenmill.jobs.passes import Pass, _numbered
+from tokenmill.jobs.receipts import SpanTask
+from tokenmill.jobs.spans import spans_of
+from tokenmill.jobs.storage import SharedDisk
 from tokenmill.readers import records
 from tokenmill.readers.inputs import find_inputs
 
@@ -47,6 +50,21 @@ def test_an_interrupted_pass_gives_each_line_once(tmp_path, monkeypatch):
     with closing(Journal(str(tmp_path / "out"))) as journal:
         with pytest.raises(KeyboardInterrupt):
             run(paths, journal, 250)
-        kept, lines = run(paths, journal, 400)
+        kept, lines = run(paths, journal, 10_000)
     assert 250 < kept < 400
     assert lines == [*range(1, 201)] * 2
+
+
+def test_no_span_is_numbered_after_one_that_cannot_be_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(records, "MAX_RECORD_BYTES", 5000)
+    path = tmp_path / "in.txt"
+    path.write_text(("a" * 99 + "\n") * 3000 + "b" * 20_000 + "\n" + "c\n" * 200_000)
+    (source,), wanted, errors = find_inputs(path), records.Wanted(("text",)), []
+    tasks = (
+        (0, SpanTask(source, None, span, wanted, SharedDisk(), str(tmp_path / "none")))
+        for span in spans_of(source, wanted, None, 140_000)
+    )
+    cluster = SimpleNamespace(in_order=lambda function, calls: (function(*each) for each in calls))
+    assert [task.lines_before for _, task in _numbered(cluster, tasks, errors)] == [0, 1400, 2800]
+    assert "longer than the limit" in str(errors[0])

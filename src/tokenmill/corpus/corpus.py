@@ -24,8 +24,14 @@ from tokenmill.corpus.index import Index, damaged
 from tokenmill.corpus.origins import Origin
 from tokenmill.corpus.remote_shards import fetched_tokenizer
 from tokenmill.corpus.selection import Selection
-from tokenmill.corpus.split_files import load_permutation, save_permutation, save_text
-from tokenmill.corpus.splits import SPLIT_NAMES, glm_split_ranges, split_ranges
+from tokenmill.corpus.splits import (
+    SPLIT_NAMES,
+    glm_split_ranges,
+    load_permutation,
+    save_permutation,
+    save_text,
+    split_ranges,
+)
 from tokenmill.corpus.store import Store
 from tokenmill.corpus.verification import verify
 from tokenmill.tokenizers.base import Tokenizer, require_same_tokenizer

@@ -106,14 +106,14 @@ class RemoteArray:
             assert step == 1
             base, width = self._start, self._width
             return self._file.read(base + start * width, base + stop * width).view(self.dtype)
-        places = np.asarray(key, np.int64)
-        if places.size and not -self._count <= places.min() <= places.max() < self._count:
+        positions = np.asarray(key, np.int64)
+        if positions.size and not -self._count <= positions.min() <= positions.max() < self._count:
             raise IndexError(f"{self._file.url} has no such entry")
-        return self._gather(places.ravel() % max(self._count, 1)).reshape(places.shape)[()]
+        return self._gather(positions.ravel() % max(self._count, 1)).reshape(positions.shape)[()]
 
-    def _gather(self, places: Ints) -> NDArray[Any]:
+    def _gather(self, positions: Ints) -> NDArray[Any]:
         # The columns of an index are not aligned, so an item may lie in two chunks: go by bytes.
-        at = ((self._start + places * self._width)[:, None] + np.arange(self._width)).ravel()
+        at = ((self._start + positions * self._width)[:, None] + np.arange(self._width)).ravel()
         order = np.argsort(at // CHUNK_BYTES, kind="stable")
         numbers, firsts = np.unique(at[order] // CHUNK_BYTES, return_index=True)
         self._file.request(numbers[1:].tolist())

@@ -26,15 +26,15 @@ def check_nodes(
             raise ConfigError(
                 f"The Ray node {node} has {found}. Install tokenmill {__version__} on every node."
             )
-    mark, content = f"{folder}/mark", uuid.uuid4().bytes
-    storage.write(mark, [content])
+    probe, content = f"{folder}/mark", uuid.uuid4().bytes
+    storage.write(probe, [content])
     # One object stands for its folder: a request for each from every node could take hours.
     samples = {
         os.path.dirname(source.path) if remote.is_url(source.path) else source.path: (source, stamp)
         for source, stamp in stamped
     }
     inputs = cluster.share(list(samples.values()))
-    for node, problem in cluster.on_each_node(_problem, inputs, storage, mark, content).items():
+    for node, problem in cluster.on_each_node(_problem, inputs, storage, probe, content).items():
         if problem:
             raise ConfigError(f"The Ray node {node} {problem}")
 
@@ -49,7 +49,7 @@ def _version_task() -> Callable[[], str | None]:
     return version
 
 
-def _problem(inputs: bytes, storage: Storage, mark: str, content: bytes) -> str | None:
+def _problem(inputs: bytes, storage: Storage, probe: str, content: bytes) -> str | None:
     for source, stamp in pickle.loads(inputs):
         try:
             if source.stamp() != stamp:
@@ -57,8 +57,8 @@ def _problem(inputs: bytes, storage: Storage, mark: str, content: bytes) -> str 
         except TokenmillError as error:
             return f"cannot see the input {source.path} ({error}) {_SHARE}"
     try:
-        cause = "" if storage.read(mark) == content else "It has another folder there."
-        storage.write(f"{mark}-answer", [content])
+        cause = "" if storage.read(probe) == content else "It has another folder there."
+        storage.write(f"{probe}-answer", [content])
     except TokenmillError as error:
         cause = str(error)
     return f"cannot use the output's folder ({cause}) {_SHARE}" if cause else None

@@ -49,7 +49,7 @@ class BlockTokenizer:
         self._unknown = min(unknown, default=-1)  # Ordinary text gives it too. -1: there is none.
         special = {*self._tokenizer.control_ids, self._unknown} - {-1}
         self._special_ids = np.array(sorted(special), np.int64)
-        self._turns = itertools.count()
+        self._calls = itertools.count()
 
     def __call__(self, block: InputBlock) -> Tokenized:
         records = block.decode()
@@ -101,7 +101,7 @@ class BlockTokenizer:
         return self._framing.documents(encoded, ones, lines, mask, masks.ends_with_loss(source))
 
     def _checked_encode(self, texts: list[str]) -> Encoded:
-        return encode_checked(self._engine, self._tokenizer, texts, first=next(self._turns) == 0)
+        return encode_checked(self._engine, self._tokenizer, texts, first=next(self._calls) == 0)
 
     def _encode(self, texts: list[str], counts: Counter[str]) -> Encoded:
         encoded = self._checked_encode(texts)
@@ -117,9 +117,9 @@ class BlockTokenizer:
         ends, counts = np.cumsum(encoded.lengths), np.zeros(len(texts), np.int64)
         with_unknowns = np.zeros(len(texts), bool)
         for start in range(0, len(encoded.ids), _SCAN_IDS):
-            places = start + self._special_places(encoded.ids[start : start + _SCAN_IDS])
-            owners = np.searchsorted(ends, places, side="right")
-            unknown = encoded.ids[places].astype(np.int64) == self._unknown
+            positions = start + self._special_positions(encoded.ids[start : start + _SCAN_IDS])
+            owners = np.searchsorted(ends, positions, side="right")
+            unknown = encoded.ids[positions].astype(np.int64) == self._unknown
             counts += np.bincount(owners[~unknown], minlength=len(texts))
             with_unknowns[owners[unknown]] = True
         if with_unknowns.any() and (spelling := self._unknown_spelling):
@@ -134,7 +134,7 @@ class BlockTokenizer:
         same = np.array_equal(encode([spelling]).ids, encode([spelling], literal=True).ids)
         return None if same else spelling
 
-    def _special_places(self, ids: Tokens) -> Ints:
+    def _special_positions(self, ids: Tokens) -> Ints:
         """Such ids mostly lie at the vocabulary's ends, which is quick to rule out."""
         middle = self._tokenizer.vocab_size // 2
         low, high = np.split(self._special_ids, [np.searchsorted(self._special_ids, middle)])
@@ -143,8 +143,10 @@ class BlockTokenizer:
             near.append(np.flatnonzero(ids <= int(low[-1])))
         if len(high) and ids.max(initial=0) >= high[0]:
             near.append(np.flatnonzero(ids >= int(high[0])))
-        places = np.concatenate(near)
-        return places[np.isin(ids[places], self._special_ids)] if len(places) else places
+        positions = np.concatenate(near)
+        return (
+            positions[np.isin(ids[positions], self._special_ids)] if len(positions) else positions
+        )
 
 
 def _literal(recipe: Recipe, tokenizer: Tokenizer) -> bool:

@@ -47,30 +47,30 @@ def merge(
     path = os.fspath(output_prefix)
     named = [corpora] if isinstance(corpora, str | os.PathLike | Corpus) else list(corpora)
     given = None if tokenizer is None else load_tokenizer(tokenizer)
-    with claim(path, [path], overwrite=overwrite) as place:
+    with claim(path, [path], overwrite=overwrite) as destination:
         sources = find_sources(named, path)
         call = _call(sources, path, given, shard_tokens)
-        done = place.just_completed(call)
+        done = destination.just_completed(call)
         if not overwrite:
-            done = place.holds(call)
+            done = destination.holds(call)
         elif any(each.stamp == _THE_OUTPUT for each in call.inputs):
             with suppress(ConfigError):  # Merging into the result again would double documents.
-                done = place.holds(call)
+                done = destination.holds(call)
         if done:
             _log.info("%s is up to date.", path)
             return Corpus(path)
         chosen = _tokenizer(sources, given)
         dtype = dtype_for(given.vocab_size) if given else _dtype(sources, chosen)
-        place.begin(call, sharded=shard_tokens is not None)
+        destination.begin(call, sharded=shard_tokens is not None)
         try:
-            stage = place.journal.stage(0)
+            stage = destination.journal.stage(0)
             with closing(CorpusWriter(stage, dtype, shard_tokens=shard_tokens)) as writer:
                 _copy(sources, writer, chosen, call)
         except BaseException:
             with suppress(OSError):
-                place.journal.remove()
+                destination.journal.remove()
             raise
-        place.commit()
+        destination.commit()
         return Corpus(path)
 
 

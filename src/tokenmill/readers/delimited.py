@@ -19,7 +19,7 @@ from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.text import excerpt
 from tokenmill.readers import records
-from tokenmill.readers.lines import NEWLINE, RETURN, line_ends, places_of
+from tokenmill.readers.lines import NEWLINE, RETURN, line_ends, positions_of
 from tokenmill.readers.records import (
     InputBlock,
     InputPosition,
@@ -45,7 +45,7 @@ class _Rows:
         self._codes = codes = np.frombuffer(content, np.uint8)
         separates = np.zeros(256, bool)
         separates[[ord(delimiter), NEWLINE, RETURN]] = True
-        quotes = places_of(_QUOTE, codes[:0] if quoting == "none" else codes)
+        quotes = positions_of(_QUOTE, codes[:0] if quoting == "none" else codes)
         self._runs = runs = quotes[np.diff(quotes, prepend=-2) > 1]
         after = quotes[np.diff(quotes, append=len(codes) + 1) > 1] + 1
         # An even run of quotes changes nothing. An odd one flips the state where a cell could
@@ -67,7 +67,7 @@ class _Rows:
         """The rows in the first `size` bytes, each after the number of lines before it."""
         ends = np.append(self.ends[self.ends < size], size)
         starts = np.append(0, ends[:-1])
-        marks = self._outside(places_of(self.delimiter[0], self._codes[:size]))
+        marks = self._outside(positions_of(self.delimiter[0], self._codes[:size]))
         cuts, places = np.searchsorted(marks, ends).tolist(), marks.tolist()
         faulty = set(np.searchsorted(ends, self._strays, "right").tolist())
         if size == len(self.content) and self._inside[-1]:

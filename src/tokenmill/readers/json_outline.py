@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.arrays import Bytes, Ints
-from tokenmill.readers.lines import places_of
+from tokenmill.readers.lines import positions_of
 
 _QUOTE, _BACKSLASH, COMMA = b'"\\,'
 _KEY = re.compile(rb'\s*("[^"\\]*(?:\\.[^"\\]*){0,1000}")\s*:\s*')
@@ -34,7 +34,7 @@ class Member(NamedTuple):
 def outline(content: bytes, depth: int = 0) -> Outline:
     """`content` starts outside a string, inside `depth` brackets."""
     codes = np.frombuffer(content, np.uint8)
-    quotes = places_of(_QUOTE, codes)
+    quotes = positions_of(_QUOTE, codes)
     escaped = (codes[quotes - 1] == _BACKSLASH) & (quotes > 0)
     if (codes[quotes[escaped] - 2] == _BACKSLASH).any():  # The backslash may itself be escaped.
         paired = np.frombuffer(content.replace(b"\\\\", b"__"), np.uint8)

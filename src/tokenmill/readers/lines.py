@@ -36,18 +36,20 @@ class Lines:
         return map(self.content.data.__getitem__, map(slice, [0, *ends], ends))
 
 
-def places_of(byte: int, content: Bytes) -> Ints:
+def positions_of(byte: int, content: Bytes) -> Ints:
     """Looks at a part at a time, to bound the memory for a huge record."""
     if len(content) <= _SCAN_BYTES:
         return np.flatnonzero(content == byte)
     starts = range(0, len(content), _SCAN_BYTES)
-    return np.concatenate([at + places_of(byte, content[at : at + _SCAN_BYTES]) for at in starts])
+    return np.concatenate(
+        [at + positions_of(byte, content[at : at + _SCAN_BYTES]) for at in starts]
+    )
 
 
 def line_ends(content: Bytes) -> Ints:
     """One past each LF, CRLF or lone CR. A CR at the very end may be half of a CRLF: not it."""
-    ends = places_of(NEWLINE, content) + 1
-    returns = places_of(RETURN, content[:-1]) + 1
+    ends = positions_of(NEWLINE, content) + 1
+    returns = positions_of(RETURN, content[:-1]) + 1
     lone = returns[content[returns] != NEWLINE]
     return np.sort(np.concatenate([ends, lone])) if len(lone) else ends
 

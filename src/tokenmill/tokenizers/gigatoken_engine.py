@@ -109,9 +109,9 @@ class GigatokenEngine:
             doubtful.update(number for number, text in enumerate(texts) if _ends_in_indent(text))
         encoded = self._encode(data)
         if len(wanted := self._doubtful_ids) and encoded.ids.max(initial=0) >= wanted[0]:
-            places = np.flatnonzero(encoded.ids >= int(wanted[0]))
-            places = places[np.isin(encoded.ids[places], wanted)]
-            owners = np.searchsorted(offsets_of(encoded.lengths), places, side="right") - 1
+            positions = np.flatnonzero(encoded.ids >= int(wanted[0]))
+            positions = positions[np.isin(encoded.ids[positions], wanted)]
+            owners = np.searchsorted(offsets_of(encoded.lengths), positions, side="right") - 1
             doubtful.update(owners.tolist())
         return encoded, sorted(doubtful)
 
