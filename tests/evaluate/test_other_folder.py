@@ -56,6 +56,25 @@ def test_record_files(corpora, monkeypatch):
     assert scored_from_above(monkeypatch)
 
 
+class Scaled(OnRecords):
+    def metrics(self, model, batch):
+        return {"loss": super().metrics(model, batch)["loss"] * int(Path("scale").read_text())}
+
+
+def test_a_score_from_another_folder_is_warned_of_and_not_reused(corpora, monkeypatch, caplog):
+    tm.write_tfrecords("a", [{"x": [n]} for n in range(9)])
+    Path("scale").write_text("1")
+    Path("../scale").write_text("100")
+    patterns = {"train": "tfrecord:a", "valid": "tfrecord:a"}
+    data = tm.RecordData(**patterns, bucket_upper_bound=[1], bucket_batch_limit=[2])
+    tm.run_experiment(Scaled(data=data, model=Lookup()), "run", TRAIN)
+    assert not scored_from_above(monkeypatch)
+    assert "Scaled was trained from" in caplog.text
+    monkeypatch.chdir("my project")
+    found = tm.evaluate_run("run")[0].scores["valid"]["loss"]
+    assert found == pytest.approx(numbers("run")[4, "valid", "loss"])
+
+
 def test_the_command_finds_the_paths_of_ones_own_task(corpora, monkeypatch, caplog):
     tm.run_experiment(config("own", corpora), "run")
     monkeypatch.chdir("..")

@@ -34,12 +34,25 @@ def rebuilt_job(run: RunFolder, record: RunRecord, device: str) -> Job:
             f"the config of {run.path} cannot be rebuilt: {error} If your own file defines it, "
             "pass --import FILE."
         ) from None
-    experiment = _for_scoring(experiment, other_working_folder(record), placed=device == "auto")
+    folder = other_working_folder(record)
+    _warn_of_own_paths(experiment, folder)
+    experiment = _for_scoring(experiment, folder, placed=device == "auto")
     job = replace(experiment, train=replace(experiment.train, device=device)).prepare()
     for key, content in record.fingerprints.items():
         if job.fingerprints.get(key) != content:
             raise DataError(f"{key} is no longer the data that {run.path} read. Put that back.")
     return job
+
+
+def _warn_of_own_paths(experiment: Experiment, folder: str | None) -> None:
+    tasks = experiment.tasks.values() if isinstance(experiment, MultiTask) else [experiment]
+    if folder and (own := [type(task).__name__ for task in tasks if isinstance(task, Task)]):
+        message = "%s was trained from %s. If it opens relative paths, evaluate it from there."
+        logger.warning(message, own[0], folder)
+
+
+def runs_own_code(job: Job) -> bool:
+    return any(isinstance(each.config, Task) for each in job.tasks.values() or [job])
 
 
 def other_working_folder(record: RunRecord) -> str | None:
@@ -80,9 +93,6 @@ def _data_from(folder: str, experiment: Experiment) -> dict[str, str]:
         data = experiment.data
         named = {"train": data.train, "valid": data.valid, "test": data.test}
         return {key: _patterns(folder, text) for key, text in named.items() if text}
-    if isinstance(experiment, Task):
-        message = "%s was trained from %s. If it opens relative paths, evaluate it from there."
-        logger.warning(message, type(experiment).__name__, folder)
     return {}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from tokenmill.core.errors import ConfigError, TokenmillError, did_you_mean
 from tokenmill.core.files import exclusive, storage_errors
 from tokenmill.core.keys import derive_key
 from tokenmill.decoding.generation import decode_checkpoint
-from tokenmill.evaluate.rebuilding import rebuilt_job
+from tokenmill.evaluate.rebuilding import other_working_folder, rebuilt_job, runs_own_code
 from tokenmill.runs.checkpoints import Position
 from tokenmill.runs.folder import RunFolder, RunRecord
 from tokenmill.runs.metrics import EventsFile, json_numbers
@@ -66,6 +67,9 @@ class Scorer:
         self._folder = folder
         self._options, self._device = options, device
         self.job = rebuilt_job(folder, record, device)
+        # A user's code may read other files from here, so such scores count in this folder alone.
+        is_local = runs_own_code(self.job) and other_working_folder(record)
+        self._scope = (os.getcwd(),) if is_local else ()
         self._prompts = None if prompts is None else tuple(prompts or _own_prompts(self.job))
         self._sets = _chosen_sets(self.job, names)
         if not self._sets and prompts is None:
@@ -85,7 +89,7 @@ class Scorer:
 
     def _evaluate(self, step: int, again: bool) -> Evaluation | None:
         position = self._folder.checkpoints.position(step)
-        keys = {name: _key(position) for name in self._sets}
+        keys = {name: _key(position, *self._scope) for name in self._sets}
         if self._prompts is not None:
             keys[_DECODED] = _key(position, self._prompts, sorted(self._options.items()))
         found = {name: self._recorded(name, step, key) for name, key in keys.items()}
