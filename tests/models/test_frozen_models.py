@@ -1,5 +1,6 @@
 """Every later release must read these samples. Never rebuild them."""
 
+import os
 import shutil
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from support import FROZEN
 
 import tokenmill as tm
-from tokenmill.models.storage import read_tensors
+from tokenmill.models.storage import read_tensors, write_tensors
 
 MODELS = FROZEN / "models-v1"
 LAST_LOGITS = {
@@ -55,3 +56,9 @@ def test_a_later_version_is_refused(sample, file, read, tmp_path):
     (folder / file).write_text((folder / file).read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(tm.TokenmillError, match=r"version 2.*Upgrade"):
         read(folder)
+
+
+def test_weights_are_read_from_a_folder_whose_name_is_not_utf8(tmp_path):
+    (folder := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    write_tensors(folder / "model.safetensors", {"x": torch.ones(2)})
+    assert read_tensors(folder / "model.safetensors")["x"].tolist() == [1, 1]

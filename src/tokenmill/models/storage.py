@@ -56,8 +56,10 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def _read_file(path: Path) -> dict[str, Tensor]:
     library = import_extra("safetensors", "train")
     try:
-        with storage_errors(path), open(path, "rb"):  # The library's errors have no errno.
-            return import_extra("safetensors.torch", "train").load_file(path)
+        with storage_errors(path), open(path, "rb") as file:  # The library's errors lack an errno.
+            reader = import_extra("safetensors.torch", "train")
+            # It opens no path that is not UTF-8, whose stray bytes are unprintable here.
+            return reader.load_file(path) if str(path).isprintable() else reader.load(file.read())
     except library.SafetensorError as error:
         in_run = path.with_name("state.json").exists()
         other = f", or remove {path.parent} to fall back on an earlier checkpoint" if in_run else ""
