@@ -96,7 +96,7 @@ def _bytes_through(path: Path, step: int) -> int:
             try:
                 reached = int(json.loads(line)["step"])
             except (ValueError, KeyError, TypeError):
-                if reached >= step or not line.endswith(b"\n"):  # Torn by a kill or a power cut.
+                if reached >= step or not line.endswith(b"\n"):  # Cut off by a kill or a crash.
                     break
                 raise DataError(f"{path}, line {number}, is damaged. Remove that line.") from None
             if reached > step or not line.endswith(b"\n"):

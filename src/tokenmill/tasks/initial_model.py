@@ -15,7 +15,7 @@ from tokenmill.models.base import LanguageModelConfig, ModelConfig
 from tokenmill.models.devices import CPU, keyed_randomness
 from tokenmill.models.lstm import LSTMConfig
 from tokenmill.models.pretrained import Pretrained, find_pretrained
-from tokenmill.models.storage import load_weights
+from tokenmill.models.storage import load_weights, require_shapes
 from tokenmill.tokenizers.base import Tokenizer
 
 _SHAPE = ("layers", "hidden", "heads", "kv_heads", "inner", "vocab_size", "max_positions")
@@ -36,7 +36,9 @@ def initial_model(config: ModelConfig, seed: int) -> Any:
         if found.layout == "tokenmill":  # Its class need not be loaded, as it must for `model`.
             load_weights(model, found.path)
         else:
-            model.load_state_dict(found.model().state_dict())
+            weights = found.model().state_dict()
+            require_shapes(weights, model.state_dict(), found.path, "Give a model of this shape.")
+            model.load_state_dict(weights)
     return model
 
 

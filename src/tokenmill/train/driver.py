@@ -77,14 +77,15 @@ class TorchDriver:
         with self._computing(batch):
             parts = self._accumulate(batch, step)
         counts, peak_seconds = self.task.counts(batch), self._peak_seconds(batch)
-        sums, penalty, norm = self._measure(parts)
-        if self.task.guesses_weight and not sums["loss"][1]:
-            self.optimizer.zero_grad()  # A batch without weight must not decay the weights.
+        sums, penalty, norm = self._measure(parts, self.optimizer.add_penalties())
+        _, loss_weight = sums["loss"]
+        if self.task.guesses_weight and not loss_weight:
+            self.optimizer.zero_grad()  # A batch without targets must not trigger weight decay.
             penalty = norm = 0.0
         metrics = weighted_means([sums])
         if self._config.l1 or self._config.l2:
             metrics["penalty"] = penalty
-        if math.isfinite(metrics["loss"] + norm):
+        if math.isfinite(metrics["loss"]) and math.isfinite(norm):
             self.optimizer.step(lr, norm)
             metrics["grad_norm"] = norm
         else:
@@ -101,22 +102,22 @@ class TorchDriver:
         layout.share.require_even(size := _size(batch))
         module, prefix = layout.for_training(self.task, optimizer.trained)
         # One divisor for the whole batch: a mean of micro-batch means would weigh targets unevenly.
-        weight = self.task.loss_weight(batch) or 1.0
+        divisor = self.task.loss_weight(batch) or 1.0
         # The replicas' gradients are averaged, and their sum is wanted.
         factor = optimizer.loss_scale * layout.share.world_size
         micro_batches, parts = self._micro_batches(batch, layout.share.rows(size)), []
-        for index, micro_batch in enumerate(micro_batches):
+        for index, (micro_batch, rows) in enumerate(micro_batches):
             key = self._seed, "dropout", step, index, *layout.dropout_key
             with (
                 layout.accumulating(is_last=index == len(micro_batches) - 1),
                 devices.keyed_randomness(self.device, *key),
             ):
-                metrics = self._forward(*micro_batch, step, module, prefix)
-                loss, own_weight = metrics["loss"]
-                optimizer.backward(loss / weight * factor, own_weight)
+                metrics = self._forward(micro_batch, rows, step, module, prefix)
+                loss, loss_weight = metrics["loss"]
+                optimizer.backward(loss / divisor * factor, loss_weight)
             parts.append({name: (x.detach(), count) for name, (x, count) in metrics.items()})
         layout.average_gradients(optimizer.trained)
-        optimizer.unscale(self._weight_ratio(parts, weight) if self.task.guesses_weight else None)
+        optimizer.unscale(self._weight_ratio(parts, divisor) if self.task.guesses_weight else None)
         return parts
 
     def _micro_batches(self, batch: Batch, own: range) -> list[tuple[Batch, range]]:
@@ -133,7 +134,7 @@ class TorchDriver:
         theta = {f"{prefix}model.{name}": x for name, x in self._theta.substitutes(step).items()}
         mixed = self.precision != "fp32"
         try:
-            with torch.autocast(self.device.type, self._dtype if mixed else None, mixed):
+            with torch.autocast(self.device.type, self._dtype if mixed else None, enabled=mixed):
                 if theta:
                     metrics: Metrics = torch.func.functional_call(module, theta, (inputs,))
                 else:
@@ -154,15 +155,17 @@ class TorchDriver:
         self._layout.sum_over_replicas(weight)
         return (weight / guess).masked_fill(weight == 0, 1)
 
-    def _measure(self, parts: list[Metrics]) -> tuple[Sums, float, float]:
+    def _measure(self, parts: list[Metrics], penalties: list[Tensor]) -> tuple[Sums, float, float]:
         """The step's one wait. Returns its metrics, penalty and gradient norm, over all ranks."""
-        penalties, norms = self.optimizer.add_penalties(), self.optimizer.gradient_norms()
+        norms = self.optimizer.gradient_norms()
         sums, floats = read_metrics(parts, [*norms.values(), *penalties])
+        norm_values, penalty_values = floats[: len(norms)], floats[len(norms) :]
         # Of a piece that several ranks hold, each counts its share.
-        squares = sum(norm**2 / holders for holders, norm in zip(norms, floats, strict=False))
-        ranks = self._layout.ranks.gather((sums, sum(floats[len(norms) :]), squares))
-        all_sums = self._layout.of_each_replica([each[0] for each in ranks])
-        return summed(all_sums), sum(x[1] for x in ranks), math.sqrt(sum(x[2] for x in ranks))
+        squared_norm = sum(x**2 / holders for holders, x in zip(norms, norm_values, strict=True))
+        gathered = self._layout.ranks.gather((sums, sum(penalty_values), squared_norm))
+        all_sums, all_penalties, squared_norms = map(list, zip(*gathered, strict=True))
+        sums = summed(self._layout.of_each_replica(all_sums))
+        return sums, sum(all_penalties), math.sqrt(sum(squared_norms))
 
     def _peak_seconds(self, batch: Batch) -> float | None:
         if self._peak_flops is None or (flops := self.task.flops(batch)) is None:

@@ -270,9 +270,9 @@ class SaveCheckpoint:
         leaving = received > 0 and not step.is_last
         is_best = self.config.keep_best and self.best.step == step.number
         self._due |= step.due(self.config.checkpoint_every) or any(late for _, late in seen)
-        # While the loss is not finite, a new checkpoint would only push out a sound one.
-        sound = math.isfinite(step.metrics["loss"])
-        if leaving or is_best or step.is_last or (self._due and sound):
+        # While the loss is not finite, a new checkpoint would only push out a good one.
+        is_finite = math.isfinite(step.metrics["loss"])
+        if leaving or is_best or step.is_last or (self._due and is_finite):
             self.save(step)
             self._due, self._saved_at = False, time.monotonic()
         if leaving:

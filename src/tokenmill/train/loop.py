@@ -18,8 +18,9 @@ Sums = Mapping[str, tuple[float, float]]  # Per metric: its sum, and the weight 
 class Update:
     """What a driver reports of one optimizer step."""
 
-    metrics: Mapping[str, float]  # Means over the global batch, "loss" among them.
-    # One that was not applied has "skipped", and if a lower loss scale is the cure, "overflow".
+    # Means over the global batch, "loss" among them. A skipped update adds "skipped", and also
+    # "overflow" if a lower loss scale will cure it.
+    metrics: Mapping[str, float]
     counts: Mapping[str, float]  # What was consumed, such as "tokens". Each is logged as a rate.
     peak_seconds: float | None = None  # How long its arithmetic would take at the devices' peak.
 

@@ -51,7 +51,9 @@ class Optimizer:
         # Others are frozen by leaving them out of the backward pass, not by their flag, since
         # another task may share and train them.
         flagged = sum(weight.requires_grad for weight in self._weights.values())
-        self._inputs = list(self.trained.values()) if flagged > len(self.trained) else None
+        self._backward_targets = (
+            list(self.trained.values()) if flagged > len(self.trained) else None
+        )
         self._inner = _build(list(self.trained.values()), config)
         self.state = self._inner.state
         self._scale = LossScale(scale=config.loss_scale) if precision == "fp16" else None
@@ -69,7 +71,7 @@ class Optimizer:
         hooks = []
         # A user's mean over nothing has the gradient 0/0. Asking the device for the weight would
         # be a wait, so each gradient is filtered there.
-        if isinstance(weight, Tensor) and not (weight.is_cpu and weight):
+        if isinstance(weight, Tensor) and (not weight.is_cpu or weight == 0):
             empty = weight == 0
 
             def filtered(gradient: Tensor) -> Tensor:
@@ -77,7 +79,7 @@ class Optimizer:
 
             hooks = [each.register_hook(filtered) for each in self.trained.values()]
         try:
-            torch.autograd.backward(loss, inputs=self._inputs)
+            torch.autograd.backward(loss, inputs=self._backward_targets)
         finally:
             for hook in hooks:
                 hook.remove()

@@ -118,10 +118,10 @@ def _finish_last_save(folder: RunFolder, step: int) -> None:
 
 def _record_start(job: Job, record: RunRecord, folder: RunFolder, done: int) -> None:
     folder.write_record(record)
-    fed = {folder.data_history: job} | {
+    jobs_by_history = {folder.data_history: job} | {
         folder.data_history_of(name): task for name, task in job.tasks.items()
     }
-    for path, each in fed.items():
+    for path, each in jobs_by_history.items():
         if each.batch_spec is not None:
             record_phase(path, each.batch_spec, done + 1, each.batches.state_dict())
     if done == 0:
