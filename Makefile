@@ -17,7 +17,7 @@ help:
 	@echo "make test   make lint, then the tests; ARGS goes to pytest"
 	@echo "make test-gpu  the CUDA tests and the GPU benchmark, with what is installed; ARGS goes to pytest"
 	@echo "make test-frameworks  test Jittor and OneFlow, each in an environment of its own"
-	@echo "make test-tools  fetch from conda-forge what some tests skip without"
+	@echo "make test-tools  fetch what some tests skip without"
 	@echo "make test-install  install a wheel and a git URL into new environments, and use them"
 	@echo "make soak   kill builds and training runs, and fill their disk; ARGS goes to the script"
 	@echo "make docs   write the reference pages from the source"

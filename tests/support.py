@@ -29,7 +29,7 @@ def shared_file(relative):
     """Third-party test data, which lies beside the project or not at all."""
     path = Path(__file__).parents[2] / "shared" / relative
     if not path.exists():
-        pytest.skip(f"needs ../shared/{relative}")
+        skip_outside_ci(f"needs ../shared/{relative}")
     return path
 
 
@@ -117,7 +117,11 @@ def corpus_bytes(path):
     return {end: file.read_bytes() for end in ends if (file := Path(f"{path}.{end}")).exists()}
 
 
-def missing_tool(what):
-    """Skip for want of something that `make test-tools` installs, or fail where it must have."""
+def skip_outside_ci(reason):
+    """Skip for want of something that a bare clone lacks. `.ci/run` makes that a failure."""
     outcome = pytest.fail if os.environ.get("TOKENMILL_TEST_TOOLS") == "required" else pytest.skip
-    outcome(f"needs {what}: run make test-tools")
+    outcome(reason)
+
+
+def missing_tool(what):
+    skip_outside_ci(f"needs {what}: run make test-tools")

@@ -389,7 +389,8 @@ def test_python_data_is_never_mistaken_for_paths(saved):
 
 
 def test_a_hugging_face_data_set_keeps_its_order_and_resumes(monkeypatch, tmp_path):
-    datasets = pytest.importorskip("datasets")
+    import datasets
+
     data = datasets.Dataset.from_list(ROWS).shuffle(seed=0)
     data.save_to_disk(str(tmp_path / "saved"))
     for source in (data, data.to_iterable_dataset(), data.to_pandas(), tmp_path / "saved"):

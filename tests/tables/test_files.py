@@ -169,7 +169,8 @@ def test_pandas_in_and_out(tmp_path):
 
 
 def test_hugging_face_in_and_out():
-    datasets = pytest.importorskip("datasets")
+    import datasets
+
     rows = [{"text": "a", "ids": [1, 2]}, {"text": None, "ids": []}]
     split = datasets.Dataset.from_list(rows)
     for form in (split, split.with_format("numpy"), split.to_iterable_dataset()):
