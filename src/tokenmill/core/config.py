@@ -19,7 +19,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 
 from tokenmill.core.errors import ConfigError, DataError, did_you_mean, require_whole
 from tokenmill.core.files import StrPath, read_json, write_json
-from tokenmill.core.formats import require_format
+from tokenmill.core.formats import Migrations, upgrade
 from tokenmill.core.trees import join_path
 
 T = TypeVar("T")
@@ -203,10 +203,11 @@ def save_config(path: StrPath, config: object, *, format: str, version: int) -> 
     write_json(path, {"format": format, "version": version, **to_data(config)})
 
 
-def load_config(path: StrPath, cls: type[T], *, format: str, version: int) -> T:
+def load_config(
+    path: StrPath, cls: type[T], *, format: str, version: int, migrations: Migrations | None = None
+) -> T:
     """Read what `save_config` wrote. A field added since then takes its default."""
-    data = read_json(path)
-    require_format(data, path, format=format, version=version)
+    data = upgrade(read_json(path), path, format=format, version=version, migrations=migrations)
     del data["format"], data["version"]
     try:
         return from_data(cls, data)

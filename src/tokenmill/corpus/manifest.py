@@ -10,7 +10,7 @@ import xxhash
 
 from tokenmill.core import remote
 from tokenmill.core.files import StrPath, storage_errors
-from tokenmill.core.formats import require_version
+from tokenmill.core.formats import upgrade_json
 from tokenmill.corpus.index import damaged
 
 FORMAT = "tokenmill-corpus"
@@ -89,12 +89,6 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
 
 
-class Versioned(msgspec.Struct):
-    """All that may be read of a file before its version is known to be ours."""
-
-    version: int
-
-
 def read_manifest(corpus_path: str) -> Manifest | None:
     """The manifest, or None for a bare pair, beside which `CORPUS.json` may be anyone's file."""
     path = f"{corpus_path}.json"
@@ -117,7 +111,6 @@ def manifest_stamp(file: StrPath) -> str | None:
 
 def parse_manifest(content: bytes, path: str) -> Manifest:
     try:
-        require_version(msgspec.json.decode(content, type=Versioned).version, path, version=VERSION)
-        return msgspec.json.decode(content, type=Manifest)
+        return msgspec.json.decode(upgrade_json(content, path, version=VERSION), type=Manifest)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise damaged(path, str(error)) from None

@@ -13,8 +13,7 @@ import msgspec
 from tokenmill.core import remote
 from tokenmill.core.errors import DataError
 from tokenmill.core.files import atomic_write
-from tokenmill.core.formats import require_version
-from tokenmill.corpus.manifest import Versioned
+from tokenmill.core.formats import upgrade_json
 from tokenmill.corpus.summed import sync_files
 from tokenmill.readers.records import InputPosition
 
@@ -48,12 +47,15 @@ class Journal:
         """What an earlier build left, if it got as far as an entry."""
         if not (self.folder / "journal").exists():
             return None
-        require_version(self._read("journal", Versioned).version, self.folder, version=VERSION)
-        return self._read("call", call), self._read("journal", entry)
+        bookmark = self._read("journal", entry)  # First, because it holds the version.
+        return self._read("call", call), bookmark
 
     def _read(self, name: str, kind: type[_Stored]) -> _Stored:
         try:
-            return msgspec.json.decode((self.folder / name).read_bytes(), type=kind)
+            content = (self.folder / name).read_bytes()
+            if name == "journal":
+                content = upgrade_json(content, self.folder, version=VERSION)
+            return msgspec.json.decode(content, type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError, FileNotFoundError) as error:
             raise DataError(
                 f"{self.folder / name} is damaged ({error}). Pass --overwrite to start over."

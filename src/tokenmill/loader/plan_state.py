@@ -5,46 +5,41 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import msgspec
-
 from tokenmill.core.errors import ConfigError, DataError
-from tokenmill.core.formats import require_version
+from tokenmill.core.formats import StateFormat, require_version
 from tokenmill.order.shuffle import ORDER_VERSION
 
 Saved = TypeVar("Saved")
 
 VERSION = 1
-_REMEDY = "Pass what Loader.state_dict() returned, unchanged."
+_FORMAT = StateFormat(owner="loader", saved_by="Loader.state_dict()", version=VERSION)
 # By a state's `order`, which the default plan leaves out.
 _PLANS = {None: "the default order", "megatron": 'order="megatron"', "scatter": "scatter"}
 
 
-def parse_state(state: object, kind: type[Saved], order: str | None = None) -> Saved:
+def parse_state(state: Mapping[str, Any], kind: type[Saved], order: str | None = None) -> Saved:
     """`state` as a `kind`, if the plan of `order` saved it."""
-    if not isinstance(state, Mapping) or "version" not in state:
-        hint = ' A count from Megatron needs order="megatron".' * (
-            isinstance(state, Mapping) and "consumed_samples" in state and order != "megatron"
-        )
-        raise DataError(f"This is not a loader's state: it has no version. {_REMEDY}{hint}")
-    what = "The loader's state"
-    require_version(state["version"], what, version=VERSION)
-    if (saved := state.get("order")) != order:
-        raise ConfigError(
-            f"The state was saved with {_PLANS.get(saved and str(saved), saved)}, and this loader "
-            f"has {_PLANS[order]}, so it counts other samples. Go back to the saved loader's "
-            "options, or start again without the state."
-        )
-    if order is None:  # Scatter's parts each have one, and Megatron's order is not ours to change.
-        found = state.get("order_version")
-        require_version(found, what, version=ORDER_VERSION, field="order_version")
-    try:
-        return msgspec.convert(state, kind)
-    except msgspec.ValidationError as error:
-        raise damaged_state(str(error)) from None
+    from_megatron = isinstance(state, Mapping) and "consumed_samples" in state
+    if from_megatron and "version" not in state and order != "megatron":
+        raise _FORMAT.foreign("it has no version", 'A count from Megatron needs order="megatron".')
+
+    def check(current: dict[str, Any]) -> None:
+        if (saved := current.get("order")) != order:
+            raise ConfigError(
+                f"The state was saved with {_PLANS.get(saved and str(saved), saved)}, and this "
+                f"loader has {_PLANS[order]}, so it counts other samples. Go back to the saved "
+                "loader's options, or start again without the state."
+            )
+        # Scatter has an order version in each part, and Megatron's order is not ours to change.
+        if order is None:
+            found = current.get("order_version")
+            require_version(found, _FORMAT.what, version=ORDER_VERSION, field="order_version")
+
+    return _FORMAT.parse(state, kind, check)
 
 
 def damaged_state(cause: str = "its steps and samples do not add up") -> DataError:
-    return DataError(f"The loader's state is damaged: {cause}. {_REMEDY}")
+    return _FORMAT.damaged(cause)
 
 
 def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], why: Mapping[str, str]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -55,7 +56,7 @@ class State:
         return msgspec.json.decode(msgspec.json.encode(self))
 
     @staticmethod
-    def from_dict(saved: object, *, may_idle: bool = False) -> State:
+    def from_dict(saved: Mapping[str, Any], *, may_idle: bool = False) -> State:
         """With `may_idle`, steps may have gone by after the last sample."""
         state = parse_state(saved, State)
         if not (state._phases_add_up() and state._steps_add_up(may_idle)):

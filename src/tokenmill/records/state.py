@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
 
-from tokenmill.core.errors import DataError
-from tokenmill.core.formats import require_version
+from tokenmill.core.formats import StateFormat, require_version
 from tokenmill.order.shuffle import ORDER_VERSION
 
-_FORMAT = "tokenmill record loader"
-_VERSION = 1
-_REMEDY = "Pass what RecordLoader.state_dict() returned, unchanged."
+_NAME = "tokenmill record loader"
+FORMAT = StateFormat(
+    owner="record loader", saved_by="RecordLoader.state_dict()", name=_NAME, version=1
+)
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Reference = tuple[Count, Count, Count]  # A source, a record's number in it, and its key.
@@ -37,8 +36,8 @@ class SavedBuckets(msgspec.Struct, kw_only=True):
 class State(msgspec.Struct, kw_only=True):
     """Every rank has the same one."""
 
-    format: str = _FORMAT
-    version: int = _VERSION
+    format: str = _NAME
+    version: int = FORMAT.version
     order_version: int = ORDER_VERSION
     settings: dict[str, Any]
     world_size: Count
@@ -51,15 +50,9 @@ class State(msgspec.Struct, kw_only=True):
 
     @staticmethod
     def from_dict(saved: object) -> State:
-        if not isinstance(saved, Mapping) or saved.get("format") != _FORMAT:
-            raise DataError(f"This is not a record loader's state. {_REMEDY}")
-        for name, known in ("version", _VERSION), ("order_version", ORDER_VERSION):
-            require_version(saved.get(name), "The record loader's state", version=known, field=name)
-        try:
-            return msgspec.convert(saved, State)
-        except msgspec.ValidationError as error:
-            raise damaged(str(error)) from None
+        return FORMAT.parse(saved, State, _require_same_order)
 
 
-def damaged(cause: str) -> DataError:
-    return DataError(f"The record loader's state is damaged: {cause}. {_REMEDY}")
+def _require_same_order(state: dict[str, Any]) -> None:
+    found = state.get("order_version")
+    require_version(found, FORMAT.what, version=ORDER_VERSION, field="order_version")

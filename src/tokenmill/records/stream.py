@@ -11,7 +11,7 @@ from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.order.interleave import Interleave
 from tokenmill.records.buckets import Buckets, Item
 from tokenmill.records.sources import Source
-from tokenmill.records.state import Cursor, Reference, SavedBuckets, State, damaged
+from tokenmill.records.state import FORMAT, Cursor, Reference, SavedBuckets, State
 
 _log = logging.getLogger(__name__)
 
@@ -181,12 +181,12 @@ class BatchStream:
 
     def _take_counts(self, saved: list[SavedBuckets]) -> None:
         if len(saved) != len(self._buckets):
-            raise damaged("its buckets do not match its sources")
+            raise FORMAT.damaged("its buckets do not match its sources")
         for each, buckets in zip(saved, self._buckets, strict=True):
             bounds, last = each.bounds, buckets.bounds[-1]
             fits = len(bounds) == len(buckets.bounds) and bounds == sorted(bounds)
             if not fits or bounds[-1] != last or any(key > last for key, _ in each.histogram):
-                raise damaged("its bounds do not match its settings")
+                raise FORMAT.damaged("its bounds do not match its settings")
             buckets.bounds, buckets.accepted = bounds, each.accepted
             buckets.histogram = Counter(dict(each.histogram))
 
@@ -196,12 +196,12 @@ class BatchStream:
         items, gone = [], 0
         for owner, number, key in references:
             if owner >= len(sources):
-                raise damaged("an example waits from a source that it does not have")
+                raise FORMAT.damaged("an example waits from a source that it does not have")
             if (source := sources[owner]) is None:
                 gone += 1
                 continue
             if number >= len(source.records):
-                raise damaged(f"record {number} waits, which {source.pattern} does not have")
+                raise FORMAT.damaged(f"record {number} waits, which {source.pattern} does not have")
             item = source.item(number)
             if item.key != key and not allow_change:
                 raise ConfigError(

@@ -21,7 +21,7 @@ import xxhash
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError, TokenmillError
 from tokenmill.core.files import StrPath, atomic_write, storage_errors
-from tokenmill.core.formats import require_format
+from tokenmill.core.formats import upgrade
 
 _COMMIT = "mirror.json"  # At the URL. It goes up last, and only what it lists counts.
 _SEEN = ".mirror.json"  # In the working folder: the commit that it last sent or fetched.
@@ -113,7 +113,7 @@ def _parse_commit(content: bytes | None, url: str) -> _Commit:
         return _Commit({})
     try:
         data = msgspec.json.decode(content)
-        require_format(data, f"{url}/{_COMMIT}", format=_FORMAT, version=_VERSION)
+        data = upgrade(data, f"{url}/{_COMMIT}", format=_FORMAT, version=_VERSION)
         return msgspec.convert(data, _Commit)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise DataError(f"{url}/{_COMMIT} is damaged ({error}). Restore it.") from None

@@ -20,7 +20,7 @@ import numpy as np
 
 from tokenmill.core.errors import DataError
 from tokenmill.core.files import StrPath, atomic_write, storage_errors
-from tokenmill.core.formats import require_version
+from tokenmill.core.formats import upgrade
 from tokenmill.core.text import printable
 from tokenmill.tables.cells import Columns
 
@@ -159,5 +159,4 @@ def _header(path: StrPath, kind: str, line: bytes) -> dict[str, Any]:
             f"{path} is not a {kind} that tokenmill saved. DataSet.from_file reads JSONL, CSV and "
             "other data; pickles are never loaded, since they can run code."
         )
-    require_version(header.get("version"), path, version=_VERSION)
-    return header
+    return upgrade(header, path, version=_VERSION)

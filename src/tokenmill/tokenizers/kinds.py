@@ -12,7 +12,7 @@ from typing import Any
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError, TokenmillError, did_you_mean
 from tokenmill.core.files import read_json
-from tokenmill.core.formats import require_version
+from tokenmill.core.formats import upgrade
 from tokenmill.tokenizers import commands, lingvo
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.described import VERSION, Described
@@ -71,7 +71,7 @@ def from_description(path: Path, beside: Callable[[], Tokenizer]) -> Tokenizer:
     classes: dict[str, Callable[..., Tokenizer]] = {each.kind: each for each in _STORED}
 
     def made(description: Any) -> Tokenizer:
-        require_version(description["version"], path, version=VERSION)
+        description = upgrade(description, path, version=VERSION)
         inner = [beside() if each is None else made(each) for each in description["inner"]]
         return classes[description["kind"]](*inner, **description["arguments"])
 

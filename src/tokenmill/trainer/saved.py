@@ -21,7 +21,7 @@ from tokenmill.core.files import (
     sync_folder,
     write_json,
 )
-from tokenmill.core.formats import require_version
+from tokenmill.core.formats import upgrade
 from tokenmill.runs.checkpoints import Checkpoints
 from tokenmill.trainer.drivers.base import Framework
 
@@ -62,7 +62,7 @@ def read_state(folder: Path, driver: Framework) -> dict[str, Any]:
     data = read_json(folder / _STATE)
     if not isinstance(data, dict) or data.get("format") != _FORMAT:
         raise DataError(f"{folder} was not saved by a Trainer. Check the path.")
-    require_version(data.get("version"), folder, version=_VERSION)
+    data = upgrade(data, folder, version=_VERSION)
     if data.get("driver") != driver.name:
         raise DataError(f"{folder} holds a {data.get('driver')} model. Load it in that framework.")
     try:

@@ -11,7 +11,7 @@ import numpy as np
 from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.keys import derive_key, digest
-from tokenmill.tables.loading.passes import Dealing, Passes, Place, Saved, Step, Stretch, damaged
+from tokenmill.tables.loading.passes import FORMAT, Dealing, Passes, Place, Saved, Step, Stretch
 from tokenmill.tables.loading.samplers import Sampler, step_sizes
 
 
@@ -60,7 +60,7 @@ class Foreign(Passes):
 
     def _check(self, saved: Saved) -> None:
         if len(saved.stretches) > 1:
-            raise damaged("a custom sampler has one stretch")
+            raise FORMAT.damaged("a custom sampler has one stretch")
         if saved.stretches and (ranks := saved.stretches[0].step_samples) != self._replicas:
             raise DataError(
                 f"The state is of a custom sampler on {ranks} ranks, and this one is on "

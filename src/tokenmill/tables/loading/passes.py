@@ -10,11 +10,10 @@ import msgspec
 
 from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import DataError, require_whole
-from tokenmill.core.formats import require_version
+from tokenmill.core.formats import StateFormat
 from tokenmill.core.ranks import Share
 
-VERSION = 1
-_REMEDY = "Pass what state_dict() returned, unchanged."
+FORMAT = StateFormat(owner="sampler", saved_by="state_dict()", version=1)
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
@@ -42,7 +41,7 @@ class Place(msgspec.Struct, kw_only=True):
 class Saved(Place, kw_only=True):
     """Nothing in it depends on the rank, so any rank's state serves every other."""
 
-    version: int = VERSION
+    version: int = FORMAT.version
     kind: str
     length: Count
     seed: Count = 0
@@ -106,7 +105,7 @@ class Passes(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass give what `state` had not seen, under its seed and shuffle."""
-        saved = _parse(state)
+        saved = FORMAT.parse(state, Saved, _require_all_fields)
         for name, ours in ("kind", self._kind), ("length", self._length):
             if getattr(saved, name) != ours:
                 raise DataError(
@@ -168,17 +167,6 @@ def deliver(place: Place, step: Step) -> None:
     place.stretches[-1].samples, place.checksum = step.samples, step.checksum
 
 
-def damaged(cause: object) -> DataError:
-    return DataError(f"The sampler's state is damaged: {cause}. {_REMEDY}")
-
-
-def _parse(state: object) -> Saved:
-    if not isinstance(state, Mapping):
-        raise damaged(f"it is a {type(state).__name__}, not a mapping")
-    require_version(state.get("version"), "The sampler's state", version=VERSION)
+def _require_all_fields(state: dict[str, Any]) -> None:
     if missing := [name for name in Saved.__struct_fields__ if name not in state]:
-        raise damaged(f"it has no {', '.join(missing)}")
-    try:
-        return msgspec.convert(state, Saved)
-    except msgspec.ValidationError as error:
-        raise damaged(error) from None
+        raise FORMAT.damaged(f"it has no {', '.join(missing)}")

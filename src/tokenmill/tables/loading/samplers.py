@@ -17,13 +17,13 @@ from tokenmill.order.permutation import subkeys
 from tokenmill.order.windows import shuffled
 from tokenmill.tables.dataset import DataSet
 from tokenmill.tables.loading.passes import (
+    FORMAT,
     Dealing,
     Passes,
     Place,
     Saved,
     Step,
     Stretch,
-    damaged,
     deliver,
 )
 
@@ -113,7 +113,7 @@ class Sampler(Passes):
             bounds = offsets_of(sizes)
             done = int(np.searchsorted(bounds, stretch.samples))
             if done == len(bounds) or bounds[done] != stretch.samples:
-                raise damaged(f"no step ends after {stretch.samples} samples")
+                raise FORMAT.damaged(f"no step ends after {stretch.samples} samples")
         return rows, bounds, done
 
     def _check(self, saved: Saved) -> None:
