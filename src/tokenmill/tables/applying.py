@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import multiprocessing
 import pickle
-import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from tokenmill.core import children
 from tokenmill.core.errors import ConfigError, DataError, did_you_mean, require_whole
 from tokenmill.core.text import printable
 from tokenmill.tables.cells import Columns, copied
+from tokenmill.tables.pool import Pool, WorkerDied, start_method
 from tokenmill.tables.progress import Bar, Style
 
 _ROWS_PER_MESSAGE = 256
@@ -84,107 +83,67 @@ def run(
         return results
 
 
-def start_method() -> str:
-    """multiprocessing's. Asking for its context would fix it, and fail `set_start_method`."""
-    return multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
-
-
 class WorkerTraceback(Exception):
     """Where a function failed in another process."""
 
 
-class _Worker:
-    """A process with one shard. It sends lists of results, or one `(message, traceback)`."""
-
-    def __init__(self, context: Any, work: Work, others: list[_Worker]) -> None:
-        self.work = work
-        self.results: list[Any] = []
-        self.row = context.RawValue("q", -1)  # The row in hand, which outlives a crash.
-        self.pipe, theirs = context.Pipe()
-        self.forked = context.get_start_method() == "fork"
-        # A fork inherits our ends of the pipes, and would not notice our death with them open.
-        inherited = (work, [each.pipe for each in (*others, self)]) if self.forked else (None, [])
-        self.process = context.Process(target=_serve, args=(theirs, self.row, *inherited))
-        with theirs:
-            self.process.start()
-
-    @property
-    def busy(self) -> bool:
-        return len(self.results) < len(self.work.rows)
-
-    def send_work(self) -> None:
-        """Not as an argument: `start` would wait for ever on a process that dies reading it."""
-        try:
-            content = cloudpickle.dumps(self.work)
-        except Exception as error:
-            raise ConfigError(
-                f"The function or the rows cannot be sent to another process: {error}. Make such "
-                "objects inside the function, or set num_proc=0."
-            ) from error
-        with suppress(ConnectionError):  # `receive` reports the death.
-            self.pipe.send_bytes(content)
-
-    def receive(self) -> None:
-        alive = self.process.is_alive()
-        with suppress(EOFError, OSError):
-            while self.busy and self.pipe.poll():
-                message = pickle.loads(self.pipe.recv_bytes())
-                if isinstance(message, tuple):
-                    raise DataError(message[0]) from WorkerTraceback(message[1])
-                self.results += message
-        if self.busy and not alive:
-            code = self.process.exitcode
-            how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-            if self.row.value < 0:
-                raise ConfigError(
-                    f"A worker process {how} before its first row. Put the script's code under "
-                    '`if __name__ == "__main__":`, or set num_proc=0.'
-                )
-            raise DataError(
-                f"{self.work.place(self.row.value)}: the worker process {how}. If memory ran out, "
-                "lower num_proc; to debug the function, set num_proc=0."
-            )
-
-    def stop(self) -> None:
-        self.pipe.close()
-        self.process.join(0 if self.busy else 1)  # One that is done flushes what it printed.
-        children.end([self.process])
-
-
 def _in_processes(work: Work, count: int, show: Callable[[int], None]) -> list[Any]:
+    """Each process takes one shard, and sends lists of results or one `(message, traceback)`."""
     context = multiprocessing.get_context(start_method())
     if multiprocessing.current_process().daemon:
         raise ConfigError("A daemon process cannot start workers. Set num_proc=0 here.")
     size = len(work.rows)
-    workers: list[_Worker] = []
+    shards = [work.shard(size * n // count, size * (n + 1) // count) for n in range(count)]
+    # The row that each worker has begun is in shared memory, so that it outlives a crash.
+    current = [context.RawValue("q", -1) for _ in shards]
+    results: list[list[Any]] = [[] for _ in shards]
+    busy = list(range(count))
+    pool = Pool(context, daemon=False)  # So that the function may start processes of its own.
     try:
+        for shard, row in zip(shards, current, strict=True):
+            pool.start(_serve, shard, row)
+        if not pool.forks:
+            for number, shard in enumerate(shards):
+                pool.send(number, _packed(shard))
+        while busy:
+            for number, message in pool.receive(busy, 0.1):
+                if isinstance(message, tuple):
+                    raise DataError(message[0]) from WorkerTraceback(message[1])
+                results[number] += message
+            busy = [n for n in busy if len(results[n]) < len(shards[n].rows)]
+            show(sum(max(current[n].value + 1 - shards[n].rows.start, 0) for n in range(count)))
         for number in range(count):
-            shard = work.shard(size * number // count, size * (number + 1) // count)
-            workers.append(_Worker(context, shard, workers))
-        for worker in workers:
-            if not worker.forked:
-                worker.send_work()
-        while busy := [worker for worker in workers if worker.busy]:
-            wait([worker.pipe for worker in busy], timeout=0.1)
-            for worker in busy:
-                worker.receive()
-            show(sum(max(w.row.value + 1 - w.work.rows.start, 0) for w in workers))
+            pool.join(number)
+    except WorkerDied as died:
+        if (row := current[died.number].value) < 0:
+            raise ConfigError(
+                f"A worker process {died.how} before its first row. Put the script's code under "
+                '`if __name__ == "__main__":`, or set num_proc=0.'
+            ) from None
+        raise DataError(
+            f"{work.place(row)}: the worker process {died.how}. If memory ran out, lower "
+            "num_proc; to debug the function, set num_proc=0."
+        ) from None
     finally:
-        for worker in workers:
-            worker.stop()
-    return [result for worker in workers for result in worker.results]
+        pool.close()
+    return [result for own in results for result in own]
 
 
-def _serve(pipe: Any, current: Any, work: Work | None, inherited: list[Any]) -> None:
-    children.obey_parent()
-    for other in inherited:
-        other.close()
+def _packed(work: Work) -> bytes:
+    try:
+        return cloudpickle.dumps(work)
+    except Exception as error:
+        raise ConfigError(
+            f"The function or the rows cannot be sent to another process: {error}. Make such "
+            "objects inside the function, or set num_proc=0."
+        ) from error
+
+
+def _serve(pipe: Connection, load: Callable[[], Work], current: Any) -> None:
     np.random.seed()  # Forks would all draw the same numbers.
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)  # Its thread pool does not survive a fork.
     with suppress(ConnectionError, EOFError):
         try:
-            for message in _messages(work or pickle.loads(pipe.recv_bytes()), current):
+            for message in _messages(load(), current):
                 pipe.send_bytes(message)
         except DataError as error:
             trace = "".join(traceback.format_exception(error.__cause__ or error))

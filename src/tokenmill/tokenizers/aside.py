@@ -72,7 +72,7 @@ class ReferenceAside:
         return None
 
     def close(self) -> None:
-        self._process.terminate()  # Not SIGKILL, for the reason in `core.children`.
+        self._process.terminate()  # Not SIGKILL, for the reason in `tables.pool`.
         self._loading.join()
         with self._lock, suppress(OSError), self._process:
             pass

@@ -76,8 +76,8 @@ def fail():
     [
         (lambda: 1 / 0, ZeroDivisionError, "division"),
         (fail, tm.TokenmillError, "Unpicklable: bad row"),
-        (lambda: os._exit(3), tm.TokenmillError, "Worker 1 .* status 3"),
-        (lambda: sys.exit(4), tm.TokenmillError, "Worker 1 .* status 4"),
+        (lambda: os._exit(3), tm.TokenmillError, "Worker 1 .* code 3"),
+        (lambda: sys.exit(4), tm.TokenmillError, "Worker 1 .* code 4"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), tm.TokenmillError, "signal 9"),
     ],
 )

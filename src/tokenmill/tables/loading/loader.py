@@ -16,7 +16,6 @@ from tokenmill.collate.collator import Collator
 from tokenmill.core.errors import ConfigError, DataError, did_you_mean, require_whole
 from tokenmill.core.keys import derive_key
 from tokenmill.core.ranks import find_share
-from tokenmill.tables.applying import start_method
 from tokenmill.tables.loading.fetching import (
     Fetcher,
     choose_collate_fn,
@@ -33,7 +32,8 @@ from tokenmill.tables.loading.samplers import (
     Sampler,
     length_of,
 )
-from tokenmill.tables.loading.workers import Job, Workers
+from tokenmill.tables.loading.workers import BatchJob, Workers
+from tokenmill.tables.pool import start_method
 
 _FIXED = ("shuffle", "seed", "sampler", "batch_sampler", "backend", "pin_memory")
 
@@ -295,7 +295,7 @@ class DataLoader:
         rank = self._dealing().share.rank
         seeds = [derive_key(base, "worker", self.epoch, rank, n) for n in range(self.num_workers)]
         flatten_columns(self.dataset)
-        job = Job(fetcher.build, self.worker_init_fn)
+        job = BatchJob(fetcher.build, self.worker_init_fn)
         return Workers(job, seeds, _context(self.multiprocessing_context))
 
 
