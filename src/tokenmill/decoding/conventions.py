@@ -14,7 +14,7 @@ from tokenmill.models.glm import GLM
 from tokenmill.models.pretrained import Pretrained
 from tokenmill.runs.data_history import read_phases
 from tokenmill.runs.folder import RunFolder
-from tokenmill.tokenizers.base import Tokenizer
+from tokenmill.tokenizers.base import Tokenizer, require_same_tokenizer
 from tokenmill.tokenizers.loading import load_tokenizer
 
 _FILE = "tokenmill_decoding.json"
@@ -77,6 +77,10 @@ def tokenizer_of(found: Pretrained, given: StrPath | Tokenizer | None) -> Tokeni
         return found.tokenizer()
     tokenizer = load_tokenizer(given)
     record = RunFolder(found.run).read_record() if found.run else None
-    if record and record.tokenizer_fingerprint not in (None, tokenizer.fingerprint):
-        raise ConfigError(f"{found.run} was trained with another tokenizer. Leave out --tokenizer.")
+    if record:
+        require_same_tokenizer(
+            [(str(given), tokenizer.fingerprint), (str(found.run), record.tokenizer_fingerprint)],
+            "Leave out --tokenizer",
+            ConfigError,
+        )
     return tokenizer

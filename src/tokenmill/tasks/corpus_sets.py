@@ -22,6 +22,7 @@ from tokenmill.objectives.cloze import Cloze
 from tokenmill.objectives.infilling.objective import BlankInfilling
 from tokenmill.runs.data_history import BatchSpec, SourceSpec
 from tokenmill.tasks.corpus_data import CorpusData, InfillingData
+from tokenmill.tokenizers.base import require_same_tokenizer
 from tokenmill.train.experiment import Batches
 from tokenmill.train.loop import Batch
 
@@ -42,12 +43,11 @@ class CorpusSets:
         self.corpora = [self._open(s.path) for each in self._named.values() for s in each]
         known = [corpus for corpus in self.corpora if corpus.tokenizer_fingerprint]
         self.reference = (known or self.corpora)[0]
-        for corpus in known:
-            if corpus.tokenizer_fingerprint != self.reference.tokenizer_fingerprint:
-                raise ConfigError(
-                    f"{corpus.path} was built with another tokenizer than {self.reference.path}. "
-                    "Build all corpora of a run with one."
-                )
+        require_same_tokenizer(
+            [(str(corpus.path), corpus.tokenizer_fingerprint) for corpus in known],
+            "Build all corpora of a run with one",
+            ConfigError,
+        )
         objective = data.objective(data.seq_length)
         self.tokenizer, self.special_ids = self.reference.tokenizer, self.reference.special_ids
         if isinstance(objective, BlankInfilling):  # It adds its commands to the tokenizer.

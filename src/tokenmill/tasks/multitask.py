@@ -19,6 +19,7 @@ from tokenmill.models.base import LanguageModel
 from tokenmill.runs.figures import Weight
 from tokenmill.tasks.sharing import share
 from tokenmill.tasks.task_schedules import Constant, TaskSchedule
+from tokenmill.tokenizers.base import require_same_tokenizer
 from tokenmill.train.driver import TorchDriver
 from tokenmill.train.evaluation import Sets
 from tokenmill.train.experiment import Batches, Experiment, Job
@@ -134,15 +135,14 @@ class MultiTask(Experiment):
         for name, places in self.shared.items():
             if places:
                 share(models, name, places)
-        vocabularies: dict[int, str] = {}
+        by_embedding: dict[int, list[tuple[str, str]]] = {}
         for name, job in jobs.items():
             if job.tokenizer and isinstance(model := models[name], LanguageModel):
-                fingerprint = job.tokenizer.fingerprint
-                if vocabularies.setdefault(id(model.output_weight), fingerprint) != fingerprint:
-                    raise ConfigError(
-                        f"tasks.{name} shares its embeddings with a task of another tokenizer. "
-                        "Use corpora of one tokenizer, or share less."
-                    )
+                sharing = by_embedding.setdefault(id(model.output_weight), [])
+                sharing.append((f"tasks.{name}", job.tokenizer.fingerprint))
+        for sharing in by_embedding.values():
+            fix = "They share their embeddings: use corpora of one tokenizer, or share less"
+            require_same_tokenizer(sharing, fix, ConfigError)
         # Anew, since the first drivers' optimizers hold the weights that sharing replaced.
         return {name: TorchDriver(tasks[name], job.config) for name, job in jobs.items()}
 

@@ -19,6 +19,7 @@ from tokenmill.runs.figures import loss_curve, parameter_table
 from tokenmill.runs.folder import RunFolder, RunRecord
 from tokenmill.runs.metrics import EventsFile, MetricsFile, read_losses
 from tokenmill.runs.mirror import mirror_run
+from tokenmill.tokenizers.base import require_same_tokenizer
 from tokenmill.train.evaluation import set_names
 from tokenmill.train.experiment import (
     FREE_KEYS,
@@ -225,11 +226,14 @@ def _resume(job: Job, record: RunRecord, folder: RunFolder, allow_change: bool) 
     if old is None:
         return position
     steps, changes = folder.checkpoints.steps(), changes_between(old, record)
-    tokenizers = {old.tokenizer_fingerprint, record.tokenizer_fingerprint} - {None}
-    if steps and len(tokenizers) > 1:
-        raise ConfigError(
-            f"{folder.path} was trained with another tokenizer than this corpus's, so their ids "
-            "mean different things. Use a corpus of the same tokenizer, or a new run folder."
+    if steps:
+        require_same_tokenizer(
+            [
+                ("this corpus", record.tokenizer_fingerprint),
+                (str(folder.path), old.tokenizer_fingerprint),
+            ],
+            "Use a corpus of the same tokenizer, or a new run folder",
+            ConfigError,
         )
     if changes and not allow_change:
         raise ConfigError(
