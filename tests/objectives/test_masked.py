@@ -55,7 +55,7 @@ def test_spans_equal_the_plain_version(tokens, key, max_spans):
             break
         other = turn + below(state, len(words) - turn)
         order[turn], order[other] = order[other], order[turn]
-        size = 1 + int((uniform(state) >= rule.span_odds).sum())
+        size = 1 + int((uniform(state) >= rule.span_cdf).sum())
         options = accumulate(words[order[turn] :][:size])
         fitting = [s for s in options if s[-1] - s[0] < len(s) <= budget - len(taken)]
         if fitting and not taken & set(fitting[-1]):

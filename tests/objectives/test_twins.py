@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenmill.core.arrays import offsets_of
 from tokenmill.objectives.base import Text
 from tokenmill.objectives.infilling.layout import GENERATION, SENTENCE, TOKEN, Blanks
-from tokenmill.objectives.infilling.spans import Odds, choose, length_odds
+from tokenmill.objectives.infilling.spans import Odds, choose, length_cdf
 from tokenmill.objectives.infilling.vocabulary import ENC, EOS, SENTENCE_END, WORD
 from tokenmill.objectives.masked import blank_rows
 from tokenmill.objectives.masking import BEGINS, Rule, choose_spans, fill_bert, fill_t5, kernel_text
@@ -214,7 +214,7 @@ def test_blanks_equal_the_plain_version(seed):
     noise, switches = rng.choice([0, 0.2], 2).tolist(), (rng.random(2) < 0.5).tolist()
     odds, cumulative = (
         Odds(length, 0.5, 0.25, 0.2, 0.5, 0.25, 0.1, *noise, *switches),
-        length_odds(3),
+        length_cdf(3),
     )
     spans, hidden = np.zeros((1, length, 2), np.int64), np.zeros((1, length), np.uint8)
     blanks = Blanks(*np.zeros((4, 1), np.int64), spans, hidden)

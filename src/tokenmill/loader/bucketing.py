@@ -16,8 +16,10 @@ from tokenmill.order.pieces import Pieces
 from tokenmill.order.steps import Stretch
 from tokenmill.order.windows import Marks, Recent, pieces_of
 
+_ENDLESS = 2**200  # Steps. More than any run takes.
 
-class Samples(Protocol):
+
+class SampleSource(Protocol):
     def clipped(self, samples: range) -> range: ...
 
     def parts(self, samples: range) -> list[tuple[int, Part]]: ...
@@ -45,11 +47,11 @@ class Sorted(NamedTuple):
         return parts
 
 
-class Buckets:
+class BucketedSteps:
     """The steps of one stretch, whose `batch_size` is the most rows that a step may have."""
 
     def __init__(
-        self, run: Samples, stretch: Stretch, stop: int, objective: Any, seed: int
+        self, run: SampleSource, stretch: Stretch, stop: int, objective: Any, seed: int
     ) -> None:
         self._run, self._stretch, self._stop = run, stretch, stop
         self._max_tokens, self._max_width = objective.max_tokens, objective.seq_length
@@ -87,7 +89,8 @@ class Buckets:
         return tokens
 
     def _num_steps(self, number: int) -> int:
-        return len(self._window(number).steps) or 2**200  # All later steps fall in the empty one.
+        steps = len(self._window(number).steps)
+        return steps if steps else _ENDLESS  # All later steps fall in the empty window.
 
     def _sort(self, number: int) -> Sorted:
         batch_size = self._stretch.batch_size

@@ -19,6 +19,8 @@ from tokenmill.loader.prefetch import Prefetcher, pinned, require_pinning
 from tokenmill.loader.source import Piece, read, trace
 from tokenmill.loader.torch_dataset import TorchIterable
 from tokenmill.objectives.base import Builder, Objective
+from tokenmill.order.documents import DocumentOrder
+from tokenmill.order.streams import StreamsOrder
 
 _ORDERS = ("tokenmill", "megatron")
 
@@ -123,12 +125,13 @@ class Loader(TorchIterable):
         if epoch_totals:
             request = self._request
             for entry, source in zip(report, request.sources, strict=True):
-                order: Any = request.objective.order(source.corpus, request.seed)
-                if getattr(order, "continues_rows", False):
+                order = request.objective.order(source.corpus, request.seed)
+                if isinstance(order, StreamsOrder):
                     order = order.for_batch(request.batch_size)
                 entry["samples_per_epoch"] = int(order.samples_per_epoch)
                 entry["tokens_left_out"] = int(order.tokens_left_out)
-                entry.update(order.report() if hasattr(order, "report") else {})
+                if isinstance(order, DocumentOrder):
+                    entry.update(order.report())
         return report
 
     def state_dict(self) -> dict[str, Any]:

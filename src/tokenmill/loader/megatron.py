@@ -33,7 +33,7 @@ _COUNT_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Saved:
+class _MegatronState:
     version: int = VERSION
     order: str = "megatron"
     settings: dict[str, Any]
@@ -114,7 +114,7 @@ class MegatronPlan:
         return {**settings, "data": shown}
 
     def state(self, step: int) -> dict[str, Any]:
-        saved = _Saved(
+        saved = _MegatronState(
             settings=self._settings(),
             step=step,
             consumed_samples=self._consumed(step),
@@ -127,7 +127,7 @@ class MegatronPlan:
         if isinstance(state, Mapping) and state.keys() - {"step"} == {"consumed_samples"}:
             step, consumed, before = self._from_megatron(state)
         else:
-            saved = parse_state(state, _Saved, "megatron")
+            saved = parse_state(state, _MegatronState, "megatron")
             require_same(saved.settings, self._settings(), _WHY)
             step, consumed, before = saved.step, saved.consumed_samples, _steps_of(saved)
         if self._cyclic is None and consumed > self._dataset.length:
@@ -177,7 +177,7 @@ class MegatronPlan:
         ]
 
 
-def _steps_of(saved: _Saved) -> Steps:
+def _steps_of(saved: _MegatronState) -> Steps:
     ends = [(each.first_step, each.first_sample) for each in saved.stretches]
     ends.append((saved.step + 1, saved.consumed_samples))
     if not saved.stretches or not all(

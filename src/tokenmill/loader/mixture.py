@@ -14,17 +14,19 @@ import msgspec
 
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.corpus.corpus import Corpus
-from tokenmill.loader.bucketing import Buckets
+from tokenmill.loader.bucketing import BucketedSteps
 from tokenmill.loader.changes import differences, match_sources, phase_of, same_phase
 from tokenmill.loader.plan import Draw, Part, Request
 from tokenmill.loader.plan_state import damaged_state
-from tokenmill.loader.progress import Progress, Settings
+from tokenmill.loader.source_orders import Settings, SourceOrders
 from tokenmill.loader.state import State
 from tokenmill.objectives.base import Objective
 from tokenmill.objectives.catalog import objective_from
+from tokenmill.order.boundaries import uncut
 from tokenmill.order.pieces import RowOrder
 from tokenmill.order.steps import Steps, Stretch
 from tokenmill.order.stream import StreamOrder
+from tokenmill.order.streams import StreamsOrder
 from tokenmill.order.timeline import Timeline
 
 _log = logging.getLogger(__name__)
@@ -39,7 +41,7 @@ class MixturePlan:
             )
         self._request, self._may_idle = request, may_idle
         self._run = _Run(request, State(), allow_change=False)
-        orders = [getattr(order, "inner", order) for order in self._run.drawn.values()]
+        orders = [uncut(order) for order in self._run.drawn.values()]
         if all(isinstance(order, StreamOrder) for order in orders):  # Others need a pass to know.
             _log.info(
                 "%s: an epoch has %d samples and leaves out %d tokens",
@@ -112,12 +114,14 @@ class _Run:
         for place, cursor in enumerate(cursors):
             history = [(c[place], phase.settings) for c, phase in zip(counts, phases, strict=True)]
             copy = copies[cursor.fingerprint]
-            self._sources.append(Progress(cursor, corpora.get(place), copy, history, self._order))
+            self._sources.append(
+                SourceOrders(cursor, corpora.get(place), copy, history, self._order)
+            )
             copies[cursor.fingerprint] += 1
         lists = phases[-1].weights, *(weights for _, weights in phases[-1].schedule)
         drawn = (self._sources[n] for n in self._places if any(each[n] for each in lists))
         self.drawn = {source: source.order for source in drawn}  # A bad source is refused now.
-        if any(getattr(order, "continues_rows", False) for order in self.drawn.values()):
+        if any(isinstance(order, StreamsOrder) for order in self.drawn.values()):
             self._require_one_stream()
 
     def _require_one_stream(self) -> None:
@@ -151,11 +155,13 @@ class _Run:
         elif window is None:
             self._steps = Steps(tuple(begun)).continued(coming)
         else:
-            same = begun[-1].batch_size == batch_size and Buckets.whole(begun[-1], saved.samples)
+            same = begun[-1].batch_size == batch_size and BucketedSteps.whole(
+                begun[-1], saved.samples
+            )
             same = same and window.last_step >= saved.step  # Steps that went by idle stay empty.
             self._steps = Steps(tuple(begun) if same else (*begun, coming))
         self._start = replace(self._start, stretches=list(self._steps.stretches))
-        self._buckets: dict[int, Buckets] = {}
+        self._buckets: dict[int, BucketedSteps] = {}
         if window is None:
             return
         buckets = self._buckets_at(saved.step)
@@ -199,8 +205,8 @@ class _Run:
         return self._objective(self._settings_at(sample))
 
     def _order(self, settings: Settings, corpus: Corpus, seed: int) -> RowOrder:
-        order: Any = self._objective(settings).order(corpus, seed)
-        if getattr(order, "continues_rows", False):
+        order = self._objective(settings).order(corpus, seed)
+        if isinstance(order, StreamsOrder):
             return order.for_batch(self._request.batch_size)
         return order
 
@@ -215,7 +221,7 @@ class _Run:
             for n, own, places in self._timeline.deal(samples)
         ]
 
-    def _buckets_at(self, step: int) -> Buckets | None:
+    def _buckets_at(self, step: int) -> BucketedSteps | None:
         stretches = self._steps.stretches
         number = bisect_right(stretches, step, key=attrgetter("first_step")) - 1
         stretch = stretches[number]
@@ -225,7 +231,7 @@ class _Run:
         if number not in self._buckets:
             stop = stretches[number + 1].first_sample if number + 1 < len(stretches) else 2**62
             seed = self._settings_at(stretch.first_sample)["seed"]
-            self._buckets[number] = Buckets(self, stretch, stop, objective, seed)
+            self._buckets[number] = BucketedSteps(self, stretch, stop, objective, seed)
         return self._buckets[number]
 
     def draw(self, step: int) -> Draw | None:

@@ -24,7 +24,7 @@ _WHY = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Saved:
+class _ScatterState:
     version: int = VERSION
     order: str = "scatter"
     settings: dict[str, Any]
@@ -82,10 +82,10 @@ class ScatterPlan:
 
     def state(self, step: int) -> dict[str, Any]:
         parts = [plan.state(step) for plan in self._plans]
-        return dict(msgspec.to_builtins(_Saved(settings=self._settings, parts=parts)))
+        return dict(msgspec.to_builtins(_ScatterState(settings=self._settings, parts=parts)))
 
     def load(self, state: Mapping[str, Any], allow_change: bool) -> int:
-        saved = parse_state(state, _Saved, "scatter")
+        saved = parse_state(state, _ScatterState, "scatter")
         require_same(saved.settings, self._settings, _WHY)
         if len(saved.parts) != len(self._plans):
             raise damaged_state(f"it has {len(saved.parts)} of {len(self._plans)} parts")

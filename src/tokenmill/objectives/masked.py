@@ -71,9 +71,9 @@ class MaskedLM:
                 f"MaskedLM draws random tokens, and knows no ordinary id of {corpus.name}. "
                 "Give the tokenizer's vocab_size."
             )
-        odds = np.cumsum(1 / np.arange(1, self.max_ngram + 1))
+        cdf = np.cumsum(1 / np.arange(1, self.max_ngram + 1))
         most = max(int(self.mask_prob * self._room), 1)
-        rule = Rule(kinds, odds / odds[-1], self.mask_prob, most, most)
+        rule = Rule(kinds, cdf / cdf[-1], self.mask_prob, most, most)
         return partial(self._build, rule, special, ordinary, padding_id(self, corpus))
 
     def _build(

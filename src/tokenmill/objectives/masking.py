@@ -22,7 +22,7 @@ class Rule(NamedTuple):
     """How spans are chosen."""
 
     kinds: Bytes  # By id.
-    span_odds: NDArray[np.float64]  # The chance that a span has at most 1, 2, ... words.
+    span_cdf: NDArray[np.float64]  # The probability that a span has at most 1, 2, ... words.
     share: float
     max_tokens: int
     max_spans: int
@@ -61,7 +61,7 @@ def choose_spans(tokens: Ints, allowed: Bytes, rule: Rule, state: Keys) -> Bytes
         first = last = order[turn]
         draw, start = uniform(state), starts[first]
         while (
-            draw >= rule.span_odds[last - first]
+            draw >= rule.span_cdf[last - first]
             and last + 1 < words
             and starts[last + 1] == stops[last]
             and stops[last + 1] - start <= budget

@@ -77,9 +77,9 @@ class SpanCorruption:
         bos = require_id(self, corpus, "bos", "pad") if bos is None else bos
         special = bos, require_id(self, corpus, "eos", "eod")
         kinds = token_kinds(corpus, 0, [*special, *sentinels], self.whole_words)
-        odds = 1 - (1 - _SPAN_END_PROB) ** np.arange(1.0, self.max_ngram + 1)
-        odds[-1] = 1
-        rule = Rule(kinds, odds, self.mask_prob, most, spans)
+        cdf = 1 - (1 - _SPAN_END_PROB) ** np.arange(1.0, self.max_ngram + 1)
+        cdf[-1] = 1
+        rule = Rule(kinds, cdf, self.mask_prob, most, spans)
         return partial(self._build, rule, special, np.array(sentinels), padding_id(self, corpus))
 
     def _build(

@@ -27,8 +27,8 @@ def sequence_lengths(corpus: Corpus, documents: Ints) -> tuple[Ints, Ints]:
     offsets = offsets_of(counts)
     lengths = np.empty(offsets[-1], np.int64)
     for index, own in shards:
-        places = ranges_of(offsets[:-1][own], counts[own])
-        lengths[places] = index.lengths[ranges_of(firsts[own], counts[own])]
+        positions = ranges_of(offsets[:-1][own], counts[own])
+        lengths[positions] = index.lengths[ranges_of(firsts[own], counts[own])]
     return lengths, counts
 
 
@@ -74,3 +74,8 @@ class CutOrder:
             self._ahead = ahead = samples.start, self.refine(self.inner.pieces(wanted))
         first, planned = samples.start - ahead[0], ahead[1]
         return cut(planned, first, first + len(samples), planned.keys)
+
+
+def uncut(order: RowOrder) -> RowOrder:
+    """The order that decides the rows of `order`."""
+    return order.inner if isinstance(order, CutOrder) else order

@@ -1,40 +1,56 @@
-"""Going on under another objective: first what the old one left of its epoch, then new epochs.
-
-An order may offer more than `RowOrder`, as `StreamOrder` and `DocumentOrder` do:
-
-- `unread`, `remainder` and `replan`, to have the rest of an epoch cut anew a window at a time.
-  Between orders that lack them, or of different kinds, the rest is those rows of the new order
-  that are wholly unread, and finding them takes a pass over both orders.
-- `mark`, `restore` and `epochs_at`, if it cannot find a sample by arithmetic.
-- `rows_overlap = True`, if it draws rows that share text anyway: nothing is then cut anew.
-- `inner` and `refine(pieces)`, if its rows are another order's, only cut into more pieces.
-"""
+"""Going on under another objective: first what the old one left of its epoch, then new epochs."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from tokenmill.core.arrays import Ints
 from tokenmill.core.keys import derive_key
+from tokenmill.order.boundaries import CutOrder, uncut
 from tokenmill.order.permutation import Keys, subkeys
-from tokenmill.order.pieces import Pieces, RowOrder
+from tokenmill.order.pieces import CountsEpochs, OverlappingRows, Pieces, RowOrder, Seekable
 from tokenmill.order.stream import StreamOrder
 from tokenmill.order.windows import Marks, Ranges, Recent, Rows, Unread, cut, joined, merged
 
 _SIFTED_ROWS = 2**16
 
 
+@runtime_checkable
+class KnowsUnread(Protocol):
+    """An order that lists the rest of an epoch a window at a time."""
+
+    def unread(self, samples: int) -> Unread: ...
+
+
+@runtime_checkable
+class Replannable(Protocol):
+    """An order that cuts the rest of an epoch of its own kind into new rows.
+
+    Between other orders, the rest is those rows of the new order that are wholly unread, and
+    finding them takes a pass over both orders.
+    """
+
+    def remainder(self, rows: Rows, consumed: int) -> Ranges:
+        """The ranges of the rows after the first `consumed`."""
+
+    def replan(self, starts: Ints, stops: Ints, key: int) -> Rows:
+        """Rows from those ranges."""
+
+
 class Continued:
     """What `old` left after `consumed` samples, in rows like those of `new`; then `new` itself."""
 
     def __init__(self, old: RowOrder, consumed: int, new: RowOrder, key: int) -> None:
-        self._old, self._consumed, self._new, self._key = _inner(old), consumed, new, key
-        self._cutter = _inner(new)
-        self._recut = hasattr(self._cutter, "replan") and _kind(old) is type(self._cutter)
+        self._old, self._consumed, self._new, self._key = uncut(old), consumed, new, key
+        self._cutter = uncut(new)
+        self._replanner: Replannable | None = None
+        if isinstance(self._cutter, Replannable) and _kind(old) is type(self._cutter):
+            self._replanner = self._cutter
         self._window = Recent(self._make_window)
         self._marks = Marks(self._window_size)
 
@@ -59,7 +75,7 @@ class Continued:
             rows, keys = self._window(window)
             stop = min(samples.stop - first, rows.num_rows)
             part = cut(rows, sample - first, stop, keys)
-            parts.append(part if self._cutter is self._new else self._new.refine(part))  # type: ignore[attr-defined]
+            parts.append(self._new.refine(part) if isinstance(self._new, CutOrder) else part)
             sample = first + stop
         return joined(parts)
 
@@ -90,7 +106,7 @@ class Continued:
         later = epochs - self._unread.epoch - 1
         if later < 0:
             return 0
-        return self._find(2**62)[1] + (later and later * self.samples_per_epoch)
+        return self._find(2**62)[1] + (later * self.samples_per_epoch if later else 0)
 
     def unread(self, samples: int) -> Unread:
         window, first = self._find(samples - 1)
@@ -99,10 +115,10 @@ class Continued:
             return later._replace(epoch=self._unread.epoch + 1 + later.epoch)
 
         def ranges(number: int) -> Ranges:
-            if number and self._recut:
+            if number and self._replanner:
                 return self._unread.ranges(window + number)
             rows, consumed = self._window(window + number)[0], 0 if number else samples - first
-            if hasattr(self._cutter, "remainder"):
+            if isinstance(self._cutter, Replannable):
                 return self._cutter.remainder(rows, consumed)
             rest = slice(int(rows.row_offsets[consumed]), None)
             return rows.starts[rest], rows.stops[rest]
@@ -113,7 +129,7 @@ class Continued:
     def tokens_dropped(self) -> int:
         """Unread tokens of the epoch that are in none of the new rows."""
         shared = int(isinstance(self._cutter, StreamOrder))  # A range's first token is no target.
-        if not self._recut:
+        if not self._replanner:
             kept = (self._rows(window) for window in range(self._num_windows))
             return _size(self._all_unread, shared) - sum(_size(rows[:2], shared) for rows in kept)
         # Whole documents are planned as in any epoch, so only their first window loses any.
@@ -133,7 +149,7 @@ class Continued:
 
     @cached_property
     def _num_windows(self) -> int:
-        if self._recut:
+        if self._replanner:
             return self._unread.num_windows
         return math.ceil(self._cutter.samples_per_epoch / _SIFTED_ROWS)
 
@@ -144,9 +160,9 @@ class Continued:
         return self._window(window)[0].num_rows
 
     def _rows(self, window: int) -> Rows:
-        if self._recut:
+        if self._replanner:
             ranges = self._unread.ranges(window)
-            rows = self._cutter.replan(*ranges, derive_key(self._key, "plan", window))
+            rows = self._replanner.replan(*ranges, derive_key(self._key, "plan", window))
             return _within(rows, merged(*ranges, touching=True))
         samples = range(self._cutter.samples_per_epoch)[window * _SIFTED_ROWS :][:_SIFTED_ROWS]
         starts, stops, row_offsets, _, flags = self._cutter.pieces(samples)
@@ -157,10 +173,8 @@ class Continued:
         return rows, subkeys(derive_key(self._key, "keys", window), np.arange(rows.num_rows))
 
 
-class Shifted:
+class Shifted(OverlappingRows):
     """An order whose rows overlap, taken up after the passes that another like it has made."""
-
-    rows_overlap = True
 
     def __init__(self, order: RowOrder, passes: float) -> None:
         self._order = order
@@ -182,37 +196,33 @@ class Shifted:
 
 
 def continued(old: RowOrder, consumed: int, new: RowOrder, key: int) -> RowOrder:
-    if all(getattr(order, "rows_overlap", False) for order in (old, new)):
+    if isinstance(old, OverlappingRows) and isinstance(new, OverlappingRows):
         return Shifted(new, epochs_at(old, consumed))
     return Continued(old, consumed, new, key)
 
 
 def mark_of(order: RowOrder, samples: int) -> list[int]:
-    inner = _inner(order)
-    return inner.mark(samples) if hasattr(inner, "mark") else []
+    inner = uncut(order)
+    return inner.mark(samples) if isinstance(inner, Seekable) else []
 
 
 def restore(order: RowOrder, mark: Sequence[int]) -> None:
-    if hasattr(inner := _inner(order), "restore"):
+    if isinstance(inner := uncut(order), Seekable):
         inner.restore(mark)
 
 
 def epochs_at(order: RowOrder, samples: int) -> float:
-    if hasattr(inner := _inner(order), "epochs_at"):
+    if isinstance(inner := uncut(order), CountsEpochs):
         return inner.epochs_at(samples)
     return samples / order.samples_per_epoch
 
 
-def _inner(order: RowOrder) -> Any:
-    return getattr(order, "inner", order)
-
-
 def _kind(order: RowOrder) -> type:
-    return type(order._cutter if isinstance(order, Continued) else _inner(order))
+    return type(order._cutter if isinstance(order, Continued) else uncut(order))
 
 
-def _unread_of(order: Any, consumed: int) -> Unread:
-    if hasattr(order, "unread"):
+def _unread_of(order: RowOrder, consumed: int) -> Unread:
+    if isinstance(order, KnowsUnread):
         return order.unread(consumed)
     epoch = (consumed - 1) // order.samples_per_epoch
     rest = range(consumed, (epoch + 1) * order.samples_per_epoch)

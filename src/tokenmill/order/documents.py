@@ -66,7 +66,7 @@ class DocumentOrder:
         self._num_windows = max(self._num_blocks // _WINDOW_BLOCKS, 1)
         self._sizes: dict[int, int] = {}
         self._plan = Recent(self._make_plan, 1)
-        # A turn is a window's place in the endless series: each epoch has `_num_windows` turns.
+        # A turn is a window's position in the endless series: each epoch has `_num_windows` turns.
         self._turn = Recent(self._make_turn)
         self._schedule = Recent(self._make_schedule)
         self._marks = Marks(self._turn_size)
@@ -129,14 +129,14 @@ class DocumentOrder:
 
     def unread(self, samples: int) -> Unread:
         turn, first = self._find(samples - 1)
-        epoch, place = divmod(turn, self._num_windows)
+        epoch, position = divmod(turn, self._num_windows)
 
         def ranges(number: int) -> Ranges:
             if number:
                 return self._documents(self._window_of(turn + number))[1:]
             return self.remainder(self._turn(turn)[0], samples - first)
 
-        return Unread(epoch, self._num_windows - place, ranges)
+        return Unread(epoch, self._num_windows - position, ranges)
 
     def remainder(self, rows: Rows, consumed: int) -> Ranges:
         """The ranges of the rows after the first `consumed`, joined within each document."""
@@ -176,8 +176,8 @@ class DocumentOrder:
         return shuffled(self._num_windows, derive_key(self._key, "windows", epoch))
 
     def _window_of(self, turn: int) -> int:
-        epoch, place = divmod(turn, self._num_windows)
-        return int(self._schedule(epoch)[place])
+        epoch, position = divmod(turn, self._num_windows)
+        return int(self._schedule(epoch)[position])
 
     def _turn_size(self, turn: int) -> int:
         return self._size(self._window_of(turn))

@@ -47,27 +47,29 @@ class Interleave:
             counts[right] = counts[node] - counts[left]
         return counts[: self._num_sources]
 
-    def deal(self, first: int, places: Sequence[int]) -> Iterator[tuple[int, int, Sequence[int]]]:
-        """Deal `places`, the samples from `first` on: a source, its first sample, its places."""
-        pending = [(self._root, first, places)]
+    def deal(
+        self, first: int, positions: Sequence[int]
+    ) -> Iterator[tuple[int, int, Sequence[int]]]:
+        """Deal the samples from `first` on: a source, its first sample, its `positions`."""
+        pending = [(self._root, first, positions)]
         while pending:
-            node, first, places = pending.pop()
-            if not places:
+            node, first, positions = pending.pop()
+            if not positions:
                 continue
             if node < self._num_sources:
-                yield node, first, places
+                yield node, first, positions
                 continue
             left, right = self._children[node]
             gain, cost = 2 * self._weights[left], 2 * self._weights[node]
             before, credit = divmod(first * gain + self._weights[node], cost)
             lefts, rights = [], []
-            for place in places:
+            for position in positions:
                 credit += gain
                 if credit >= cost:
                     credit -= cost
-                    lefts.append(place)
+                    lefts.append(position)
                 else:
-                    rights.append(place)
+                    rights.append(position)
             pending += (right, first - before, rights), (left, before, lefts)
 
     def until(self, limits: Sequence[int]) -> int:

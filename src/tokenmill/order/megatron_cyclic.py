@@ -31,8 +31,8 @@ class CyclicSampler:
 
     def items_at(self, positions: Ints) -> Ints:
         """The item at each of `positions`, which count the rows of all ranks and all epochs."""
-        epochs, places = np.divmod(positions, self.samples_per_epoch)
-        batches, rows = np.divmod(places, self._batch_size)
+        epochs, offsets = np.divmod(positions, self.samples_per_epoch)
+        batches, rows = np.divmod(offsets, self._batch_size)
         ranks, rows = np.divmod(rows, self._micro)
         draws = batches * self._micro + rows
         if not self._sharded:

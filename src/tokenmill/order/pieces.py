@@ -1,6 +1,7 @@
 """What an order says about rows: which ranges of a corpus's token stream each one holds."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from tokenmill.core.arrays import Ints
 from tokenmill.order.permutation import Keys
@@ -28,3 +29,24 @@ class RowOrder(Protocol):
 
     def pieces(self, samples: range) -> Pieces:
         """The rows of consecutive `samples`, which count from 0 and on through the epochs."""
+
+
+@runtime_checkable
+class CountsEpochs(Protocol):
+    """An order whose passes over the corpus are not `samples / samples_per_epoch`."""
+
+    def epochs_at(self, samples: int) -> float: ...
+
+
+@runtime_checkable
+class Seekable(Protocol):
+    """An order that cannot find a sample by arithmetic, and so saves where it was."""
+
+    def mark(self, samples: int) -> list[int]:
+        """What `restore` needs to go on at once after `samples`."""
+
+    def restore(self, mark: Sequence[int]) -> None: ...
+
+
+class OverlappingRows:
+    """The base of orders that draw rows which share text. Their epochs are never cut anew."""

@@ -30,45 +30,45 @@ class WindowShuffle:
     def num_windows(self) -> int:
         return max(self.size // (self.block_items * self.window_blocks), 1)
 
-    def window_at(self, place: int) -> int:
-        return min(place // (self.block_items * self.window_blocks), self.num_windows - 1)
+    def window_at(self, offset: int) -> int:
+        return min(offset // (self.block_items * self.window_blocks), self.num_windows - 1)
 
-    def places(self, window: int) -> range:
-        """The places in an epoch that `window` fills."""
+    def positions(self, window: int) -> range:
+        """The positions in an epoch that `window` fills."""
         items = self.block_items * self.window_blocks
         last = window == self.num_windows - 1
         return range(window * items, self.size if last else (window + 1) * items)
 
     def blocks(self, epoch: int, window: int) -> tuple[Ints, Ints]:
         """The first item of each of a window's blocks, and the item after its last."""
-        places = self.places(window)
-        blocks = np.arange(places.start, places.stop, self.block_items) // self.block_items
+        offsets = self.positions(window)
+        blocks = np.arange(offsets.start, offsets.stop, self.block_items) // self.block_items
         self._move_blocks(blocks, subkeys(self.key, np.full(len(blocks), epoch)))
         starts = blocks * self.block_items
         return starts, np.minimum(starts + self.block_items, self.size)
 
     def items_at(self, positions: Ints) -> Ints:
         """The item at each of `positions`, which count on through the epochs."""
-        epochs, places = np.divmod(positions, self.size)
+        epochs, offsets = np.divmod(positions, self.size)
         epoch_keys = subkeys(self.key, epochs)
         window_items = self.block_items * self.window_blocks
         last_window = self.num_windows - 1
-        windows = np.minimum(places // window_items, last_window)
+        windows = np.minimum(offsets // window_items, last_window)
         window_keys = subkeys(epoch_keys, windows)
 
         starts = windows * window_items
-        places -= starts
+        offsets -= starts
         for chosen, size in (
             (windows < last_window, window_items),
             (windows == last_window, self.size - last_window * window_items),
         ):
             if chosen.any():
-                places[chosen] = permute(places[chosen], size, window_keys[chosen])
-        places += starts
+                offsets[chosen] = permute(offsets[chosen], size, window_keys[chosen])
+        offsets += starts
         if last_window == 0:
-            return places
+            return offsets
 
-        blocks, within = np.divmod(places, self.block_items)
+        blocks, within = np.divmod(offsets, self.block_items)
         self._move_blocks(blocks, epoch_keys)
         return blocks * self.block_items + within
 

@@ -52,14 +52,14 @@ class StreamOrder:
         return Pieces(starts, starts + (self._seq_length + 1), row_offsets, keys[own], flags)
 
     def unread(self, samples: int) -> Unread:
-        epoch, place = divmod(samples - 1, self.samples_per_epoch)
-        window = self._shuffle.window_at(place)
+        epoch, position = divmod(samples - 1, self.samples_per_epoch)
+        window = self._shuffle.window_at(position)
 
         def ranges(number: int) -> Ranges:
             if number:
                 firsts, stops = self._shuffle.blocks(epoch, window + number)
             else:
-                rest = self._shuffle.places(window).stop - place - 1
+                rest = self._shuffle.positions(window).stop - position - 1
                 firsts = self._shuffle.items_at(np.arange(samples, samples + rest, dtype=np.int64))
                 stops = firsts + 1
             return merged(firsts * self._seq_length, stops * self._seq_length + 1, touching=False)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import numpy as np
 
@@ -25,7 +24,6 @@ class StreamsOrder:
     corpus: Corpus
     seq_length: int
     batch_size: int = 1
-    continues_rows: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self._windows < self.batch_size:

@@ -63,14 +63,14 @@ class Timeline:
         return [a + b for a, b in zip(segment.counts, more, strict=True)]
 
     def deal(self, samples: range) -> Iterator[tuple[int, range, Sequence[int]]]:
-        """Sources, each with some of its own samples, and their places among `samples`."""
+        """Sources, each with some of its own samples, and their positions among `samples`."""
         sample = samples.start
         while sample < samples.stop:
             number, segment = self._segments_to(sample)
             stop = int(min(samples.stop, segment.stop))
-            places = range(sample - samples.start, stop - samples.start)
+            positions = range(sample - samples.start, stop - samples.start)
             for source, first, own in self._tree(number).deal(
-                sample - segment.first_sample, places
+                sample - segment.first_sample, positions
             ):
                 first += segment.counts[source]
                 yield source, range(first, first + len(own)), own

@@ -17,7 +17,7 @@ from tokenmill.order.interleave import whole_weights
 from tokenmill.records.assembly import Assembly
 from tokenmill.records.buckets import Item
 from tokenmill.records.sources import Processor, Source, text_processor, weighted_patterns
-from tokenmill.records.state import State
+from tokenmill.records.state import RecordState
 from tokenmill.records.stream import BatchStream, Settings
 from tokenmill.tokenizers.base import Tokenizer
 
@@ -127,7 +127,7 @@ class RecordLoader:
         Other files, weights, buckets or seeds need `allow_change`.
         """
         stream = self._new_stream()
-        stream.restore(State.from_dict(state), allow_change)
+        stream.restore(RecordState.from_dict(state), allow_change)
         self._stream, self._ended = stream, False
 
     def _new_stream(self) -> BatchStream:

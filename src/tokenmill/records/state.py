@@ -18,7 +18,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Reference = tuple[Count, Count, Count]  # A source, a record's number in it, and its key.
 
 
-class Cursor(msgspec.Struct, kw_only=True):
+class RecordCursor(msgspec.Struct, kw_only=True):
     fingerprint: str
     read: Count = 0  # Over all epochs, the dropped records included.
     dropped_by_processor: Count = 0
@@ -33,7 +33,7 @@ class SavedBuckets(msgspec.Struct, kw_only=True):
     waiting: list[Reference]
 
 
-class State(msgspec.Struct, kw_only=True):
+class RecordState(msgspec.Struct, kw_only=True):
     """Every rank has the same one."""
 
     format: str = _NAME
@@ -42,15 +42,15 @@ class State(msgspec.Struct, kw_only=True):
     settings: dict[str, Any]
     world_size: Count
     mixed: Count  # The batches, or else the records, that these weights have dealt.
-    sources: list[Cursor]
+    sources: list[RecordCursor]
     buckets: list[SavedBuckets]  # One for each source, or one for all.
 
     def to_dict(self) -> dict[str, Any]:
         return msgspec.json.decode(msgspec.json.encode(self))
 
     @staticmethod
-    def from_dict(saved: object) -> State:
-        return FORMAT.parse(saved, State, _require_same_order)
+    def from_dict(saved: object) -> RecordState:
+        return FORMAT.parse(saved, RecordState, _require_same_order)
 
 
 def _require_same_order(state: dict[str, Any]) -> None:

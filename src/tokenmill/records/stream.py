@@ -11,7 +11,7 @@ from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.order.interleave import Interleave
 from tokenmill.records.buckets import Buckets, Item
 from tokenmill.records.sources import Source
-from tokenmill.records.state import FORMAT, Cursor, Reference, SavedBuckets, State
+from tokenmill.records.state import FORMAT, RecordCursor, RecordState, Reference, SavedBuckets
 
 _log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Settings:
 class BatchStream:
     def __init__(self, sources: Sequence[Source], settings: Settings, world_size: int) -> None:
         self._sources, self._settings, self._world_size = sources, settings, world_size
-        self.cursors = [Cursor(fingerprint=source.fingerprint) for source in sources]
+        self.cursors = [RecordCursor(fingerprint=source.fingerprint) for source in sources]
         self._interleave, self._mixed = Interleave(settings.weights), 0
         self._within = settings.use_within_batch_mixing
         limits = [limit * world_size for limit in settings.bucket_batch_limit]
@@ -122,8 +122,8 @@ class BatchStream:
             cursor.dropped_too_long += 1
         return 0 <= item.key <= last
 
-    def state(self) -> State:
-        return State(
+    def state(self) -> RecordState:
+        return RecordState(
             settings=asdict(self._settings),
             world_size=self._world_size,
             mixed=self._mixed,
@@ -140,7 +140,7 @@ class BatchStream:
             ],
         )
 
-    def restore(self, state: State, allow_change: bool) -> None:
+    def restore(self, state: RecordState, allow_change: bool) -> None:
         """Bring a new stream to `state`. Waiting records go through the processor again."""
         now = asdict(self._settings)
         changes = {
@@ -168,7 +168,7 @@ class BatchStream:
                 self._hold(items, as_batch=same_batches)
             self._hold(self._items(saved.waiting, sources, allow_change), as_batch=False)
 
-    def _take_cursors(self, cursors: list[Cursor]) -> list[Source | None]:
+    def _take_cursors(self, cursors: list[RecordCursor]) -> list[Source | None]:
         """The source that each cursor belongs to, known by its content."""
         free, found = list(self._sources), list[Source | None]()
         for cursor in cursors:

@@ -107,7 +107,7 @@ class BatchSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Phase:
+class DataPhase:
     first_step: int
     feed: BatchSpec  # Under its stored name.
     state: dict[str, Any]  # The loader's, before that step.
@@ -115,10 +115,10 @@ class Phase:
 
 @dataclass(frozen=True, kw_only=True)
 class _History:
-    phases: tuple[Phase, ...]
+    phases: tuple[DataPhase, ...]
 
 
-def read_phases(path: Path) -> tuple[Phase, ...]:
+def read_phases(path: Path) -> tuple[DataPhase, ...]:
     if not path.exists():
         return ()
     return load_config(path, _History, format=_FORMAT, version=_VERSION).phases
@@ -134,7 +134,7 @@ def record_phase(path: Path, spec: BatchSpec, first_step: int, state: dict[str, 
         if phase.first_step < first_step
     ]
     if not phases or to_data(phases[-1].feed) != to_data(spec):
-        phases.append(Phase(first_step=first_step, feed=spec, state=state))
+        phases.append(DataPhase(first_step=first_step, feed=spec, state=state))
     save_config(path, _History(phases=tuple(phases)), format=_FORMAT, version=_VERSION)
 
 

@@ -29,7 +29,6 @@ from tokenmill.tables.cells import (
     require_name,
     transposed,
 )
-from tokenmill.tables.column import Column, is_selection
 from tokenmill.tables.display import Grid, Tabular, counted
 from tokenmill.tables.progress import Style
 from tokenmill.tables.settings import collator_of, column_name, following, settings_of
@@ -384,3 +383,43 @@ def require_dataset(dataset: object) -> None:
             f"A data set is of type {type(dataset).__name__}. Make it a DataSet first, with "
             "DataSet(rows), DataSet.from_pandas or DataSet.from_datasets."
         )
+
+
+class Column(Sequence[Any]):
+    """A view of one field. It gives copies; assigning to an item changes the data set."""
+
+    def __init__(self, dataset: DataSet, name: str) -> None:
+        self._dataset, self.name = dataset, name
+
+    @property
+    def content(self) -> list[Any]:
+        """The values, as a list."""
+        return list(self)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(copied, self._dataset._cells(self.name))
+
+    def __getitem__(self, key: Any) -> Any:
+        cells = self._dataset._cells(self.name)
+        if isinstance(key, slice):
+            return copies(cells[key])
+        if is_selection(key):
+            return [self[index] for index in key]
+        return copied(cells[self._dataset._row(key)])
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        self._dataset._set_cell(self.name, self._dataset._row(index), value)
+
+    def __eq__(self, other: object) -> bool:
+        return list(self) == list(other) if isinstance(other, list | Column) else NotImplemented
+
+    def __repr__(self) -> str:
+        return repr(self._dataset._of({self.name: self._dataset._cells(self.name)}))
+
+
+def is_selection(key: object) -> bool:
+    """Whether `key` lists several row numbers."""
+    return isinstance(key, list | range) or getattr(key, "ndim", 0) == 1

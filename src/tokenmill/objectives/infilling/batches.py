@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,15 +11,13 @@ from tokenmill.core.arrays import Ints
 from tokenmill.core.nested import NestedMap
 from tokenmill.objectives.base import Text
 from tokenmill.objectives.infilling.layout import Blanks, Samples, Style, join, lay_out, widths
-from tokenmill.objectives.infilling.spans import TOKEN_RATIO, Odds, choose, length_odds
-from tokenmill.objectives.infilling.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from tokenmill.objectives.infilling.objective import BlankInfilling
+from tokenmill.objectives.infilling.options import InfillingOptions
+from tokenmill.objectives.infilling.spans import TOKEN_RATIO, SpanOptions, choose, length_cdf
+from tokenmill.objectives.infilling.vocabulary import InfillingVocabulary
 
 
 class BatchBuilder:
-    def __init__(self, options: BlankInfilling, vocabulary: Vocabulary) -> None:
+    def __init__(self, options: InfillingOptions, vocabulary: InfillingVocabulary) -> None:
         self._options, self._vocabulary = options, vocabulary
         ids = vocabulary.ids
         values: dict[str, Any] = vars(options) | {
@@ -29,9 +27,9 @@ class BatchBuilder:
             "eop": ids["eop"],
             "dblock": ids.get("dblock", -1),
         }
-        self._odds = Odds(*(values[name] for name in Odds._fields))
+        self._span_options = SpanOptions(*(values[name] for name in SpanOptions._fields))
         self._style = Style(*(values[name] for name in Style._fields))
-        self._length_odds = length_odds(options.avg_block_length)
+        self._length_cdf = length_cdf(options.avg_block_length)
         self._fixed_width = _widest(options) if options.fixed_shape else None
 
     def __call__(self, text: Text, num_rows: int) -> NestedMap:
@@ -41,7 +39,7 @@ class BatchBuilder:
         spans, hidden = np.empty((rows, length, 2), np.int64), np.zeros((rows, length), np.uint8)
         blanks = Blanks(modes, counts, suffixes, offsets, spans, hidden)
         keys = np.ascontiguousarray(text.keys)
-        choose(samples.kinds, samples.sizes, keys, self._odds, self._length_odds, blanks)
+        choose(samples.kinds, samples.sizes, keys, self._span_options, self._length_cdf, blanks)
         row_widths = widths(samples, blanks, self._style)
         widest = int(row_widths.max(initial=1))
         width = self._fixed_width or widest
@@ -110,7 +108,7 @@ def _padded(values: Ints, size: int) -> Ints:
     return padded
 
 
-def _widest(options: BlankInfilling) -> int:
+def _widest(options: InfillingOptions) -> int:
     """The width that no row exceeds: a span adds two tokens, and may cover only one."""
     length = options.seq_length
     if options.masked_lm:

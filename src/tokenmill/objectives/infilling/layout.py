@@ -159,9 +159,9 @@ def lay_out(
             if not suffix:
                 truth[at], loss[at] = style.eop, any_loss
                 at += 1
-            for place in range(first, at):
-                positions[place] = homes[block]
-                block_positions[place] = 1 if style.no_block_position else place - first + 1
+            for position in range(first, at):
+                positions[position] = homes[block]
+                block_positions[position] = 1 if style.no_block_position else position - first + 1
 
 
 def widths(samples: Samples, blanks: Blanks, style: Style) -> Ints:

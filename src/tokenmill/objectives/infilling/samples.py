@@ -16,10 +16,10 @@ from tokenmill.objectives.infilling.cuts import (
     Floats,
     cut_rows,
 )
-from tokenmill.objectives.infilling.objective import MIN_SHORT_LENGTH, BlankInfilling
-from tokenmill.objectives.infilling.vocabulary import Vocabulary
+from tokenmill.objectives.infilling.options import MIN_SHORT_LENGTH, InfillingOptions
+from tokenmill.objectives.infilling.vocabulary import InfillingVocabulary
 from tokenmill.order.permutation import Keys, subkeys
-from tokenmill.order.pieces import Pieces
+from tokenmill.order.pieces import OverlappingRows, Pieces
 from tokenmill.order.shuffle import ORDER_VERSION, WindowShuffle
 from tokenmill.order.windows import cut
 
@@ -30,7 +30,7 @@ _FRAME = 2  # A template's token and --prepend-bos or --append-eod: the most at 
 _COINS = 5  # A row's first subkeys. The later ones draw its further documents.
 
 
-class Documents(NamedTuple):
+class PickedDocuments(NamedTuple):
     """Documents as ranges of the stream, without the tokens that frame them in the corpus."""
 
     starts: Ints
@@ -38,7 +38,7 @@ class Documents(NamedTuple):
     end_flags: Ints  # Those of a piece that reaches the document's end.
 
 
-class BlockOrder:
+class BlockOrder(OverlappingRows):
     """A row opens with the document at one point of the stream; each piece follows an ENC.
 
     An epoch's points lie a row apart, are shifted together by a random amount and are visited in a
@@ -46,11 +46,10 @@ class BlockOrder:
     replacement, and a long document's rows are spread evenly over it.
     """
 
-    rows_overlap = True
     tokens_left_out = 0  # No text is ruled out: each epoch draws its cuts afresh.
 
     def __init__(
-        self, corpus: Corpus, options: BlankInfilling, vocabulary: Vocabulary, seed: int
+        self, corpus: Corpus, options: InfillingOptions, vocabulary: InfillingVocabulary, seed: int
     ) -> None:
         self._corpus, self._options, self._vocabulary = corpus, options, vocabulary
         self._stride = options.seq_length - 1
@@ -139,7 +138,7 @@ class BlockOrder:
             counters = counters[-1] + 1 + np.arange(min(2 * len(counters), 16))
         return parts
 
-    def _documents_at(self, points: Ints) -> tuple[Documents, Floats]:
+    def _documents_at(self, points: Ints) -> tuple[PickedDocuments, Floats]:
         """The document at each point, and how far into it the point lies, from 0 to 1."""
         corpus, vocabulary = self._corpus, self._vocabulary
         numbers = corpus.documents_at(points)
@@ -162,7 +161,7 @@ class BlockOrder:
         flags = np.full(len(points), ENDS_DOCUMENT)
         if (last_has_loss := corpus.read_mask(ends - 1, ends)) is not None:
             flags[(stops < ends) & (last_has_loss == 0)] |= ENDS_WITHOUT_LOSS
-        return Documents(starts, stops, flags), places
+        return PickedDocuments(starts, stops, flags), places
 
 
 def _place(samples: range, planned: Ints) -> int | None:

@@ -17,7 +17,7 @@ _MAX_SPAN = 39
 _CONTEXT = 3  # Tokens on each side of a blank that context masking may hide.
 
 
-class Odds(NamedTuple):
+class SpanOptions(NamedTuple):
     """The options of `BlankInfilling` that steer the choices."""
 
     seq_length: int
@@ -33,7 +33,7 @@ class Odds(NamedTuple):
     shuffle_blocks: bool
 
 
-def length_odds(mean: float) -> Floats:
+def length_cdf(mean: float) -> Floats:
     """The cumulative Poisson distribution over the lengths from 1."""
     logs = np.log(mean / np.arange(1, _MAX_SPAN + 1)).cumsum()
     cumulative = np.exp(logs - logs.max()).cumsum()
@@ -42,26 +42,26 @@ def length_odds(mean: float) -> Floats:
 
 @kernel
 def choose(
-    kinds: Bytes, sizes: Ints, keys: Keys, odds: Odds, cumulative: Floats, blanks: Blanks
+    kinds: Bytes, sizes: Ints, keys: Keys, options: SpanOptions, cumulative: Floats, blanks: Blanks
 ) -> None:
     """Fill `blanks`, which starts as zeros, for the samples `kinds[r, : sizes[r]]`."""
     state = np.empty(1, np.uint64)
-    work = np.empty((6, odds.seq_length), np.int64)
+    work = np.empty((6, options.seq_length), np.int64)
     for r in range(len(keys)):
         state[0] = keys[r]
         size = sizes[r]
         row, spans, hidden = kinds[r, :size], blanks.spans[r], blanks.hidden[r]
-        single, coin = uniform(state) < odds.single_span_prob, uniform(state)
-        if single or coin < odds.bert_prob:
+        single, coin = uniform(state) < options.single_span_prob, uniform(state)
+        if single or coin < options.bert_prob:
             mode, count = TOKEN, _token_spans(state, row, single, cumulative, work, spans)
-        elif coin < odds.bert_prob + odds.gap_sentence_prob:
-            mode, count = SENTENCE, _sentences(state, row, odds.gap_sentence_ratio, spans)
+        elif coin < options.bert_prob + options.gap_sentence_prob:
+            mode, count = SENTENCE, _sentences(state, row, options.gap_sentence_ratio, spans)
         else:
             mode, count = GENERATION, 1
             longest = max(size - 2, 1)
-            shortest = min(max(int(odds.gpt_min_ratio * size), 1), longest)
+            shortest = min(max(int(options.gpt_min_ratio * size), 1), longest)
             length = shortest + below(state, longest - shortest + 1)
-            suffix = size < 3 or uniform(state) < odds.gpt_infill_prob
+            suffix = size < 3 or uniform(state) < options.gpt_infill_prob
             for at in range(1, size - 1):
                 suffix |= row[at] >= EOS
             spans[0, 0] = size - length if suffix else 1 + below(state, size - 1 - length)
@@ -72,17 +72,17 @@ def choose(
         sep = size + count
         for span in range(count):
             sep -= spans[span, 1] - spans[span, 0]
-            if mode == TOKEN and odds.block_mask_prob > 0:
+            if mode == TOKEN and options.block_mask_prob > 0:
                 for at in range(spans[span, 0], spans[span, 1]):
-                    hidden[at] = uniform(state) < odds.block_mask_prob
-        if mode == TOKEN and odds.context_mask_ratio > 0:
-            wanted = int(odds.context_mask_ratio * size)
+                    hidden[at] = uniform(state) < options.block_mask_prob
+        if mode == TOKEN and options.context_mask_ratio > 0:
+            wanted = int(options.context_mask_ratio * size)
             _hide_context(state, spans, count, size, wanted, work[0], hidden)
-        if odds.shuffle_blocks:
+        if options.shuffle_blocks:
             for span in range(count):
                 _swap(spans, span, span + below(state, count - span))
-        if odds.random_position and not blanks.suffixes[r]:
-            blanks.offsets[r] = below(state, odds.seq_length - sep + 1)
+        if options.random_position and not blanks.suffixes[r]:
+            blanks.offsets[r] = below(state, options.seq_length - sep + 1)
         blanks.modes[r], blanks.counts[r] = mode, count
 
 

@@ -26,19 +26,21 @@ _UNSEEN = 255
 _CHINESE_PIECES = 50000  # GLM numbers the commands of its own SentencePiece model differently.
 
 # A mixture may have thousands of corpora, and they share one tokenizer.
-_in_use: WeakValueDictionary[str, Vocabulary] = WeakValueDictionary()
+_in_use: WeakValueDictionary[str, InfillingVocabulary] = WeakValueDictionary()
 
 
-def vocabulary_of(corpus: Corpus, *, task_mask: bool, block_mask: bool, blocks: int) -> Vocabulary:
+def vocabulary_of(
+    corpus: Corpus, *, task_mask: bool, block_mask: bool, blocks: int
+) -> InfillingVocabulary:
     """`blocks` is the number of sentinels, with plain MASK and sop as the first."""
     own = corpus.tokenizer_fingerprint, corpus.vocab_size, dict(corpus.special_ids)
     key = digest(own, task_mask, block_mask, blocks)
     if (vocabulary := _in_use.get(key)) is None:
-        vocabulary = _in_use[key] = Vocabulary(corpus, task_mask, block_mask, blocks)
+        vocabulary = _in_use[key] = InfillingVocabulary(corpus, task_mask, block_mask, blocks)
     return vocabulary
 
 
-class Vocabulary:
+class InfillingVocabulary:
     def __init__(self, corpus: Corpus, task_mask: bool, block_mask: bool, blocks: int) -> None:
         if corpus.tokenizer is None:
             raise DataError(
@@ -69,10 +71,10 @@ class Vocabulary:
                 )
         kinds = self._kinds.take(tokens, mode="clip")
         if kinds.max() == _UNSEEN:
-            places = np.flatnonzero(kinds == _UNSEEN)
-            new = list(set(tokens[places].tolist()))
+            positions = np.flatnonzero(kinds == _UNSEEN)
+            new = list(set(tokens[positions].tolist()))
             self._kinds[new] = np.where(sentence_ends(self._own, new), SENTENCE_END, WORD)
-            kinds[places] = self._kinds[tokens[places]]
+            kinds[positions] = self._kinds[tokens[positions]]
         return kinds
 
 

@@ -11,7 +11,15 @@ import numpy as np
 from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.keys import derive_key, digest
-from tokenmill.tables.loading.passes import FORMAT, Dealing, Passes, Place, Saved, Step, Stretch
+from tokenmill.tables.loading.passes import (
+    FORMAT,
+    Dealing,
+    EpochPosition,
+    EpochStretch,
+    Passes,
+    PlannedStep,
+    Saved,
+)
 from tokenmill.tables.loading.samplers import Sampler, step_sizes
 
 
@@ -75,7 +83,7 @@ class Foreign(Passes):
         full, extra = divmod(len(self._sampler), dealing.batch_size)
         return full + bool(extra and not dealing.drop_last)
 
-    def _steps(self, place: Place, dealing: Dealing) -> Iterator[Step]:
+    def _steps(self, position: EpochPosition, dealing: Dealing) -> Iterator[PlannedStep]:
         ranks = self._replicas
         if dealing.share.world_size not in (1, ranks):
             raise ConfigError(
@@ -83,11 +91,11 @@ class Foreign(Passes):
                 f"{type(self._sampler).__name__}. Use one of tokenmill's samplers or a list of "
                 "indices, or pass world_size=1 if the sampler already gives one rank's share."
             )
-        self._tell_epoch(place.epoch)
-        if not place.stretches:
-            place.stretches.append(Stretch(step_samples=ranks, drop_last=False))
+        self._tell_epoch(position.epoch)
+        if not position.stretches:
+            position.stretches.append(EpochStretch(step_samples=ranks, drop_last=False))
         # Each rank of a distributed sampler has its own indices, and any rank's state must serve.
-        return self._read(dealing, place.samples, place.checksum, verify=ranks == 1)
+        return self._read(dealing, position.samples, position.checksum, verify=ranks == 1)
 
     def _tell_epoch(self, epoch: int) -> None:
         target = self._sampler if hasattr(self._sampler, "set_epoch") else self._inner
@@ -98,19 +106,21 @@ class Foreign(Passes):
             target.set_epoch(epoch)
             self._told = epoch
 
-    def _read(self, dealing: Dealing, skip: int, expected: int, verify: bool) -> Iterator[Step]:
+    def _read(
+        self, dealing: Dealing, skip: int, expected: int, verify: bool
+    ) -> Iterator[PlannedStep]:
         source = iter(self._sampler)
         samples = checksum = 0
 
-        def count(batch: Iterable[int]) -> Step:
+        def count(batch: Iterable[int]) -> PlannedStep:
             nonlocal samples, checksum
             indices = _checked(batch, self._length)
             samples += len(indices)
             if verify:  # A sum, so that it does not depend on where batches end.
-                places = range(samples - len(indices), samples)
-                checksum += sum(map(derive_key, places, indices.tolist()))
+                positions = range(samples - len(indices), samples)
+                checksum += sum(map(derive_key, positions, indices.tolist()))
                 checksum %= 2**63
-            return Step(indices, samples, checksum)
+            return PlannedStep(indices, samples, checksum)
 
         if self._batched:
             while samples < skip and (seen := next(source, None)) is not None:

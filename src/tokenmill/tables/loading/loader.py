@@ -25,7 +25,7 @@ from tokenmill.tables.loading.fetching import (
     should_pin,
 )
 from tokenmill.tables.loading.foreign import Foreign, Listed
-from tokenmill.tables.loading.passes import Dealing, Passes, Step, deliver
+from tokenmill.tables.loading.passes import Dealing, Passes, PlannedStep, deliver
 from tokenmill.tables.loading.samplers import (
     BucketedBatchSampler,
     RandomSampler,
@@ -131,7 +131,7 @@ class DataLoader:
         return self._passes.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's order. A state just loaded for that epoch keeps its place."""
+        """Choose the next pass's order. A state just loaded for that epoch keeps its position."""
         self._passes.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -156,7 +156,7 @@ class DataLoader:
         return self
 
     def for_evaluation(self) -> DataLoader:
-        """A twin with its own place, that gives each sample exactly once over all ranks."""
+        """A twin with its own position, that gives each sample exactly once over all ranks."""
         twin = copy.copy(self)
         twin._passes = copy.copy(self._current_passes())
         twin._passes._restart()
@@ -229,8 +229,8 @@ class DataLoader:
         while True:
             self._require_current(number)
             passes, dealing = self._current_passes(), self._dealing()
-            whole = passes._begun or not passes._place.samples
-            place, steps = passes._begin(dealing)
+            whole = passes._begun or not passes._position.samples
+            position, steps = passes._begin(dealing)
             if self._trimming:
                 steps = map(_trimmed, steps)
             empty, length = True, passes._length
@@ -238,7 +238,7 @@ class DataLoader:
                 for step, batch in batches:
                     if self._pinning:
                         batch = pin(batch)
-                    deliver(place, step)
+                    deliver(position, step)
                     self.cur_batch_indices, empty = step.indices.tolist(), False
                     self.cur_batch_repeats = step.repeats
                     yield batch
@@ -248,7 +248,7 @@ class DataLoader:
                             f"The data set went from {length} rows to {len(self.dataset)} during "
                             "a pass. Add or remove rows between passes."
                         )
-            passes._finish(place)
+            passes._finish(position)
             if not self.endless:
                 return
             if empty and whole:
@@ -263,7 +263,7 @@ class DataLoader:
                 "Make a second loader to read the data twice at once."
             )
 
-    def _fetch(self, steps: Iterator[Step]) -> Generator[tuple[Step, Any]]:
+    def _fetch(self, steps: Iterator[PlannedStep]) -> Generator[tuple[PlannedStep, Any]]:
         fetcher = self._fetcher()
         if not self.num_workers:
             for step in steps:
@@ -310,7 +310,7 @@ def _context(given: Any) -> Any:
     return multiprocessing.get_context(given or start_method())
 
 
-def _trimmed(step: Step) -> Step:
+def _trimmed(step: PlannedStep) -> PlannedStep:
     if 0 < step.repeats < len(step.indices):
         return step._replace(indices=step.indices[: -step.repeats], repeats=0)
     return step

@@ -18,7 +18,7 @@ from tokenmill.order.interleave import Interleave
 from tokenmill.tables.loading.fetching import Fetcher, choose_collate_fn
 from tokenmill.tables.loading.foreign import Listed
 from tokenmill.tables.loading.loader import DataLoader
-from tokenmill.tables.loading.passes import Stretch
+from tokenmill.tables.loading.passes import EpochStretch
 from tokenmill.tables.loading.samplers import (
     BucketedBatchSampler,
     RandomSampler,
@@ -146,11 +146,11 @@ class _Mixed(Sampler):
         ]
         rows = np.concatenate(parts)
         if self._mode == "mix" and len(rows):
-            for part, _, places in Interleave(self._quotas).deal(0, range(len(rows))):
-                rows[places] = parts[part]
+            for part, _, positions in Interleave(self._quotas).deal(0, range(len(rows))):
+                rows[positions] = parts[part]
         return rows
 
-    def _arrange(self, rows: Ints, stretch: Stretch, key: int) -> tuple[Ints, Ints]:
+    def _arrange(self, rows: Ints, stretch: EpochStretch, key: int) -> tuple[Ints, Ints]:
         if self._mode == "mix":
             return super()._arrange(rows, stretch, key)
         owners = self.dataset.owners(rows)

@@ -19,7 +19,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
 
 
-class Stretch(msgspec.Struct, kw_only=True):
+class EpochStretch(msgspec.Struct, kw_only=True):
     """A part of an epoch that was cut into batches in one way."""
 
     step_samples: Size  # Over all ranks.
@@ -28,9 +28,9 @@ class Stretch(msgspec.Struct, kw_only=True):
     samples: Count = 0  # Delivered, over all ranks.
 
 
-class Place(msgspec.Struct, kw_only=True):
+class EpochPosition(msgspec.Struct, kw_only=True):
     epoch: Count = 0
-    stretches: list[Stretch] = []
+    stretches: list[EpochStretch] = []
     checksum: Count = 0  # Of the indices delivered, where the order is not ours to compute.
 
     @property
@@ -38,7 +38,7 @@ class Place(msgspec.Struct, kw_only=True):
         return sum(stretch.samples for stretch in self.stretches)
 
 
-class Saved(Place, kw_only=True):
+class Saved(EpochPosition, kw_only=True):
     """Nothing in it depends on the rank, so any rank's state serves every other."""
 
     version: int = FORMAT.version
@@ -58,8 +58,8 @@ class Dealing(NamedTuple):
     pad: bool | None  # Evens the ranks out by repeating (True) or dropping (False), or does not.
 
 
-class Step(NamedTuple):
-    """One rank's batch, and what the place becomes once it is delivered."""
+class PlannedStep(NamedTuple):
+    """One rank's batch, and what the position becomes once it is delivered."""
 
     indices: Ints
     samples: int  # Within the last stretch.
@@ -68,7 +68,7 @@ class Step(NamedTuple):
 
 
 class Passes(ABC):
-    """An order for each epoch. Steps may be planned ahead: only `deliver` moves the place."""
+    """An order for each epoch. Steps may be planned ahead: only `deliver` moves the position."""
 
     _kind: str
     seed = 0
@@ -76,25 +76,25 @@ class Passes(ABC):
 
     def __init__(self, length: int) -> None:
         self._length = length
-        self._place = Place()
+        self._position = EpochPosition()
         self._begun = False
         self._ranks: tuple[Share, bool | None] | None = None  # If chosen by `set_distributed`.
 
     @property
     def epoch(self) -> int:
         """The epoch of the pass under way, or else of the next."""
-        return self._place.epoch
+        return self._position.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's order. A state just loaded for that epoch keeps its place."""
+        """Choose the next pass's order. A state just loaded for that epoch keeps its position."""
         require_whole(0, epoch=epoch)
         if self._begun or epoch != self.epoch:
-            self._move(Place(epoch=int(epoch)))
+            self._move(EpochPosition(epoch=int(epoch)))
 
     def state_dict(self) -> dict[str, Any]:
         """The order in use and what all ranks were given of it, as JSON values."""
         saved = Saved(
-            **msgspec.structs.asdict(self._place),
+            **msgspec.structs.asdict(self._position),
             kind=self._kind,
             length=self._length,
             seed=self.seed,
@@ -119,52 +119,54 @@ class Passes(ABC):
             )
         self._check(saved)
         self.seed, self.shuffle = saved.seed, saved.shuffle
-        self._move(Place(epoch=saved.epoch, stretches=saved.stretches, checksum=saved.checksum))
+        self._move(
+            EpochPosition(epoch=saved.epoch, stretches=saved.stretches, checksum=saved.checksum)
+        )
 
-    def _move(self, place: Place) -> None:
-        self._place, self._begun = place, False
+    def _move(self, position: EpochPosition) -> None:
+        self._position, self._begun = position, False
 
     def _restart(self) -> None:
         """Go back to the first epoch, for a pass that shares the samples without repeats."""
-        self._move(Place())
+        self._move(EpochPosition())
         if self._ranks:
             self._ranks = self._ranks[0], None
 
     def _resize(self, length: int) -> None:
         """Follow a data set that gained or lost rows."""
         self._length = length
-        self._move(Place(epoch=self.epoch + self._begun))
+        self._move(EpochPosition(epoch=self.epoch + self._begun))
 
-    def _begin(self, dealing: Dealing) -> tuple[Place, Iterator[Step]]:
+    def _begin(self, dealing: Dealing) -> tuple[EpochPosition, Iterator[PlannedStep]]:
         """Start a pass. One that is unfinished is abandoned."""
         if self._begun:
-            self._move(Place(epoch=self.epoch + 1))
-        steps = self._steps(self._place, dealing)
+            self._move(EpochPosition(epoch=self.epoch + 1))
+        steps = self._steps(self._position, dealing)
         self._begun = True
-        return self._place, steps
+        return self._position, steps
 
-    def _finish(self, place: Place) -> None:
-        if place is self._place:
-            self._move(Place(epoch=place.epoch + 1))
+    def _finish(self, position: EpochPosition) -> None:
+        if position is self._position:
+            self._move(EpochPosition(epoch=position.epoch + 1))
 
     def _fingerprint(self) -> str:
         return ""
 
     @abstractmethod
     def _check(self, saved: Saved) -> None:
-        """Refuse a place that this order does not have."""
+        """Refuse a position that this order does not have."""
 
     @abstractmethod
-    def _steps(self, place: Place, dealing: Dealing) -> Iterator[Step]:
-        """What is left after `place`, which at once gains the stretch that they belong to."""
+    def _steps(self, position: EpochPosition, dealing: Dealing) -> Iterator[PlannedStep]:
+        """What is left after `position`, which at once gains the stretch that they belong to."""
 
     @abstractmethod
     def _count(self, dealing: Dealing) -> int:
         """This rank's batches in a whole pass."""
 
 
-def deliver(place: Place, step: Step) -> None:
-    place.stretches[-1].samples, place.checksum = step.samples, step.checksum
+def deliver(position: EpochPosition, step: PlannedStep) -> None:
+    position.stretches[-1].samples, position.checksum = step.samples, step.checksum
 
 
 def _require_all_fields(state: dict[str, Any]) -> None:

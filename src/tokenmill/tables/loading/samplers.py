@@ -19,11 +19,11 @@ from tokenmill.tables.dataset import DataSet
 from tokenmill.tables.loading.passes import (
     FORMAT,
     Dealing,
+    EpochPosition,
+    EpochStretch,
     Passes,
-    Place,
+    PlannedStep,
     Saved,
-    Step,
-    Stretch,
     deliver,
 )
 
@@ -76,22 +76,22 @@ class Sampler(Passes):
         """How it is dealt without a loader."""
         return Dealing(1, False, *(self._ranks or (Share(0, 1), None)))
 
-    def _stretch(self, dealing: Dealing) -> Stretch:
+    def _stretch(self, dealing: Dealing) -> EpochStretch:
         step_samples = dealing.batch_size * dealing.share.world_size
-        return Stretch(step_samples=step_samples, drop_last=dealing.drop_last)
+        return EpochStretch(step_samples=step_samples, drop_last=dealing.drop_last)
 
     def _batches(self) -> Iterator[list[int]]:
-        place, steps = self._begin(self._alone())
+        position, steps = self._begin(self._alone())
         for step in steps:
-            deliver(place, step)
+            deliver(position, step)
             yield step.indices.tolist()
-        self._finish(place)
+        self._finish(position)
 
     def _rows(self, epoch: int) -> Ints:
         """The epoch's samples."""
         return np.arange(self._length, dtype=np.int64)
 
-    def _arrange(self, rows: Ints, stretch: Stretch, key: int) -> tuple[Ints, Ints]:
+    def _arrange(self, rows: Ints, stretch: EpochStretch, key: int) -> tuple[Ints, Ints]:
         """`rows` in the order of their steps, and each step's size."""
         return rows, step_sizes(len(rows), stretch.step_samples)
 
@@ -99,12 +99,12 @@ class Sampler(Passes):
         """The sizes of a whole epoch's steps, in any order."""
         return step_sizes(self._length, step_samples)
 
-    def _replay(self, place: Place) -> tuple[Ints, Ints, int]:
+    def _replay(self, position: EpochPosition) -> tuple[Ints, Ints, int]:
         """The last stretch's rows, the bounds of its steps, and the first that is undelivered."""
-        rows, done = self._rows(place.epoch), 0
+        rows, done = self._rows(position.epoch), 0
         bounds: Ints = np.zeros(1, np.int64)
-        for number, stretch in enumerate(place.stretches):
-            key = derive_key(self.seed, "sampler steps", place.epoch, number)
+        for number, stretch in enumerate(position.stretches):
+            key = derive_key(self.seed, "sampler steps", position.epoch, number)
             rows, sizes = self._arrange(rows[bounds[done] :], stretch, key)
             if stretch.drop_last:  # Short steps go last, where a later stretch can still use them.
                 full = sizes == stretch.step_samples
@@ -119,11 +119,12 @@ class Sampler(Passes):
     def _check(self, saved: Saved) -> None:
         self._replay(saved)
 
-    def _steps(self, place: Place, dealing: Dealing) -> Iterator[Step]:
+    def _steps(self, position: EpochPosition, dealing: Dealing) -> Iterator[PlannedStep]:
         stretch = self._stretch(dealing)
-        if [msgspec.structs.replace(last, samples=0) for last in place.stretches[-1:]] != [stretch]:
-            place.stretches.append(stretch)
-        return _dealt(*self._replay(place), dealing)
+        begun = position.stretches
+        if not begun or msgspec.structs.replace(begun[-1], samples=0) != stretch:
+            position.stretches.append(stretch)
+        return _dealt(*self._replay(position), dealing)
 
     def _count(self, dealing: Dealing) -> int:
         rank, world_size = dealing.share
@@ -133,7 +134,7 @@ class Sampler(Passes):
         return int((sizes >= (step_samples if dealing.drop_last else fewest)).sum())
 
 
-def _dealt(rows: Ints, bounds: Ints, first: int, dealing: Dealing) -> Iterator[Step]:
+def _dealt(rows: Ints, bounds: Ints, first: int, dealing: Dealing) -> Iterator[PlannedStep]:
     rank, world_size = dealing.share
     start = int(bounds[first])
     for stop in map(int, bounds[first + 1 :]):
@@ -142,7 +143,7 @@ def _dealt(rows: Ints, bounds: Ints, first: int, dealing: Dealing) -> Iterator[S
             step = np.resize(step, len(step) - extra + (world_size if dealing.pad else 0))
         if len(step) > rank:
             repeats = bool(dealing.pad) and 0 < extra <= rank
-            yield Step(step[rank::world_size], stop, repeats=int(repeats))
+            yield PlannedStep(step[rank::world_size], stop, repeats=int(repeats))
 
 
 class RandomSampler(Sampler):
@@ -220,11 +221,11 @@ class BucketedBatchSampler(_ByLength):
     def _alone(self) -> Dealing:
         return super()._alone()._replace(batch_size=self.batch_size, drop_last=self.drop_last)
 
-    def _stretch(self, dealing: Dealing) -> Stretch:
+    def _stretch(self, dealing: Dealing) -> EpochStretch:
         plain = super()._stretch(dealing)
         return msgspec.structs.replace(plain, bucket_steps=self.num_batch_per_bucket)
 
-    def _arrange(self, rows: Ints, stretch: Stretch, key: int) -> tuple[Ints, Ints]:
+    def _arrange(self, rows: Ints, stretch: EpochStretch, key: int) -> tuple[Ints, Ints]:
         rows, sizes = super()._arrange(self._longest_first(rows), stretch, key)
         if not self.shuffle or not len(rows):
             return rows, sizes
@@ -245,9 +246,9 @@ def _lengths(dataset: Any, length: str | Sequence[int]) -> Ints:
         try:
             lengths[row] = int(value) if isinstance(value, Integral) else len(value)
         except TypeError:
-            place = f"Field {length!r}" if isinstance(length, str) else "length"
+            where = f"Field {length!r}" if isinstance(length, str) else "length"
             raise DataError(
-                f"{place} has {value!r} in row {row}. Give a whole number or a sequence there."
+                f"{where} has {value!r} in row {row}. Give a whole number or a sequence there."
             ) from None
     return lengths
 

@@ -13,12 +13,13 @@ from tokenmill.loader.changes import label
 from tokenmill.loader.state import Cursor
 from tokenmill.order.continued import Continued, Shifted, continued, epochs_at, mark_of, restore
 from tokenmill.order.pieces import Pieces, RowOrder
+from tokenmill.order.streams import StreamsOrder
 
 Settings = dict[str, Any]
 
 
-class Progress:
-    """A leg is the source's samples under one objective and seed. Orders are made on first use."""
+class SourceOrders:
+    """One order for each period: the samples under one objective and seed. Made on first use."""
 
     def __init__(
         self,
@@ -31,13 +32,13 @@ class Progress:
         """`history` has the source's first sample in each phase; `copy` counts earlier twins."""
         self.cursor, self.given = cursor, corpus
         self._copy, self._make_order = copy, make_order
-        self._legs: list[tuple[int, Settings]] = []
+        self._periods: list[tuple[int, Settings]] = []
         for first, settings in history:
-            if self._legs and self._legs[-1][0] == first:
-                self._legs.pop()
-            if not self._legs or self._legs[-1][1] != settings:
-                self._legs.append((first, settings))
-        self._firsts = [first for first, _ in self._legs]
+            if self._periods and self._periods[-1][0] == first:
+                self._periods.pop()
+            if not self._periods or self._periods[-1][1] != settings:
+                self._periods.append((first, settings))
+        self._firsts = [first for first, _ in self._periods]
         self._orders: dict[int, RowOrder] = {}
 
     @property
@@ -51,12 +52,12 @@ class Progress:
 
     @property
     def order(self) -> RowOrder:
-        return self._order(len(self._legs) - 1)
+        return self._order(len(self._periods) - 1)
 
     def pieces(self, samples: range) -> Pieces:
-        leg = bisect_right(self._firsts, samples.start) - 1
-        first = self._firsts[leg]
-        return self._order(leg).pieces(range(samples.start - first, samples.stop - first))
+        period = bisect_right(self._firsts, samples.start) - 1
+        first = self._firsts[period]
+        return self._order(period).pieces(range(samples.start - first, samples.stop - first))
 
     def limit(self, epochs: int) -> int:
         """The sample at which the source has had `epochs`."""
@@ -65,41 +66,41 @@ class Progress:
         return epochs * int(order.samples_per_epoch)
 
     def marks(self, samples: int) -> list[list[int]]:
-        leg = bisect_right(self._firsts, samples - 1) - 1
-        if leg not in self._orders and (self.given is None or samples == self.cursor.samples):
+        period = bisect_right(self._firsts, samples - 1) - 1
+        if period not in self._orders and (self.given is None or samples == self.cursor.samples):
             return self.cursor.marks
-        if leg < 0:
+        if period < 0:
             return []
-        first = self._firsts[leg]
-        mark = mark_of(self._order(leg), samples - first)
+        first = self._firsts[period]
+        mark = mark_of(self._order(period), samples - first)
         earlier = [each for each in self.cursor.marks if each[0] < first]
         return [*earlier, [first, *mark]] if mark else earlier
 
     def passes(self, samples: int) -> float:
-        leg = bisect_right(self._firsts, samples - 1) - 1
-        return epochs_at(self._order(leg), samples - self._firsts[leg]) if samples else 0.0
+        period = bisect_right(self._firsts, samples - 1) - 1
+        return epochs_at(self._order(period), samples - self._firsts[period]) if samples else 0.0
 
     def tokens_dropped(self) -> int:
-        orders = map(self._order, range(1, len(self._legs)))
+        orders = map(self._order, range(1, len(self._periods)))
         return sum(order.tokens_dropped for order in orders if isinstance(order, Continued))
 
-    def _order(self, leg: int) -> RowOrder:
-        if leg not in self._orders:
-            first, settings = self._legs[leg]
+    def _order(self, period: int) -> RowOrder:
+        if period not in self._orders:
+            first, settings = self._periods[period]
             seed = settings["seed"]
-            if leg or self._copy:
+            if period or self._copy:
                 seed = derive_key("source", seed, self._copy, first)
             order = self._make_order(settings, self.corpus, seed)
-            if leg:
-                old = self._order(leg - 1)
-                if any(getattr(each, "continues_rows", False) for each in (old, order)):
+            if period:
+                old = self._order(period - 1)
+                if any(isinstance(each, StreamsOrder) for each in (old, order)):
                     raise ConfigError(
                         "Rows that continue the last step's cannot take a new objective, length "
                         "or seed. Go back to the saved values, or start again without the state."
                     )
-                order = continued(old, first - self._firsts[leg - 1], order, seed)
+                order = continued(old, first - self._firsts[period - 1], order, seed)
             for mark in self.cursor.marks:
                 if mark[0] == first:
                     restore(order, mark[1:])
-            self._orders.setdefault(leg, order)
-        return self._orders[leg]
+            self._orders.setdefault(period, order)
+        return self._orders[period]
