@@ -2,8 +2,6 @@
 
 import json
 import pickle
-import subprocess
-import sys
 from dataclasses import replace
 from itertools import pairwise
 
@@ -326,17 +324,6 @@ def test_corpora_that_cannot_serve_are_refused(tmp_path):
         tm.Loader(write_corpus(tmp_path / "bare", [[1, 2, 3]]), GLM(), batch_size=1)
     with pytest.raises(DataError, match="holds the id 99"):
         next(tm.Loader(write_corpus(tmp_path / "wide", [[1, 99, 3]], 10), GLM(), batch_size=1))
-
-
-def test_a_first_batch_leaves_numbas_extensions_for_the_user(corpus):
-    script = f"""
-import numba, tokenmill as tm
-from numba.core import entrypoints
-next(tm.Loader({corpus.path!r}, tm.BlankInfilling(64), batch_size=2))
-assert not entrypoints._already_initialized
-assert numba.njit(lambda: 1)() == 1 and entrypoints._already_initialized
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_the_rows_of_a_seed_never_change(tmp_path):

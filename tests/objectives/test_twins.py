@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenmill.core.arrays import offsets_of
 from tokenmill.objectives.base import Text
 from tokenmill.objectives.infilling.layout import GENERATION, SENTENCE, TOKEN, Blanks
-from tokenmill.objectives.infilling.spans import Odds, choose, length_cdf
+from tokenmill.objectives.infilling.spans import SpanOptions, choose, length_cdf
 from tokenmill.objectives.infilling.vocabulary import ENC, EOS, SENTENCE_END, WORD
 from tokenmill.objectives.masked import blank_rows
 from tokenmill.objectives.masking import BEGINS, Rule, choose_spans, fill_bert, fill_t5, kernel_text
@@ -172,35 +172,35 @@ def plain_sentences(row, ratio, state):
     return spans
 
 
-def plain_blanks(row, odds, cumulative, state):
+def plain_blanks(row, options, cumulative, state):
     size, suffix, hidden = len(row), False, set()
-    single, coin = uniform(state) < odds.single_span_prob, uniform(state)
-    if single or coin < odds.bert_prob:
+    single, coin = uniform(state) < options.single_span_prob, uniform(state)
+    if single or coin < options.bert_prob:
         mode, spans = TOKEN, sorted(plain_token_spans(row, single, cumulative, state))
-    elif coin < odds.bert_prob + odds.gap_sentence_prob:
-        mode, spans = SENTENCE, sorted(plain_sentences(row, odds.gap_sentence_ratio, state))
+    elif coin < options.bert_prob + options.gap_sentence_prob:
+        mode, spans = SENTENCE, sorted(plain_sentences(row, options.gap_sentence_ratio, state))
     else:
         longest = max(size - 2, 1)
-        lengths = range(min(max(int(odds.gpt_min_ratio * size), 1), longest), longest + 1)
+        lengths = range(min(max(int(options.gpt_min_ratio * size), 1), longest), longest + 1)
         length = lengths[below(state, len(lengths))]
-        suffix = size < 3 or uniform(state) < odds.gpt_infill_prob or max(row[1:-1]) >= EOS
+        suffix = size < 3 or uniform(state) < options.gpt_infill_prob or max(row[1:-1]) >= EOS
         start = size - length if suffix else 1 + below(state, size - 1 - length)
         mode, spans = GENERATION, [[start, start + length]]
 
     masked = [at for span in spans for at in range(*span)]
-    if mode == TOKEN and odds.block_mask_prob:
-        hidden |= {at for at in masked if uniform(state) < odds.block_mask_prob}
-    if mode == TOKEN and odds.context_mask_ratio:
+    if mode == TOKEN and options.block_mask_prob:
+        hidden |= {at for at in masked if uniform(state) < options.block_mask_prob}
+    if mode == TOKEN and options.context_mask_ratio:
         edges = [size, *(start for start, _ in spans), *(stop + 3 for _, stop in spans)]
         near = {at for edge in edges for at in range(max(edge - 3, 0), min(edge, size))}
         order = drawn(sorted(near - set(masked)), state)
         hidden |= {
-            at for _, at in zip(range(int(odds.context_mask_ratio * size)), order, strict=False)
+            at for _, at in zip(range(int(options.context_mask_ratio * size)), order, strict=False)
         }
-    if odds.shuffle_blocks:
+    if options.shuffle_blocks:
         spans = list(drawn(spans, state))
-    room = odds.seq_length - (size - len(masked) + len(spans))
-    offset = below(state, room + 1) if odds.random_position and not suffix else 0
+    room = options.seq_length - (size - len(masked) + len(spans))
+    offset = below(state, room + 1) if options.random_position and not suffix else 0
     return mode, spans, suffix, offset, sorted(hidden)
 
 
@@ -212,13 +212,13 @@ def test_blanks_equal_the_plain_version(seed):
     kinds = rng.choice([WORD, SENTENCE_END, EOS], length, p=[1 - ends - documents, ends, documents])
     kinds = np.where(np.append(EOS, kinds[:-1]) == EOS, ENC, kinds).astype(np.uint8)
     noise, switches = rng.choice([0, 0.2], 2).tolist(), (rng.random(2) < 0.5).tolist()
-    odds, cumulative = (
-        Odds(length, 0.5, 0.25, 0.2, 0.5, 0.25, 0.1, *noise, *switches),
+    options, cumulative = (
+        SpanOptions(length, 0.5, 0.25, 0.2, 0.5, 0.25, 0.1, *noise, *switches),
         length_cdf(3),
     )
     spans, hidden = np.zeros((1, length, 2), np.int64), np.zeros((1, length), np.uint8)
     blanks = Blanks(*np.zeros((4, 1), np.int64), spans, hidden)
-    choose(kinds[None], np.array([size]), generator(seed), odds, cumulative, blanks)
+    choose(kinds[None], np.array([size]), generator(seed), options, cumulative, blanks)
     mode, count, suffix, offset = (column[0] for column in blanks[:4])
     found = mode, spans[0, :count].tolist(), suffix, offset, np.flatnonzero(hidden).tolist()
-    assert found == plain_blanks(kinds[:size].tolist(), odds, cumulative, generator(seed))
+    assert found == plain_blanks(kinds[:size].tolist(), options, cumulative, generator(seed))

@@ -192,10 +192,11 @@ def test_a_worker_that_raises_ends_the_build_and_its_threads(source, small_block
         return real(self, block)
 
     monkeypatch.setattr(BlockTokenizer, "__call__", fragile)
+    before = set(threading.enumerate())
     with pytest.raises(tm.TokenmillError, match=r"worker .*in\.jsonl .* out of memory"):
         build(source, workers=4)
     assert not list(source.parent.glob("out_*"))
-    assert not [each for each in threading.enumerate() if each.name.startswith("tokenmill")]
+    assert not [each for each in {*threading.enumerate()} - before if "tokenmill" in each.name]
 
 
 def test_an_engine_that_differs_is_replaced_by_the_reference(source, monkeypatch, caplog):
