@@ -19,12 +19,12 @@ import pytest
 import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reading import assert_cuts_do_not_matter, read
 from support import corpus_bytes, shared_file, tiny_tokenizer
 
 import tokenmill as tm
 from tokenmill.readers import example, records, tfrecord
 from tokenmill.readers.inputs import find_inputs
-from tokenmill.readers.options import ReadOptions
 from tokenmill.readers.records import InputPosition
 
 TEXTS = ["007", 'a "b", c;\td', "two\nlines", "汉字 é", "ends\\", '\\"}],[{', "null", " x "] * 5
@@ -77,41 +77,6 @@ WRITERS = {
     "arrows": lambda rows: as_arrow(rows, pa.ipc.new_stream),
     "tfrecord": lambda rows: b"".join(framed(as_example(row)) for row in rows),
 }
-
-
-def rows_of(blocks):
-    found = []
-    for decoded in (block.decode() for block in blocks):
-        found += zip(decoded.lines, *decoded.columns.values(), strict=True)
-        found += decoded.bad
-    return sorted(found, key=lambda row: row[0])
-
-
-def read(source, keys=("text",), optional=(), **options):
-    inputs = find_inputs(source, ReadOptions(**options))
-    return [row for each in inputs for row in rows_of(each.blocks(keys, InputPosition(), optional))]
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(content, name="data"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return save
-
-
-def assert_cuts_do_not_matter(path, monkeypatch, **options):
-    expected = read(path, **options)
-    for size in (1, 37, 200):
-        monkeypatch.setattr(records, "BLOCK_BYTES", size)
-        (source,) = find_inputs(path, ReadOptions(**options))
-        blocks = list(source.blocks(["text"], InputPosition()))
-        assert rows_of(blocks) == expected
-        for done in {1, len(blocks) // 2 + 1, len(blocks)}:
-            rest = source.blocks(["text"], blocks[done - 1].stop)
-            assert rows_of([*blocks[:done], *rest]) == expected
 
 
 @pytest.mark.parametrize("packer", PACKERS)

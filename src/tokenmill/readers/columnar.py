@@ -6,18 +6,20 @@ import functools
 import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from tokenmill.core.errors import DataError, TokenmillError
 from tokenmill.readers import records
+from tokenmill.readers.nested_keys import splits
 from tokenmill.readers.records import (
     Damage,
     InputBlock,
     InputPosition,
     Records,
     Wanted,
+    missing_key,
     text_if_possible,
 )
 from tokenmill.readers.streams import Stream
@@ -35,12 +37,38 @@ def _damage(kind: str) -> Iterator[None]:
         raise Damage(f"the {kind} data is cut or corrupt ({str(error).strip()[:200]!r})") from None
 
 
-def columns_of(name: str, wanted: Wanted, header: list[str]) -> dict[str, str]:
-    """The column for each key that has one."""
+def columns_of(name: str, wanted: Wanted, header: list[str]) -> dict[str, tuple[str, str | None]]:
+    """For each key that has a column: its name, and the rest of a nested key."""
     try:
-        return {key: header[place] for key, place in wanted.places(header).items()}
+        return {key: (header[at], inner) for key, (at, inner) in wanted.places(header).items()}
     except DataError as error:
         raise DataError(f"{name}: {error}.") from None
+
+
+def column_names(name: str, wanted: Wanted, header: list[str]) -> list[str]:
+    """The columns to read."""
+    return list(dict.fromkeys(column for column, _ in columns_of(name, wanted, header).values()))
+
+
+class _Cells(NamedTuple):
+    array: Any
+    inner: str | None  # What is left of a nested key, to look up in maps or in JSON text.
+
+
+def _descended(name: str, wanted: Wanted, key: str, cells: _Cells) -> _Cells:
+    """Follows a nested key through structs, so that their other fields are never decoded."""
+    array, rest = cells
+    while rest is not None and pa.types.is_struct(array.type):
+        fields = [field.name for field in array.type]
+        ways = [way for way in ((rest, None), *splits(rest)) if way[0] in fields]
+        if not ways and key in wanted.optional:
+            return _Cells(pa.nulls(len(array)), None)
+        if not ways:
+            near = [key.removesuffix(rest) + field for field in fields]
+            raise DataError(f"{name}: {missing_key(key, near)}.")
+        outer, rest = ways[0]
+        array = array.flatten()[fields.index(outer)]  # Unlike `field`, it keeps a struct's nulls.
+    return _Cells(array, rest)
 
 
 def read_parquet(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterator[InputBlock]:
@@ -51,7 +79,7 @@ def read_parquet(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterat
         table = pq.ParquetFile(
             file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
-        names = list(columns_of(stream.name, wanted, table.schema_arrow.names).values())
+        names = column_names(stream.name, wanted, table.schema_arrow.names)
         size, total, before = file.seek(0, io.SEEK_END), table.metadata.num_rows, 0
         groups: list[int] = []
         for number in range(table.num_row_groups):
@@ -125,7 +153,7 @@ def batch_blocks(
     name: str, batches: Iterable[Any], wanted: Wanted, start: InputPosition, before: int = 0
 ) -> Iterator[InputBlock]:
     """Joins and cuts Arrow batches into blocks. `before` rows precede the first batch."""
-    held: list[dict[str, Any]] = []
+    held: list[dict[str, _Cells]] = []
     first, size = start.lines, 0
 
     def block() -> InputBlock:
@@ -138,7 +166,7 @@ def batch_blocks(
         if skipped == batch.num_rows:
             continue
         columns = columns_of(name, wanted, batch.schema.names)
-        batch = batch.select(list(dict.fromkeys(columns.values())))
+        batch = batch.select(list(dict.fromkeys(column for column, _ in columns.values())))
         batch.validate(full=False)
         waiting = [batch.slice(skipped)]
         while waiting:
@@ -149,9 +177,13 @@ def batch_blocks(
                 continue
             if part.num_rows == 1 and weight > records.MAX_RECORD_BYTES and not _shares(part):
                 raise records.too_long(name, before + 1, "row")
-            arrays = {key: part.column(column) for key, column in columns.items()}
-            _check(arrays.values())
-            held.append(arrays)
+            _check(part.columns)
+            held.append(
+                {
+                    key: _descended(name, wanted, key, _Cells(part.column(column), inner))
+                    for key, (column, inner) in columns.items()
+                }
+            )
             before, size = before + part.num_rows, size + weight
             if size >= records.BLOCK_BYTES // 2:
                 yield block()
@@ -177,26 +209,34 @@ def _check(arrays: Iterable[Any]) -> None:
                 raise
 
 
-def _decode(parts: list[dict[str, Any]], numbers: range, wanted: Wanted) -> Records:
+def _decode(parts: list[dict[str, _Cells]], numbers: range, wanted: Wanted) -> Records:
     found: dict[str, list[Any]] = {}
     bad: dict[int, str] = {}
     for key in dict.fromkeys([*parts[0], *wanted.names]):
         values = found[key] = []
         for part in parts:
             if key not in part:
-                values += [None] * len(next(iter(part.values()), numbers))
+                values += [None] * len(next((each.array for each in part.values()), numbers))
                 continue
+            array, inner = part[key]
             try:
-                listed = part[key].to_pylist()
+                listed = array.to_pylist()
             except (ValueError, OverflowError):
                 listed = []
-                for cell in part[key]:
+                for cell in array:
                     try:
                         listed.append(cell.as_py())
                     except (ValueError, OverflowError) as error:
                         cause = "is not UTF-8" if isinstance(error, UnicodeError) else "is invalid"
                         bad[len(values) + len(listed)] = f"{key!r} {cause}"
                         listed.append(None)
-            values += map(text_if_possible, listed) if "binary" in str(part[key].type) else listed
+            if inner is not None:
+                for row, cell in enumerate(listed):
+                    cell = dict(cell or ()) if pa.types.is_map(array.type) else cell
+                    try:
+                        listed[row] = wanted.in_cell(key, inner, text_if_possible(cell))
+                    except DataError as error:
+                        bad.setdefault(len(values) + row, str(error))
+            values += map(text_if_possible, listed) if "binary" in str(array.type) else listed
         del values[len(numbers) :]
     return Records(list(numbers), found).without(bad)

@@ -9,9 +9,9 @@ from __future__ import annotations
 import functools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,9 +20,11 @@ from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.text import excerpt
 from tokenmill.readers import records
 from tokenmill.readers.lines import NEWLINE, RETURN, line_ends, positions_of
+from tokenmill.readers.nested_keys import outer_keys
 from tokenmill.readers.records import (
     InputBlock,
     InputPosition,
+    KeyPlace,
     Records,
     Wanted,
     fold,
@@ -113,16 +115,22 @@ def _first_rows(head: bytes, delimiter: str) -> Iterator[Header]:
                 return
 
 
+def lacking(keys: Iterable[str], names: list[str]) -> list[str]:
+    """The keys for which a header of these names has no column."""
+    folded = set(map(fold, names))
+    return [key for key in keys if folded.isdisjoint(map(fold, outer_keys(key)))]
+
+
 def headers(head: bytes, wanted: Wanted, delimiter: str | None) -> list[Header]:
     """For each delimiter, the row that names the wanted keys; the likeliest first."""
     if stated := re.match(rb'"?sep=([ -~\t])"?[\r\n]', head):  # Excel's note.
         delimiter = delimiter or stated[1].decode()
-    keys, found = set(map(fold, wanted.keys or ())), []
+    keys, found = wanted.keys or (), []
     for mark in delimiter or _DELIMITERS:
         if delimiter or mark == "," or mark.encode() in head:
             rows = _first_rows(head, mark)
             # With all keys wanted, a row of one cell is more likely a title.
-            fitting = (row for row in rows if keys <= set(map(fold, row.names)))
+            fitting = (row for row in rows if not lacking(keys, row.names))
             if first := next(fitting, None):
                 wide = (row for row in chain([first], fitting) if sum(map(bool, row.names)) > 1)
                 found.append(first if keys else next(wide, first))
@@ -139,7 +147,7 @@ def _header(stream: Stream, wanted: Wanted, delimiter: str | None, usual: str) -
     if not found:
         rows = [row for mark in delimiter or _DELIMITERS for row in _first_rows(head, mark)]
         names = max(rows, key=lambda row: (-row.stop.offset, len(row.names))).names if rows else []
-        key = next((k for k in wanted.keys or () if fold(k) not in map(fold, names)), "text")
+        key = next(iter(lacking(wanted.keys or (), names)), "text")
         raise DataError(
             f"{stream.name}: no header was found: {records.missing_key(key, names)}. If these "
             "are not its columns, give --delimiter or --encoding, add a header row, or read "
@@ -214,7 +222,7 @@ def _decode(
     size: int,
     before: int,
     header: Header,
-    places: dict[str, int],
+    places: dict[str, KeyPlace],
     wanted: Wanted,
 ) -> Records:
     content, width = rows.content, len(header.names)
@@ -225,7 +233,7 @@ def _decode(
     # Many TSV files know no quoting, and a quote in one would swallow the rows up to the next.
     doubtful = rows.quoting is None and rows.delimiter == b"\t" and width > 1
 
-    def read(row: _Row) -> dict[str, str] | None:
+    def read(row: _Row) -> dict[str, Any] | None:
         edges = row.edges
         if blank.fullmatch(content, edges[0] + 1, edges[-1]):
             return None
@@ -241,7 +249,10 @@ def _decode(
             line = content[edges[0] + 1 : edges[-1]]
             typed = line.split(b"\t")
             if rows.delimiter == b"\t" and len(typed) == width and len(line.splitlines()) == 1:
-                return {key: utf8(typed[place]) for key, place in places.items()}
+                return {
+                    key: wanted.in_cell(key, inner, utf8(typed[at]))
+                    for key, (at, inner) in places.items()
+                }
             span = f" in these {n} lines" if (n := len(line.splitlines())) > 1 else ""
             raise DataError(f"a quoted cell{span} is not closed, or goes on behind its last quote")
         count = len(edges) - 1
@@ -252,7 +263,10 @@ def _decode(
                 f"the row has {count} cells between {header.delimiter!r} and the header has "
                 f"{width} (a cell that holds the delimiter needs quotes; --delimiter names another)"
             )
-        present = ((key, at) for key, at in places.items() if at < count)
-        return {key: utf8(cell(content[edges[at] + 1 : edges[at + 1]])) for key, at in present}
+        return {
+            key: wanted.in_cell(key, inner, utf8(cell(content[edges[at] + 1 : edges[at + 1]])))
+            for key, (at, inner) in places.items()
+            if at < count
+        }
 
     return wanted.gather(((before + line + 1, row) for line, row in rows.each(size)), read)

@@ -18,6 +18,7 @@ from tokenmill.readers import records
 from tokenmill.readers.json_outline import COMMA, Member, Outline, members, outline
 from tokenmill.readers.jsonl import BrokenJson, json_records, json_row, read_jsonl
 from tokenmill.readers.lines import line_ends
+from tokenmill.readers.nested_keys import outer_keys, splits
 from tokenmill.readers.records import Damage, InputBlock, InputPosition, Records, Wanted, too_long
 from tokenmill.readers.streams import HEAD_BYTES, Stream
 
@@ -75,10 +76,12 @@ def _layout(stream: Stream, wanted: Wanted, key: str | None, named_lines: bool) 
         if head[end:].strip():
             return plain if spread or re.match(rb"[ \t]*[\r\n]", head[end:]) else _Layout("objects")
         names = [each.key for each in first]
-        if key and key in names:
+        if key and set(outer_keys(key)) & set(names):
             return _Layout("array", key)
-        if key is None and (set(names) & set(wanted.names) or (named_lines and not wanted.keys)):
-            if named_lines or not (inner := _repeating(head, first, wanted)):
+        if key is None and named_lines:  # One record of JSON Lines is read as two would be.
+            return plain
+        if key is None and set(names) & set(wanted.top_level):
+            if not (inner := _repeating(head, first, wanted)):
                 return plain
             if ended or size >= _LOOK_BYTES:
                 raise ConfigError(
@@ -88,7 +91,7 @@ def _layout(stream: Stream, wanted: Wanted, key: str | None, named_lines: bool) 
                 )
         arrays = [each.key for each in first if each.holds_objects]
         if ended or size > records.MAX_RECORD_BYTES or (arrays and size >= _LOOK_BYTES):
-            if key and arrays and not set(names) & set(wanted.names):
+            if key and arrays and not set(names) & set(wanted.top_level):
                 return _Layout("array", key)
             if key is not None or not arrays or (named_lines and not ended and not spread):
                 return plain
@@ -106,7 +109,8 @@ def _repeating(head: bytes, first: list[Member], wanted: Wanted) -> str | None:
     for key, at, holds_objects in first:
         if holds_objects and key not in wanted.names:
             inner = head[at + 1 : at + HEAD_BYTES]
-            if set(wanted.keys or ()) <= {each.key for each in members(inner, outline(inner))}:
+            names = {each.key for each in members(inner, outline(inner))}
+            if all(names.intersection(outer_keys(name)) for name in wanted.keys or ()):
                 return key
     return None
 
@@ -125,13 +129,15 @@ class _Values:
         self._count_records = b"\n" not in head and b"\r" not in head
         self._at = InputPosition()
         self._found = outline(b"")
+        self._objects = 0  # Around the array.
 
     def blocks(self, start: InputPosition) -> Iterator[InputBlock]:
         stream = self._stream
-        stream.skip(start.offset)
-        self._at = start
-        if self._array and not start.offset:
+        if self._array:
             self._enter()
+        if start.offset:
+            stream.skip(start.offset - self._at.offset)
+            self._at = start
         closed = False
         while not closed:
             content, end = stream.piece(self._whole_values)
@@ -215,25 +221,35 @@ class _Values:
 
     def _enter(self) -> None:
         """Goes to just behind the array's `[`."""
-        name, key, seen = self._stream.name, self._layout.key, []
-        if key is None:
+        if (key := self._layout.key) is None:
             head = self._stream.peek(HEAD_BYTES)
             return self._advance(head, head.index(b"[") + 1)
+        self._enter_key(key, key)
+
+    def _enter_key(self, key: str, rest: str) -> None:
+        """`rest` is the part of `key` that lies inside the object at which the stream stands."""
+        seen: list[str] = []
+        self._objects += 1
         for content, listed in self._around(0):
-            for member in listed:
-                if member.key == key and content[member.value_at] == ord("["):
-                    return self._advance(content, member.value_at + 1)
-            seen += [each.key for each in listed if each.holds_objects][:40]
+            places = {(each.key, content[each.value_at]): each.value_at for each in listed[::-1]}
+            if at := places.get((rest, ord("["))):
+                return self._advance(content, at + 1)
+            for outer, inner in splits(rest):
+                if at := places.get((outer, ord("{"))):
+                    self._advance(content, at)
+                    return self._enter_key(key, inner)
+            seen += [key.removesuffix(rest) + x.key for x in listed if x.holds_objects][:40]
         raise ConfigError(
-            f"{name} has no array under --records-key {key}. {did_you_mean(key, seen)}"
+            f"{self._stream.name} has no array under --records-key {key}. {did_you_mean(key, seen)}"
         )
 
     def _leave(self) -> None:
-        if (key := self._layout.key) is not None:
+        key = self._layout.key
+        for _ in range(self._objects):
             for _, listed in self._around(1):
                 for other, _, holds_objects in listed:
                     if other == key or (self._guessed and holds_objects):
-                        raise _which_array(self._stream.name, [key, other])
+                        raise _which_array(self._stream.name, [str(key), other])
         while rest := self._stream.read(HEAD_BYTES):
             if rest.strip(b" \t\r\n\x1a"):
                 raise DataError(

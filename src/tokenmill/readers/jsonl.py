@@ -13,6 +13,7 @@ import msgspec
 
 from tokenmill.core.errors import DataError
 from tokenmill.readers.lines import Lines, line_blocks
+from tokenmill.readers.nested_keys import ABSENT, look_up, splits
 from tokenmill.readers.records import InputBlock, InputPosition, Records, Wanted, utf8
 from tokenmill.readers.streams import HEAD_BYTES, Stream
 
@@ -38,17 +39,38 @@ def _decode(lines: Lines, wanted: Wanted) -> Records:
 
 @functools.cache
 def _decoder(wanted: Wanted) -> msgspec.json.Decoder[Any] | None:
-    """Decodes the wanted keys alone, as the fields `_0`, `_1`...; None if msgspec cannot."""
+    """Decodes `wanted.top_level` alone, as the fields `_0`, `_1`...; None if msgspec cannot."""
     if wanted.keys is None:
         return None
-    names = {f"_{number}": key for number, key in enumerate(wanted.names)}
-    fields: list[Any] = [
-        (f, Any, None) if key in wanted.optional else f for f, key in names.items()
-    ]
+    names = {f"_{number}": key for number, key in enumerate(wanted.top_level)}
+    fields: list[Any] = []
+    for field, key in names.items():
+        if "." in key or key not in wanted.names:
+            fields.append((field, Any, ABSENT))
+        else:
+            fields.append((field, Any, None) if key in wanted.optional else field)
     try:
-        return msgspec.json.Decoder(msgspec.defstruct("Row", fields, rename=names, gc=False))
+        row = msgspec.defstruct("Row", fields, rename=names, gc=False, kw_only=True)
+        return msgspec.json.Decoder(row)
     except ValueError:  # A key with a quote, a backslash or a control character.
         return None
+
+
+def _columns(rows: list[Any], wanted: Wanted) -> dict[str, list[Any]] | None:
+    """The wanted values of rows from `_decoder`. None if a row lacks a required nested key."""
+    getters = {key: attrgetter(f"_{number}") for number, key in enumerate(wanted.top_level)}
+    columns = {}
+    for key in wanted.names:
+        values = list(map(getters[key], rows))
+        for outer, inner in splits(key):
+            pairs = zip(values, map(getters[outer], rows), strict=True)
+            values = [look_up(held, inner) if own is ABSENT else own for own, held in pairs]
+        if "." in key and ABSENT in values:
+            if key not in wanted.optional:
+                return None
+            values = [None if value is ABSENT else value for value in values]
+        columns[key] = values
+    return columns
 
 
 def json_records(
@@ -64,8 +86,8 @@ def json_records(
         except _REFUSALS:
             pass
         else:
-            getters = {key: attrgetter(f"_{n}") for n, key in enumerate(wanted.names)}
-            return Records(list(numbers), {k: list(map(get, rows)) for k, get in getters.items()})
+            if (columns := _columns(rows, wanted)) is not None:
+                return Records(list(numbers), columns)
     return wanted.gather(zip(numbers, each(), strict=True), read)
 
 
@@ -73,8 +95,11 @@ def json_row(value: memoryview, wanted: Wanted, *, texts: bool = False) -> Mappi
     """None for white space. With `texts`, a string is a record too."""
     if decoder := _decoder(wanted):
         try:
-            row = msgspec.structs.astuple(decoder.decode(value))
-            return dict(zip(wanted.names, row, strict=True))
+            row = decoder.decode(value)
+            if not any("." in key for key in wanted.names):
+                return dict(zip(wanted.names, msgspec.structs.astuple(row), strict=True))
+            if columns := _columns([row], wanted):
+                return {key: values[0] for key, values in columns.items()}
         except _REFUSALS:
             pass
     # Megatron reads with `json`, which also takes NaN, and lone surrogates in keys nobody wants.

@@ -65,7 +65,7 @@ class TableInput(IterableInput):
     ) -> Iterator[InputBlock]:
         import pyarrow as pa
 
-        from tokenmill.readers.columnar import batch_blocks, columns_of
+        from tokenmill.readers.columnar import batch_blocks, column_names
 
         table: Any = self._items
         wanted = Wanted.of(keys, optional)
@@ -74,8 +74,8 @@ class TableInput(IterableInput):
         elif table.format["type"] == "custom":  # A transform makes the rows as they are read.
             yield from super().blocks(keys, start, optional)
         else:
-            names = columns_of(self.name, wanted, table.column_names).values()
-            table = table.with_format("arrow", columns=list(dict.fromkeys(names)))
+            names = column_names(self.name, wanted, table.column_names)
+            table = table.with_format("arrow", columns=names)
             parts = (table[at : at + 1000] for at in range(start.lines, len(table), 1000))
             batches = (batch for part in parts for batch in part.combine_chunks().to_batches())
             yield from batch_blocks(self.name, batches, wanted, start, start.lines)

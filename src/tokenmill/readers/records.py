@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.text import excerpt
+from tokenmill.readers.nested_keys import ABSENT, keys_near, look_up, outer_keys, splits
 
 _log = logging.getLogger(__name__)
 BLOCK_BYTES = 3 << 20
@@ -74,12 +75,20 @@ class Input(Protocol):
     ) -> Iterator[InputBlock]:
         """A record without one of `keys` is bad; one of the `optional` keys is then None.
 
-        With `keys=None` every key is read, and is None in the records that lack it.
+        With `keys=None` every key is read, and is None in the records that lack it. A key may be
+        nested, as `meta.url`.
         """
 
 
 class Damage(Exception):
     """A clause on why reading cannot go on. The input adds its name and the last good line."""
+
+
+class KeyPlace(NamedTuple):
+    """Where a table has a key's value."""
+
+    place: int
+    inner: str | None = None  # The rest of a nested key, to look up in the cell.
 
 
 @dataclass(frozen=True)
@@ -101,6 +110,11 @@ class Wanted:
         return (*(self.keys or ()), *self.optional)
 
     @property
+    def top_level(self) -> tuple[str, ...]:
+        """The keys of a record that could hold a wanted value."""
+        return tuple(dict.fromkeys(outer for key in self.names for outer in outer_keys(key)))
+
+    @property
     def text_key(self) -> str | None:
         """The key that a bare text is given, if there is no doubt."""
         names = self.keys or self.optional or ("text",)
@@ -113,14 +127,27 @@ class Wanted:
         if not isinstance(record, Mapping):
             kind = "null" if record is None else f"of type {type(record).__name__}"
             raise DataError(f'the record is {kind}, not an object such as {{"text": "..."}}')
-        for key in self.keys or ():
-            if key not in record:
-                raise DataError(missing_key(key, record))
-        row = dict(record) if self.keys is None else {key: record.get(key) for key in self.names}
+        row = dict(record) if self.keys is None else {}
+        for key in self.names:
+            row[key] = self.value(key, look_up(record, key), record)
         for key, value in row.items():
             if cause := lone_surrogate(key, value):
                 raise DataError(cause)
         return row
+
+    def value(self, key: str, found: Any, record: Mapping[str, Any]) -> Any:
+        """`found`, unless `key` is absent from `record`: that is None or a `DataError`."""
+        if found is not ABSENT:
+            return found
+        if key in self.optional:
+            return None
+        raise DataError(missing_key(key, keys_near(record, key)))
+
+    def in_cell(self, key: str, inner: str | None, cell: Any) -> Any:
+        """The value of `key` in the cell of its `KeyPlace`."""
+        if inner is None:
+            return cell
+        return self.value(key, look_up(cell, inner), {key.removesuffix(f".{inner}"): cell})
 
     def gather(
         self, items: Iterable[tuple[int, Item]], read: Callable[[Item], Mapping[str, Any] | None]
@@ -140,18 +167,24 @@ class Wanted:
         names = dict.fromkeys([*found, *self.names])
         return Records(lines, {key: [row.get(key) for row in rows] for key in names}, bad)
 
-    def places(self, header: Sequence[str]) -> dict[str, int]:
+    def places(self, header: Sequence[str]) -> dict[str, KeyPlace]:
         """Each key's column: the one of that very name, or else of it in other case or spacing."""
         places = {}
-        folded = list(map(fold, header))
+        exact: dict[str, list[int]] = {}
+        folded: dict[str, list[int]] = {}
+        for place, name in enumerate(header):
+            exact.setdefault(name, []).append(place)
+            folded.setdefault(fold(name), []).append(place)
         for key in self.names if self.keys is not None else header:
-            found = [place for place, name in enumerate(header) if name == key]
-            found = found or [place for place, name in enumerate(folded) if name == fold(key)]
-            if len(found) > 1 and key:
-                raise DataError(f"{len(found)} columns are named {key!r}. Rename all but one")
-            if found:
-                places[key] = found[0]
-            elif key not in self.optional:
+            for outer, inner in ((key, None), *splits(key)):
+                if found := exact.get(outer) or folded.get(fold(outer)):
+                    if len(found) > 1 and key:
+                        raise DataError(
+                            f"{len(found)} columns are named {outer!r}. Rename all but one"
+                        )
+                    places[key] = KeyPlace(found[0], inner)
+                    break
+            if key not in places and key not in self.optional:
                 raise DataError(missing_key(key, header))
         return places
 
