@@ -33,6 +33,7 @@ RecordTask.following RecordTask.prepare SequentialSampler.seed SequentialSampler
 SortedSampler.seed SortedSampler.shuffle SpanCorruption.builder SpanCorruption.order
 SpanCorruption.settings Task.following Task.prepare Tokenizer.config Tokenizer.configured_template
 Tokenizer.control_ids Tokenizer.encode_reference Tokenizer.files Tokenizer.literal_in_corpora
+Tokenizer.chat_templates Tokenizer.named_tokens Tokenizer.with_config
 Tokenizer.plain Tokenizer.template TrainConfig.resolved TrainConfig.warmup Trainer.driver
 """
 INTERNAL = set(_INTERNAL.split())

@@ -125,3 +125,15 @@ def skip_outside_ci(reason):
 
 def missing_tool(what):
     skip_outside_ci(f"needs {what}: run make test-tools")
+
+
+def with_loss(corpus, document=0):
+    """The document's text, with [ and ] around what has loss."""
+    runs = []
+    for token, loss in zip(corpus[document], corpus.loss_mask(document), strict=True):
+        if not runs or runs[-1][0] != loss:
+            runs.append((loss, []))
+        runs[-1][1].append(token)
+    return "".join(
+        ("[{}]" if loss else "{}").format(corpus.tokenizer.decode(r)) for loss, r in runs
+    )

@@ -195,3 +195,20 @@ def test_a_hostile_index_is_refused_at_once(content):
 @pytest.mark.parametrize("lengths", [[], [7], [0, 255, 256, 2**16, 2**31, 2**40] * 9000])
 def test_lengths_of_every_protocol_are_read(lengths, protocol):
     assert lazy._pickled_lengths(pickle.dumps(lengths, protocol)) == lengths
+
+
+@pytest.mark.parametrize("tokenizer", [None, numbers_tokenizer(9)])
+def test_only_the_text_of_a_multimodal_pair_is_held_to_the_vocabulary(tokenizer):
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    def write(name, text):
+        builder = IndexedDatasetBuilder(f"{name}.bin", np.int32, multimodal=True)
+        builder.add_document([*text, -7, 2**30], [len(text), 2], [0, 1])
+        builder.finalize(f"{name}.idx")
+        return name
+
+    tm.Corpus(write("good", [1, 2])).verify()
+    converted = tm.convert("good", "c", tokenizer=tokenizer)
+    assert ids(converted) == [[1, 2, -7, 2**30]] and converted.verify()
+    with pytest.raises(tm.TokenmillError, match="id -2 is outside"):
+        tm.Corpus(write("bad", [1, -2])).verify()

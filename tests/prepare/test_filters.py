@@ -2,16 +2,19 @@ import functools
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
 import pytest
-from support import TOKENMILL, corpus_bytes, make_corpus, tiny_tokenizer, write_jsonl
+from support import TOKENMILL, corpus_bytes, make_corpus, run_cli, tiny_tokenizer, write_jsonl
 
 import tokenmill as tm
+from tokenmill.prepare import blocks
 from tokenmill.prepare.filters import filter_identity
+from tokenmill.tokenizers.base import BadText
 
 ENGLISH = "The miller opened the sluice at dawn, and the wheel began to turn with the river. " * 2
 GERMAN = "Der Müller öffnete im Morgengrauen das Wehr, und das Rad begann sich zu drehen. " * 2
@@ -97,8 +100,8 @@ def test_a_modules_filter_is_the_same_in_each_process_until_a_value_changes(tmp_
 
 
 def test_a_filter_that_cannot_be_pickled_is_never_taken_for_the_same(caplog):
-    lock = threading.Lock()
-    assert len({filter_identity(lambda text: lock) for _ in range(2)}) == 2
+    local = threading.local()
+    assert len({filter_identity(lambda text: local) for _ in range(2)}) == 2
     assert "cannot be pickled" in caplog.text
 
 
@@ -136,3 +139,77 @@ def test_the_command_writes_the_librarys_bytes_with_and_without_a_filter(tmp_pat
         result = subprocess.run(command + flags, cwd=tmp_path, capture_output=True, text=True)
         assert "with the gigatoken engine" in result.stdout, result.stderr
         assert corpus_bytes(tmp_path / f"{name}_text_document") == expected
+
+
+def test_every_filter_runs_also_from_a_file_and_no_repeated_flag_is_dropped(tmp_path):
+    texts = ["a", "bb", "cc", "dd"]
+    write_jsonl(tmp_path / "in.jsonl", [{"text": text, "b": "x"} for text in texts])
+    (folder := tmp_path / "my filters").mkdir()
+    (folder / "limits.py").write_text("LEAST = 2")
+    (folder / "long.py").write_text(
+        "from limits import LEAST\ndef f(text): return len(text) > 1 + LEAST"
+    )
+    (folder / "two.py").write_text(
+        "def no_b(t): return 'b' not in t\ndef no_c(t): return 'c' not in t"
+    )
+    tiny_tokenizer().save(tmp_path / "tok")
+    command = ["preprocess", "--input", tmp_path / "in.jsonl", "--tokenizer", tmp_path / "tok"]
+    command += ["--output-prefix", tmp_path / "out", "--workers", "2", "--workers", "1"]
+    command += ["--json-keys", "text", "--json-keys", "b", "--filter", folder / "long.py"]
+    assert "it has: no_b, no_c" in run_cli(*command, "--filter", folder / "two.py").stderr
+    command += ["--filter", f"{folder}/two.py:no_b", "--filter", f"{folder}/two.py:no_c"]
+    assert "--workers takes one value: 1 replaces 2" in run_cli(*command).stderr
+    for key in ("text", "b"):
+        assert [tm.Corpus(tmp_path / f"out_{key}_document").origin(0).line] == [4]
+    assert "up to date" in run_cli(*command).stdout
+    (folder / "long.py").write_text("def f(text): return len(text) > 2")
+    assert "--filter was" in run_cli(*command).stderr
+
+
+def test_a_filters_errors_are_counted_apart_and_named(tmp_path):
+    records = ["1", "one", {"text": None}, "two"]
+    corpus = make_corpus(tmp_path, records, filter=int, on_bad_record="skip")
+    assert corpus.store.manifest.counts == {"filter int raised ValueError": 2, "skipped_records": 1}
+
+
+def test_a_text_that_cannot_be_tokenized_makes_no_filter_run_twice(tmp_path, monkeypatch):
+    def refuse(tokenizer, texts):
+        if "bad" in texts:
+            raise BadText(texts.index("bad"), "it is refused")
+
+    monkeypatch.setattr(blocks, "refuse_long_words", refuse)
+    seen = []
+    options = {"filter": lambda text: not seen.append(text), "on_bad_record": "skip"}
+    corpus = make_corpus(tmp_path, ["a", "bad", "c"], **options)
+    assert seen == ["a", "bad", "c"]
+    assert [corpus.origin(n).line for n in range(len(corpus))] == [1, 3]
+
+
+SEEN = """
+import os, signal, threading, time
+from tokenmill.jobs import journal
+from tokenmill.readers import records
+records.BLOCK_BYTES, journal._INTERVAL_SECONDS = 1000, 0
+seen, lock = set(), threading.Lock()
+def keep(text):
+    with lock:
+        new = text not in seen
+        seen.add(text)
+    time.sleep(0.0005)
+    if text == "500" and "STOP" in os.environ:
+        os.kill(os.getpid(), int(os.environ["STOP"]))
+    return new
+"""
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_a_filter_that_changes_as_it_runs_is_not_resumed(tmp_path, stop):
+    write_jsonl(tmp_path / "in.jsonl", [str(number % 600) for number in range(1200)])
+    (tmp_path / "seen.py").write_text(SEEN)
+    tiny_tokenizer().save(tmp_path / "tok")
+    flags = "--input in.jsonl --output-prefix out --tokenizer tok --filter seen.py --workers 1"
+    command = [*TOKENMILL, "preprocess", *flags.split()]
+    stopping = os.environ | {"STOP": str(int(stop))}
+    assert subprocess.run(command, cwd=tmp_path, env=stopping, capture_output=True).returncode
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    assert len(tm.Corpus(tmp_path / "out_text_document")) == 600

@@ -1,38 +1,22 @@
-"""Loss masks: prompts, conversations and GLM's readers."""
+"""Loss masks: prompts and GLM's readers."""
 
 import json
+import shlex
 
 import pytest
-from support import GOLDEN, make_corpus, run_cli, shared_file, tiny_tokenizer, write_jsonl
+from support import (
+    GOLDEN,
+    make_corpus,
+    run_cli,
+    shared_file,
+    tiny_tokenizer,
+    with_loss,
+    write_jsonl,
+)
 
 import tokenmill as tm
-from tokenmill.prepare.layouts import chat_template
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END = "<|endoftext|>"
-TURNS = "{% for m in messages %}"
-
-
-def stretches(corpus, document=0):
-    """The document's text, with [ and ] around what has loss."""
-    runs = []
-    for token, loss in zip(corpus[document], corpus.loss_mask(document), strict=True):
-        if not runs or runs[-1][0] != loss:
-            runs.append((loss, []))
-        runs[-1][1].append(token)
-    return "".join(
-        ("[{}]" if loss else "{}").format(corpus.tokenizer.decode(r)) for loss, r in runs
-    )
-
-
-def talk(*contents):
-    roles = ["user", "assistant"]
-    return [{"role": roles[n % 2], "content": content} for n, content in enumerate(contents)]
-
-
-def chat(folder, *conversations, **options):
-    records = [{"messages": messages} for messages in conversations]
-    return make_corpus(folder, records, chat=True, **{"append_eod": False, **options})
 
 
 def test_a_prompt_has_no_loss_and_the_end_token_has(tmp_path, small_blocks):
@@ -41,84 +25,8 @@ def test_a_prompt_has_no_loss_and_the_end_token_has(tmp_path, small_blocks):
         tmp_path, [*records, {"q": "", "text": ""}], prompt_key="q", prepend_bos=True
     )
     expected = [f"{END}Why? [So.{END}]", f"{END}[a{END}]", f"{END}b[{END}]"] * 40
-    assert [stretches(corpus, n) for n in range(121)] == [*expected, ""]
+    assert [with_loss(corpus, n) for n in range(121)] == [*expected, ""]
     corpus.verify()
-
-
-def test_conversations_get_the_ids_that_transformers_gives(tmp_path):
-    from transformers import AutoTokenizer
-
-    conversations = [talk("Hi", "Hello there.", "And?", "Bye"), talk("Hi", "\n\nA gap <|im_end|>")]
-    corpus = chat(tmp_path, *conversations, tokenizer=SMOL)
-    theirs = AutoTokenizer.from_pretrained(SMOL)
-    for ids, messages in zip(corpus, conversations, strict=True):
-        assert ids.tolist() == theirs.apply_chat_template(messages, return_dict=False)
-    assert stretches(corpus).endswith(
-        "user\nHi<|im_end|>\n<|im_start|>assistant\n[Hello there.<|im_end|>]\n"
-        "<|im_start|>user\nAnd?<|im_end|>\n<|im_start|>assistant\n[Bye<|im_end|>]\n"
-    )
-    assert stretches(corpus).count("[") == 2
-    assert stretches(corpus, 1).endswith("assistant[\n\n\nA gap <|im_end|><|im_end|>]\n")
-    assert corpus.store.manifest.counts == {"spelled_special_tokens": 1}
-
-
-@pytest.mark.parametrize(
-    ("template", "expected"),
-    [
-        (
-            TURNS + "{% if m.role == 'user' %}({{ m.content }}){% else %}!{% generation %}"
-            "{{ m.content }}{% endgeneration %}.{% endif %}{% endfor %}",
-            "(a)![b].(c)![d].",
-        ),
-        (  # No prompt of its own.
-            TURNS + "{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}",
-            f"user:a{END}assistant:[b{END}]user:c{END}assistant:[d{END}]",
-        ),
-        (  # Only the last turn shows its thinking.
-            TURNS + "{{ m.role[0] }}:{% if loop.last and m.role != 'user' %}(?){% endif %}"
-            "{{ m.content }}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}a:{% endif %}",
-            f"u:a{END}a:[b{END}]u:c{END}a:[(?)d{END}]",
-        ),
-    ],
-)
-def test_the_assistants_turns_are_found_in_any_kind_of_template(tmp_path, template, expected):
-    assert stretches(chat(tmp_path, talk(*"abcd"), chat_template=template)) == expected
-
-
-def test_sharegpt_messages_and_a_template_file(tmp_path):
-    messages = [{"from": "human", "value": "1"}, {"from": "gpt", "value": "2"}]
-    write_jsonl(tmp_path / "in.jsonl", [{"talk": messages}])
-    (tmp_path / "t.jinja").write_text(TURNS + "{{ m.role }}:{{ m.content }}{% endfor %}\n")
-    tiny_tokenizer().save(tmp_path / "tok")
-    result = run_cli(
-        *("preprocess", "--input", tmp_path / "in.jsonl", "--output-prefix", tmp_path / "out"),
-        *("--tokenizer", tmp_path / "tok", "--chat", "--json-keys", "talk", "--append-eod"),
-        *("--chat-template", tmp_path / "t.jinja"),
-    )
-    assert result.returncode == 0, result.stderr
-    assert stretches(tm.Corpus(tmp_path / "out_talk_document")) == f"user:1assistant:[2{END}]"
-
-
-@pytest.mark.parametrize(
-    ("messages", "template", "cause"),
-    [
-        ("hello", "{{ 1 }}", "not a list of messages"),
-        (talk("a"), "{{ 1 }}", "no message has the role 'assistant'"),
-        (talk("a", None), "{{ 1 }}", "'content' of message 2 is null"),
-        (talk("a", "b"), "{{ 1 }}", "message 2 cannot be found"),
-        (talk("a", "b"), "{{ raise_exception('no way') }}", "no way"),
-        (talk("a", "b"), "{{ ''.__class__.__mro__ }}", "unsafe"),
-        (talk("a", "b"), "{{ messages.clear() }}", "unsafe"),
-        (talk("a", "b"), "{{ 'x' * 10**12 }}", "too large"),
-        (talk("a", "b"), "{% for _ in range(99999) %}" * 3 + "{% endfor %}" * 3, "ran for more"),
-    ],
-)
-def test_a_conversation_that_cannot_be_used_names_its_line(
-    tmp_path, monkeypatch, messages, template, cause
-):
-    monkeypatch.setattr(chat_template, "_MAX_SECONDS", 0.2)
-    with pytest.raises(tm.TokenmillError, match=f"line 1: .*{cause}"):
-        chat(tmp_path, messages, chat_template=template)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +35,7 @@ def test_a_conversation_that_cannot_be_used_names_its_line(
         ({"chat": True}, "no chat template"),
         ({"chat": True, "chat_template": "{% if"}, "The chat template, line 1"),
         ({"chat_template": "{{ 1 }}"}, "Add --chat"),
-        ({"chat": True, "prompt_key": "q"}, "do not go together"),
+        ({"chat": True, "preset": "test"}, "do not go together"),
         ({"prompt_key": "text"}, "each key once"),
         ({"prompt_key": "q", "presplit_sentences": True}, "one sequence"),
         ({"preset": "wudau"}, "Did you mean wudao"),
@@ -179,7 +87,7 @@ def test_presets_follow_glms_readers(tmp_path, preset, records, expected):
     corpus = make_corpus(tmp_path, records, preset=preset, append_eod=False)
     masked = corpus.loss_mask(0) is not None
     show = (
-        (lambda n: stretches(corpus, n)) if masked else lambda n: corpus.tokenizer.decode(corpus[n])
+        (lambda n: with_loss(corpus, n)) if masked else lambda n: corpus.tokenizer.decode(corpus[n])
     )
     assert list(map(show, range(len(corpus)))) == expected
 
@@ -212,3 +120,41 @@ def test_glms_own_documents(tmp_path, name, preset):
         for n in range(len(corpus))
     ]
     assert found == json.loads(source.with_name("expected.json").read_text())[name]
+
+
+def test_several_prompts_are_joined_by_a_blank_line(tmp_path):
+    records = [{"do": "Add.", "input": given, "text": "3"} for given in ("1 2", "", None)]
+    corpus = make_corpus(tmp_path, records, prompt_key=["do", "input"], append_eod=False)
+    assert [with_loss(corpus, n) for n in range(3)] == ["Add.\n\n1 2[3]", "Add.[3]", "Add.[3]"]
+
+
+def test_a_blank_in_a_glm_prompt_is_counted_or_is_the_blank(tmp_path):
+    tiny_tokenizer().save(tmp_path / "tok")
+    options = {"prompt_key": "q", "tokenizer": f"glm:{tmp_path}/tok"}
+    records = [{"q": "The [MASK] turns.", "text": "wheel"}]
+    corpus = make_corpus(tmp_path, records, **options)
+    assert corpus.store.manifest.counts == {"spelled_blanks": 1}
+    corpus = make_corpus(tmp_path, records, "blank", literal_special_tokens=False, **options)
+    assert corpus.special_ids["mask"] in corpus[0]
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "flags", "experiment"),
+    [
+        ("google-bert/bert-base-uncased", [], "lm.glm.Tiny"),
+        ("google-t5/t5-small", ["--append-eod"], "lm.glm.Tiny"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", ["--chat"], "lm.llama.Tiny"),
+    ],
+)
+def test_the_suggested_command_fits_the_corpus_and_runs(tmp_path, tokenizer, flags, experiment):
+    text = "The river turns the wheel, and the wheel turns the stone."
+    messages = [{"role": role, "content": text} for role in ("user", "assistant")]
+    write_jsonl(tmp_path / "in.jsonl", [{"text": text, "messages": messages}] * 400)
+    files = ["--input", tmp_path / "in.jsonl", "--output-prefix", tmp_path / "out"]
+    printed = run_cli("preprocess", *files, "--tokenizer", tokenizer, *flags).stdout
+    _, _, name, _, _, *keys = shlex.split(printed.partition("Next: ")[2])
+    assert name == experiment
+    small = {"train.steps": 1, "model.hidden": 8, "data.seq_length": 64, "data.batch_size": 2}
+    settings = dict(key.split("=") for key in keys[1::2]) | small | {"train.eval_batches": 1}
+    tm.run_experiment(tm.get_experiment(name, settings), tmp_path / "run")
+    assert (tmp_path / "run/checkpoints").is_dir()

@@ -1,9 +1,13 @@
 import json
+import os
 import pickle
 import shutil
 import socket
 import subprocess
 import sys
+import threading
+from base64 import b64encode
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import huggingface_hub
 import pytest
@@ -12,6 +16,7 @@ from support import GOLDEN, tiny_tokenizer
 
 import tokenmill as tm
 from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.tokenizers.byte_level import TEKKEN
 
 GPT2, BERT, T5 = "openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"
 TEXTS = ["Hello, wörld! It's 2°C.", "", " a\t\n b ", "你好 🙂", "x <|endoftext|> [SEP] </s>"]
@@ -183,3 +188,37 @@ def test_a_url_is_explained_and_its_keys_are_not_shown():
     with pytest.raises(ConfigError, match="holds a user name") as refusal:
         tm.load_tokenizer("s3://me:hidden@bucket/web.tokenizer")
     assert "hidden" not in str(refusal.value)
+
+
+def test_a_tekken_file_has_its_special_tokens_first(tmp_path):
+    import tiktoken
+
+    pieces = [*(bytes([n]) for n in range(256)), b"he", b"the", b" the", b"cut"]
+    vocab = [{"rank": n, "token_bytes": b64encode(x).decode()} for n, x in enumerate(pieces)]
+    config = {"pattern": TEKKEN, "default_vocab_size": 289, "default_num_special_tokens": 30}
+    (tmp_path / "tekken.json").write_text(json.dumps({"config": config, "vocab": vocab}))
+    ranks = {piece: number for number, piece in enumerate(pieces[:-1])}
+    theirs = tiktoken.Encoding("t", pat_str=TEKKEN, mergeable_ranks=ranks, special_tokens={})
+    ours, text = tm.load_tokenizer(tmp_path), "Then the 12 cut"
+    assert ours.encode(text + "[INST]") == [*(n + 30 for n in theirs.encode(text)), 3]
+    assert (ours.vocab_size, ours.special_ids["eod"], ours.decode([29])) == (289, 2, "<SPECIAL_29>")
+
+
+@pytest.mark.parametrize("load", ["load_tokenizer", "load_model"])
+def test_a_gated_model_says_to_accept_its_licence(tmp_path, load):
+    class Gate(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Gate) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
+        command = [sys.executable, "-c", f"import tokenmill as tm; tm.{load}('some/llama')"]
+        result = subprocess.run(command, env=os.environ | hub, capture_output=True, text=True)
+        server.shutdown()
+    assert "Accept its licence" in result.stderr and "hf auth login" in result.stderr

@@ -15,6 +15,10 @@ from importlib import import_module
 
 from tokenmill import __version__
 
+TYPE_CHECKING = False  # Importing `typing` would slow the help down.
+if TYPE_CHECKING:
+    from typing import Any
+
 COMMANDS = {
     "preprocess": "tokenize text into a corpus",
     "inspect": "describe a corpus, or show one of its documents",
@@ -48,6 +52,29 @@ def main(argv: list[str] | None = None) -> int:
         raise
 
 
+class _Store(argparse.Action):
+    """What a flag does by default. Given again, it adds to its list, or says what it replaces."""
+
+    _given = False
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        before = getattr(namespace, self.dest) if self._given else None
+        if isinstance(before, list):
+            values = [*before, *values]
+        elif self._given and before != values:
+            from tokenmill.cli.terminal import tell
+
+            tell(f"warning: {option_string} takes one value: {values} replaces {before}.")
+        self._given = True
+        setattr(namespace, self.dest, values)
+
+
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tokenmill", description="From raw text to a trained language model."
@@ -58,6 +85,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
         if argv[:1] == [name]:
             module = import_module(f"tokenmill.cli.{name.replace('-', '_')}")
+            command.register("action", None, _Store)
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     args, unknown = parser.parse_known_args(argv)

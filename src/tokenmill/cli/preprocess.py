@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import shlex
 import sys
 import time
@@ -15,14 +16,9 @@ from tokenmill.cli.tuning import tune_for_building
 from tokenmill.prepare.options import BuildOptions
 
 if TYPE_CHECKING:
+    from tokenmill.corpus.corpus import Corpus
     from tokenmill.prepare.build import Built
-
-_COUNTS = {
-    "skipped_records": "bad records skipped",
-    "filtered_out": "left out by the filter or the preset",
-    "empty_documents": "documents without tokens",
-    "spelled_special_tokens": "special tokens spelled out in the text",
-}
+    from tokenmill.tokenizers.base import Tokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,26 +37,29 @@ def run(args: argparse.Namespace) -> None:
     tune_for_building(args.workers, runs_user_code=args.filter is not None)
     from tokenmill.cli.progress import BuildProgress
     from tokenmill.prepare.preprocess import preprocess
+    from tokenmill.tokenizers.loading import load_tokenizer
     from tokenmill.tokenizers.vocab_files import read_lines
 
-    tokenizer, args.apply_template = megatron_flags.chosen_tokenizer(args)
+    named, args.apply_template = megatron_flags.chosen_tokenizer(args)
+    tokenizer = load_tokenizer(named)
     if args.tokenizer_type is not None:  # Megatron takes these where they have no effect.
         args.chat_template = args.chat_template if args.chat else None
         if not args.split_sentences:
             args.keep_newlines, args.lang = False, "english"
     if args.chat_template is not None and "{" not in args.chat_template:
         args.chat_template = "\n".join(read_lines(args.chat_template))
-    if args.filter is not None and "" not in sys.path:
-        sys.path.append("")  # As `python -m` does, find a module in the current folder.
+    for name in args.filter or ():  # As Python does, find a module here, or beside a script.
+        sys.path.append(os.path.dirname(name) if ".py" in name else "")
     with closing(BuildProgress()) as progress:
         args.progress = progress
         options = {field.name: getattr(args, field.name) for field in fields(BuildOptions)}
         built = preprocess(args.input, args.output_prefix, tokenizer, **options)
-    _summarize(built, time.monotonic() - started)
+    _summarize(built, tokenizer, time.monotonic() - started)
 
 
-def _summarize(built: Built, seconds: float) -> None:
+def _summarize(built: Built, tokenizer: Tokenizer, seconds: float) -> None:
     from tokenmill.cli.terminal import show
+    from tokenmill.prepare.selection import describe_count
 
     if built.engine is None:
         show("Already up to date.")
@@ -70,8 +69,20 @@ def _summarize(built: Built, seconds: float) -> None:
         show(f"{corpus.path}: {len(corpus):,} documents, {corpus.num_tokens:,} tokens")
         assert corpus.store.manifest is not None
         for name, count in corpus.store.manifest.counts.items():
-            show(f"  {_COUNTS.get(name, name.replace('_', ' '))}: {count:,}")
-    first = built.corpora[0]
-    family = "glm" if "sop" in first.special_ids else "gpt"
-    data = shlex.quote(f"data.train={first.path}")
-    show(f"Next: tokenmill train lm.{family}.Tiny --run-dir runs/tiny --set {data}")
+            show(f"  {describe_count(name)}: {count:,}")
+    show(f"Next: {shlex.join(_next_command(built.corpora[0], tokenizer))}")
+
+
+def _next_command(corpus: Corpus, tokenizer: Tokenizer) -> list[str]:
+    """Blank infilling suits the tokenizers of GLM, BERT and T5. Masked documents stay whole."""
+    assert corpus.store.manifest is not None
+    family, keys = "gpt", [f"data.train={corpus.path}"]
+    fills = corpus.special_ids.keys() >= {"cls", "mask"}
+    if corpus.store.manifest.chat_options:
+        family = "llama"
+    elif fills or tokenizer.token_to_id("<extra_id_0>") is not None:
+        family = "glm"
+    if family != "glm" and corpus.loss_mask(0) is not None:
+        keys += ["data.packing=whole", "data.isolate_documents=true"]
+    settings = [word for key in keys for word in ("--set", key)]
+    return ["tokenmill", "train", f"lm.{family}.Tiny", "--run-dir", "runs/tiny", *settings]

@@ -65,3 +65,19 @@ def require_whole(minimum: int, /, **values: object) -> None:
             valid = False
         if not valid:
             raise ConfigError(f"{name} is {value!r}. Give a whole number of {minimum} or more.")
+
+
+def hub_refusal(name: str, not_local: str, error: BaseException) -> ConfigError:
+    """Why the Hugging Face hub did not give the tokenizer or model `name`."""
+    from huggingface_hub.errors import GatedRepoError
+
+    if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+        return ConfigError(
+            f"{name} is a gated model. Accept its licence at https://huggingface.co/{name}, and "
+            "log in with `hf auth login` or set HF_TOKEN."
+        )
+    cause = str(error).strip().partition("\n")[0]
+    return ConfigError(
+        f"{name} {not_local}, and the Hugging Face hub did not give it ({cause}). "
+        "Check the name and the connection, and log in if it is private."
+    )

@@ -247,7 +247,7 @@ class Corpus:
         """The tokenizer that made the corpus; None for a bare Megatron pair."""
         if self.tokenizer_fingerprint is None:
             return None
-        from tokenmill.tokenizers.loading import load_tokenizer
+        from tokenmill.tokenizers.loading import load_stored_tokenizer
 
         folder = f"{self._location}.tokenizer"
         entry = self.store.manifest and self.store.manifest.tokenizer
@@ -256,7 +256,7 @@ class Corpus:
         if not far and not os.path.isdir(folder):
             raise DataError(f"{folder} is missing. Copy it along with the corpus's other files.")
         with fetched_tokenizer(folder, entry) if far else nullcontext(folder) as local:
-            tokenizer = load_tokenizer(local)
+            tokenizer = load_stored_tokenizer(local)
         recorded = "its manifest", f"{entry.fingerprint}, {entry.vocab_size} ids"
         stored = folder, f"{tokenizer.fingerprint}, {tokenizer.vocab_size} ids"
         require_same_tokenizer([recorded, stored], "Copy the corpus again, or rebuild it")

@@ -37,6 +37,11 @@ class Documents:
     def token_offsets(self) -> Ints:
         return offsets_of(self.lengths)[self._sequence_offsets]
 
+    @property
+    def is_text(self) -> NDArray[np.bool_] | slice:
+        """Which of `tokens` are ids. A sequence of a mode other than 0 holds an image's bytes."""
+        return slice(None) if self.modes is None else np.repeat(self.modes == 0, self.lengths)
+
     @cached_property
     def content_hash(self) -> int:
         """A polynomial in the documents' hashes, so it does not depend on where runs are cut."""

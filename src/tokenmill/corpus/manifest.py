@@ -85,6 +85,15 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         if not all(isinstance(c.get("options", {}), dict) for c in (self.build, *self.appends)):
             raise ValueError("the options of its build are not an object")
 
+    @property
+    def chat_options(self) -> dict[str, Any] | None:
+        """The options that begin with `chat`, of the first call that added conversations."""
+        for call in (self.build, *self.appends):
+            options = call.get("chat") or call.get("options", {})  # A merge has its sources'.
+            if isinstance(options, dict) and options.get("chat"):
+                return {name: x for name, x in options.items() if name.startswith("chat")}
+        return None
+
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
 

@@ -187,11 +187,11 @@ def _content_problems(corpus: CorpusView) -> Iterator[str]:
     for shard, base in zip(store.shards, store.first_documents[:-1].tolist(), strict=True):
         content = done = 0
         for run in shard.runs():
-            if run.tokens.size:
-                low, high = int(run.tokens.min()), int(run.tokens.max())
+            if (ids := run.tokens[run.is_text]).size:
+                low, high = int(ids.min()), int(ids.max())
                 if low < 0 or (limit is not None and high >= limit):
                     value = low if low < 0 else high
-                    position = np.argmax(run.tokens == value)
+                    position = np.arange(len(run.tokens))[run.is_text][np.argmax(ids == value)]
                     document = base + done + bisect.bisect_right(run.token_offsets, position) - 1
                     vocabulary = "any vocabulary" if limit is None else f"0 to {limit - 1}"
                     yield (

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tokenmill.core.config import load_config, save_config
-from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.errors import ConfigError, DataError, TokenmillError
 from tokenmill.core.files import StrPath, read_json
+from tokenmill.corpus.corpus import Corpus
 from tokenmill.models.base import Model
 from tokenmill.models.glm import GLM
-from tokenmill.models.pretrained import Pretrained
-from tokenmill.runs.data_history import read_phases
-from tokenmill.runs.folder import RunFolder
+from tokenmill.models.pretrained import DECODING_FILE, Pretrained, find_pretrained
+from tokenmill.prepare.conversations.formats import ChatFormat
+from tokenmill.runs.data_history import BatchSpec, read_phases
+from tokenmill.runs.folder import RunFolder, TextFormat
 from tokenmill.tokenizers.base import Tokenizer, require_same_tokenizer
 from tokenmill.tokenizers.loading import load_tokenizer
 
-_FILE = "tokenmill_decoding.json"
+_log = logging.getLogger(__name__)
 _FORMAT = "tokenmill decoding"
 _VERSION = 1
 
@@ -29,19 +34,23 @@ class Conventions:
     objective: dict[str, Any] = field(default_factory=dict)  # As `Objective.settings` gives them.
 
     def save(self, folder: Path) -> None:
-        save_config(folder / _FILE, self, format=_FORMAT, version=_VERSION)
+        save_config(folder / DECODING_FILE, self, format=_FORMAT, version=_VERSION)
 
 
 def conventions_of(found: Pretrained, model: Model, tokenizer: Tokenizer | None) -> Conventions:
     if found.run:
-        run = RunFolder(found.run)
-        record, task = run.read_record(), _task_of(found.path)
-        phases = read_phases(run.data_history if task is None else run.data_history_of(task))
+        record, spec = RunFolder(found.run).read_record(), _last_batches(found)
         eod = record.special_ids.get("eod") if record else None
-        objective = phases[-1].feed.objective if phases else {}
-        return Conventions(end_ids=() if eod is None else (eod,), objective=objective)
-    if (found.path / _FILE).is_file():
-        return load_config(found.path / _FILE, Conventions, format=_FORMAT, version=_VERSION)
+        trained = trained_format(found) or TextFormat()
+        return Conventions(
+            start_ids=trained.start_ids or (),
+            end_ids=trained.end_ids or (() if eod is None else (eod,)),
+            objective=spec.objective if spec else {},
+        )
+    if (found.path / DECODING_FILE).is_file():
+        return load_config(
+            found.path / DECODING_FILE, Conventions, format=_FORMAT, version=_VERSION
+        )
     if isinstance(model, GLM) and model.config.block_positions:
         infilling: dict[str, Any] = {"objective": "BlankInfilling"}
         if tokenizer is not None:
@@ -52,6 +61,68 @@ def conventions_of(found: Pretrained, model: Model, tokenizer: Tokenizer | None)
         return Conventions()
     start = tokenizer.template()[0] if tokenizer else []
     return Conventions(start_ids=tuple(start), end_ids=_hub_end_ids(found.path))
+
+
+def text_format_of(corpora: Sequence[Corpus], init_from: str | None = None) -> TextFormat:
+    """That of a run on `corpora`. A first model's several end ids stay ends."""
+    starts: set[tuple[int, ...] | None] = set()
+    turn_ends: list[int] = []
+    text_ends: list[int] = []
+    templates: dict[str, str] = {}
+    for corpus in corpora:
+        framing = corpus.store.manifest.framing if corpus.store.manifest else None
+        if framing is None:
+            starts.add(None)
+            continue
+        chat, ids = ChatFormat.of_corpus(corpus), corpus.special_ids
+        start = [ids["bos" if "bos" in ids else "cls"]] if "prepend_bos" in framing else []
+        if "apply_template" in framing and corpus.tokenizer:
+            before, after = corpus.tokenizer.template()
+            start, text_ends = start + before, text_ends + after[-1:]
+        text_ends += [ids["eod"]] if "append_eod" in framing else []
+        if chat and corpus.tokenizer:
+            own = chat.standalone(corpus.tokenizer.decode(start))
+            if templates and own != templates:
+                _log.warning("%s has a second chat template. An export has the first.", corpus.path)
+            templates = templates or own
+            turn_ends += chat.end_ids(corpus.tokenizer)
+            start = start or chat.start_ids(corpus.tokenizer)
+        starts.add(tuple(start))
+    inherited = _end_ids_of(find_pretrained(init_from)) if init_from else ()
+    ends = [*turn_ends, *text_ends, *(inherited if len(inherited) > 1 else ())]
+    return TextFormat(
+        start_ids=starts.pop() if len(starts) == 1 else None,
+        end_ids=tuple(dict.fromkeys(ends)),
+        chat_templates=templates,
+    )
+
+
+def trained_format(found: Pretrained) -> TextFormat | None:
+    """A run's. tokenmill 0.1 recorded none, so there the corpora must still be in their place."""
+    record = RunFolder(found.run).read_record() if found.run else None
+    if record is None or record.text_format:
+        return record.text_format if record else None
+    spec = _last_batches(found)
+    if spec is None or spec.objective.get("objective") == "BlankInfilling":
+        return None
+    with suppress(TokenmillError):
+        corpora = [Corpus(source.path) for source in spec.sources]
+        if [each.fingerprint for each in corpora] == [each.fingerprint for each in spec.sources]:
+            return text_format_of(corpora)
+    return TextFormat()
+
+
+def _last_batches(found: Pretrained) -> BatchSpec | None:
+    assert found.run
+    run, task = RunFolder(found.run), _task_of(found.path)
+    phases = read_phases(run.data_history if task is None else run.data_history_of(task))
+    return phases[-1].feed if phases else None
+
+
+def _end_ids_of(found: Pretrained) -> tuple[int, ...]:
+    if found.run:
+        return (trained_format(found) or TextFormat()).end_ids
+    return _hub_end_ids(found.path)
 
 
 def _task_of(checkpoint: Path) -> str | None:

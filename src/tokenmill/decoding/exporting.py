@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.files import StrPath, atomic_folder, write_json
-from tokenmill.decoding.conventions import conventions_of, tokenizer_of
+from tokenmill.decoding.conventions import conventions_of, tokenizer_of, trained_format
 from tokenmill.models.base import Model
 from tokenmill.models.hub_configs import hub_config
 from tokenmill.models.hub_names import to_hub_names
@@ -20,8 +20,10 @@ from tokenmill.models.storage import (
     save_model,
     write_tensors,
 )
+from tokenmill.runs.folder import TextFormat
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
+from tokenmill.tokenizers.vocab_files import post_processor, with_parts
 
 _log = logging.getLogger(__name__)
 
@@ -49,6 +51,15 @@ def export(
     if codec is None:
         _log.warning("%s stores no tokenizer. To add one, name it with --tokenizer.", found.path)
     conventions, config = conventions_of(found, model, codec), hub_config(model.config)
+    trained = trained_format(found)
+    if trained == TextFormat() and codec is not None:
+        _log.warning(
+            "%s does not record how its texts began and ended. The export has the tokenizer's own "
+            "begin token and chat template.",
+            found.run,
+        )
+    if trained and codec is not None:
+        codec = _as_trained(codec, trained)
     with atomic_folder(target.resolve()) as folder:
         conventions.save(folder)
         if config is None:
@@ -58,7 +69,8 @@ def export(
             return target
         special = codec.special_ids if codec else {}
         ends = conventions.end_ids
-        config["eos_token_id"] = ends[0] if ends else special.get("eod")
+        eod = special.get("eod")
+        config["eos_token_id"] = eod if eod in ends and not trained else (*ends, eod)[0]
         config |= {"bos_token_id": special.get("bos"), "torch_dtype": "float32"}
         write_json(folder / "config.json", config)
         if len(ends) > 1:
@@ -77,6 +89,24 @@ def _take_averages(model: Model, found: Pretrained) -> None:
         raise ConfigError(f"{found.path} holds no moving averages. Leave out --ema.")
     require_shapes(averages, dict(model.named_parameters()), path, "Restore it.")
     model.load_state_dict(model.state_dict() | averages)
+
+
+def _as_trained(tokenizer: Tokenizer, trained: TextFormat) -> Tokenizer:
+    """With the chat template, the begin token and the end token that training saw."""
+    config = dict(tokenizer.config)
+    if templates := trained.chat_templates:
+        listed = [{"name": name, "template": source} for name, source in templates.items()]
+        config["chat_template"] = templates["default"] if [*templates] == ["default"] else listed
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        return tokenizer.with_config(config)
+    content, start = tokenizer.content, trained.start_ids
+    if start is not None and tokenizer.template() != (list(start), []):
+        content = with_parts(tokenizer, post_processor=post_processor(tokenizer, start, ()))
+        config = {k: x for k, x in config.items() if k not in ("add_bos_token", "add_eos_token")}
+    spelled = "eos_token" in str(config.get("chat_template"))  # Then it must stay what it is.
+    if trained.end_ids and not spelled:  # Servers stop at the tokenizer's end token.
+        config["eos_token"] = tokenizer.reference().id_to_token(trained.end_ids[0])
+    return HuggingFaceTokenizer(content, config, tokenizer.source)
 
 
 def _for_transformers(tokenizer: Tokenizer) -> Tokenizer:

@@ -61,6 +61,11 @@ class Sink(Protocol[Result]):
     def snapshot(self) -> tuple[Bookmark, list[Path]]:
         """The journal entry for all that was added, and the files to flush before it."""
 
+    def resumable(self, *, hurried: bool) -> bool:
+        """Whether a rerun that went on from here would give the same. If not, it goes on from the
+        last entry. If `hurried`, the sink may say no to save time.
+        """
+
     def worth_keeping(self) -> bool:
         """Whether a rerun after an error would gain from what is on disk."""
 
@@ -114,7 +119,7 @@ class Pass:
                     if done.stop is not None:
                         number, position = done.input, done.stop
                     consistent = True
-                    if done.stop is not None and self.journal.due:
+                    if done.stop is not None and self.journal.due and sink.resumable(hurried=True):
                         self.journal.save_soon(*snapshot())
                     sink.report(before[done.input] + done.bytes_read, total)
             if position != InputPosition():  # Finishing changes the files that the place refers to.
@@ -123,7 +128,8 @@ class Pass:
         except (TokenmillError, OSError, MemoryError, KeyboardInterrupt) as error:
             state = "running" if isinstance(error, KeyboardInterrupt) else "failed"
             with suppress(OSError):  # On a full disk the last entry still holds.
-                if None in self.stamps or not sink.worth_keeping():
+                of_use = None not in self.stamps and sink.worth_keeping()
+                if not (of_use and sink.resumable(hurried=False)):
                     self.journal.remove()
                 elif consistent:
                     self.journal.save(*snapshot(state))

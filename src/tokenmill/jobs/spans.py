@@ -89,7 +89,8 @@ def _up_to(block: InputBlock, line: int) -> Records:
     records = block.decode()
     count = sum(each <= line for each in records.lines)
     columns = {key: values[:count] for key, values in records.columns.items()}
-    return Records(records.lines[:count], columns, [b for b in records.bad if b.line <= line])
+    bad = [each for each in records.bad if each.line <= line]
+    return Records(records.lines[:count], columns, bad, records.columnar)
 
 
 def _line_blocks(source: Input, span: Span, wanted: Wanted, lines: int) -> Iterator[InputBlock]:

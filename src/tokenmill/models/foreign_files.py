@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.core.errors import ConfigError, DataError, did_you_mean
+from tokenmill.core.errors import ConfigError, DataError, did_you_mean, hub_refusal
 from tokenmill.core.files import read_json, storage_errors
 from tokenmill.models.storage import read_tensors
 
@@ -43,11 +43,7 @@ def download(name: str, *, weights: bool) -> Path:
                     f"{name} is no folder, and the Hugging Face hub did not give it. "
                     + did_you_mean(name, beside)
                 ) from None
-        cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(
-            f"{name} is not a run folder or any other, and the Hugging Face hub did not give it "
-            f"({cause}). Check the name and the connection."
-        ) from None
+        raise hub_refusal(name, "is not a run folder or any other", error) from None
     return folder
 
 

@@ -23,7 +23,7 @@ from tokenmill.runs.checkpoints import Checkpoints
 from tokenmill.runs.mirror import fetch_run
 from tokenmill.tokenizers.base import MAIN_FILES, Tokenizer
 from tokenmill.tokenizers.commands import with_spelled_commands
-from tokenmill.tokenizers.loading import load_tokenizer
+from tokenmill.tokenizers.loading import load_stored_tokenizer, load_tokenizer
 
 
 def load_model(
@@ -34,6 +34,9 @@ def load_model(
     original GLM, which may need its number of `heads`.
     """
     return find_pretrained(name_or_folder).model(dtype=dtype, heads=heads)
+
+
+DECODING_FILE = "tokenmill_decoding.json"  # Every export has it.
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,8 @@ class Pretrained:
         folder = self.run / "tokenizer" if self.run else self.path
         if not any(any(folder.glob(name)) for name in (*MAIN_FILES, "*.model", "*.tiktoken")):
             return None
-        tokenizer = load_tokenizer(folder)
+        ours = self.layout == "tokenmill" or (folder / DECODING_FILE).is_file()
+        tokenizer = load_stored_tokenizer(folder) if ours else load_tokenizer(folder)
         if self.layout == "hub" and isinstance(self.config(), GLMConfig):
             return with_spelled_commands(tokenizer)
         return tokenizer

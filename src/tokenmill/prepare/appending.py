@@ -13,6 +13,7 @@ from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.index import damaged, dtype_for
 from tokenmill.corpus.manifest import Manifest, manifest_stamp
 from tokenmill.prepare.calls import Call
+from tokenmill.prepare.conversations.formats import ChatFormat
 from tokenmill.prepare.framing import special_ids
 from tokenmill.prepare.staging import BuildJob
 from tokenmill.tokenizers.base import require_same_tokenizer
@@ -55,6 +56,7 @@ def _manifest(corpus: Corpus) -> Manifest:
 def _check_fit(job: BuildJob, corpus: Corpus) -> None:
     framing, dtype = _manifest(corpus).framing, dtype_for(job.tokenizer.vocab_size)
     eod = special_ids(job.recipe, job.tokenizer).get("eod")
+    chat = ChatFormat.of(job.call.options, job.tokenizer)
     require_same_tokenizer(
         [("this build", job.tokenizer.fingerprint), (corpus.path, corpus.tokenizer_fingerprint)],
         f"To append, pass --tokenizer {corpus.path}.tokenizer, or use another prefix",
@@ -71,6 +73,11 @@ def _check_fit(job: BuildJob, corpus: Corpus) -> None:
         cause = f"it was built {built} {option}. {fix} {option}"
     elif job.recipe.append_eod and corpus.special_ids.get("eod", eod) != eod:
         cause = f"its documents end with id {corpus.special_ids['eod']}, not {eod}. Set --eod-token"
+    elif job.recipe.chat and ChatFormat.of_corpus(corpus) not in (None, chat):
+        cause = (
+            "its conversations went through another chat template, or with other variables. "
+            f"Pass the --chat-template and --chat-variable that {corpus.path}.json lists"
+        )
     else:
         if framing is None:
             _log.warning(

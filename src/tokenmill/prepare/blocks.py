@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,7 @@ from tokenmill.prepare import masks
 from tokenmill.prepare.checking import encode_checked
 from tokenmill.prepare.framing import Framing
 from tokenmill.prepare.recipe import Recipe
-from tokenmill.prepare.selection import Selected, Selector, Texts
+from tokenmill.prepare.selection import FILTER_ERRORS, Selected, Selector, Texts
 from tokenmill.readers.records import BadRecord, InputBlock
 from tokenmill.tokenizers.base import BadText, Encoded, Tokenizer
 from tokenmill.tokenizers.engines import Engine, cut_finder
@@ -40,7 +41,7 @@ class BlockTokenizer:
     ) -> None:
         self._recipe, self._engine = recipe, engine
         self._framing = Framing.of(recipe, tokenizer)
-        self._select, self._layout = select, select.layout
+        self.select, self._layout = select, select.layout
         self._tokenizer = encoding_tokenizer(recipe, tokenizer)
         self._literal = _literal(recipe, tokenizer)
         cuts = cut_finder(self._tokenizer)
@@ -49,17 +50,17 @@ class BlockTokenizer:
         self._unknown = min(unknown, default=-1)  # Ordinary text gives it too. -1: there is none.
         special = {*self._tokenizer.control_ids, self._unknown} - {-1}
         self._special_ids = np.array(sorted(special), np.int64)
+        # GLM's blanks, in a prompt that is tokenized as ordinary text.
+        with_blanks = self._literal and self._layout.masked and "sop" in tokenizer.special_ids
+        self._blank = re.compile(r"\[[gs]?MASK\]") if with_blanks else None
         self._calls = itertools.count()
 
     def __call__(self, block: InputBlock) -> Tokenized:
-        records = block.decode()
-        selected = self._select(records)
+        selected = self.select(block.decode())
         try:
             return self._tokenized(selected)
         except BadText:
-            causes = self._refused_lines(selected)
-            rows = {row: causes[line] for row, line in enumerate(records.lines) if line in causes}
-            return self._tokenized(self._select(records.without(rows)))
+            return self._tokenized(selected.without(self._refused_lines(selected)))
 
     def _refused_lines(self, selected: Selected) -> dict[int, str]:
         causes: dict[int, str] = {}
@@ -78,7 +79,11 @@ class BlockTokenizer:
         if selected.bad and self._recipe.on_bad_record == "fail":
             return result
         for source in selected.corpora:
-            counts = Counter(skipped_records=len(selected.bad), filtered_out=selected.filtered)
+            counts = selected.counts.copy()
+            errors = sum(n for name, n in counts.items() if name.startswith(FILTER_ERRORS))
+            counts["skipped_records"] = len(selected.bad) - errors
+            for each in filter(None, source.counts):
+                counts.update(each)
             documents = self._documents(source, counts)
             counts["empty_documents"] = int((documents.sequence_counts == 0).sum())
             _ = documents.content_hash  # Cached here, so that the one writer need not compute it.
@@ -91,7 +96,6 @@ class BlockTokenizer:
         lines = np.array(source.lines, np.int64)
         if self._layout.parts_are_one_text:  # Its template spells out special tokens on purpose.
             encoded, mask = masks.as_whole_texts(source, self._checked_encode)
-            counts["spelled_special_tokens"] += source.spelled_special_tokens
         elif self._layout.masked:
             encoded, mask = masks.joined(source, self._encode(source.texts, counts))
         else:
@@ -107,6 +111,8 @@ class BlockTokenizer:
         encoded = self._checked_encode(texts)
         spelled = self._spelled_special_tokens(texts, encoded)
         counts["spelled_special_tokens"] += int(spelled.sum())
+        if self._blank:
+            counts["spelled_blanks"] += sum(len(self._blank.findall(text)) for text in texts)
         if self._literal and (numbers := np.flatnonzero(spelled).tolist()):
             again = self._encode_literally([texts[n] for n in numbers])
             encoded = encoded.replacing(numbers, again)

@@ -34,16 +34,19 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     settings: str | None = None  # Of the tokenizer: what its fingerprint leaves out.
     command: str = "preprocess"
     bases: list[str | None] = []  # The stamps of the manifests that an append starts from.
+    masks: int = 1  # The method that found the turns of conversations. 1 is tokenmill 0.1's.
 
     @classmethod
     def of(cls, inputs: Sequence[Input], recipe: Recipe, tokenizer: Tokenizer) -> Call:
         framing = Framing.of(recipe, tokenizer)
-        chat = tokenizer.chat_template if recipe.chat and not recipe.chat_template else None
+        own = tokenizer.chat_templates if recipe.chat and not recipe.chat_template else {}
+        chat = own if "tool_use" in own else own.get("default")
         return cls(
             [StampedInput(each.path, each.stamp()) for each in inputs],
             recipe.options(),
             tokenizer.fingerprint,
             digest(special_ids(recipe, tokenizer), framing.before, framing.after, chat),
+            masks=2 if recipe.chat else 1,
         )
 
     @property

@@ -7,8 +7,8 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from typing import Annotated
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import replace
@@ -59,6 +59,16 @@ def claim(prefix: str, paths: list[str], *, overwrite: bool) -> Iterator[Destina
             held.enter_context(exclusive(remote.working_path(f"{path}.tokenmill-lock"), busy))
         journal = held.enter_context(closing(Journal(prefix)))
         yield Destination(prefix, paths, journal, overwrite)
+
+
+def earlier_options(prefix: str, path: str) -> dict[str, Any] | None:
+    """Those of the build that was interrupted at `prefix`, or else of the corpus at `path`."""
+    with suppress(DataError), closing(Journal(prefix)) as journal:  # `claim` reports damage.
+        if begun := journal.load(Call, Entry):
+            return begun[0].options
+        if manifest := read_manifest(path):
+            return manifest.chat_options or manifest.build.get("options")
+    return None
 
 
 def _require_bucket(prefix: str) -> None:
@@ -147,6 +157,11 @@ class Destination:
             skipping = {**earlier.options, "on_bad_record": call.options["on_bad_record"]}
             earlier = replace(earlier, options=skipping)
         difference = call.difference(earlier)
+        if difference is None and earlier.masks != call.masks:
+            _log.warning(
+                "tokenmill 0.1 began this build, and masked turns otherwise. Starting over."
+            )
+            return None
         if difference is None:
             _log.info("Continuing the interrupted build in %s.", self.journal.folder)
             return entry
@@ -207,6 +222,12 @@ def _up_to_date(path: str, call: Call) -> bool:
         raise
     except (TokenmillError, msgspec.ValidationError) as error:
         raise DataError(f"{error} To rebuild it, pass --overwrite.") from None
+    if earlier.masks != call.masks:
+        _log.warning(
+            "tokenmill 0.1 built %s, and masked turns wrongly with some chat templates. Pass "
+            "--overwrite to build it again.",
+            path,
+        )
     if manifest.appends:
         _log.info("%s also holds the documents that were appended to it since.", path)
     return True

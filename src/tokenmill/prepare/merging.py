@@ -21,6 +21,7 @@ from tokenmill.corpus.documents import Documents
 from tokenmill.corpus.index import dtype_for
 from tokenmill.corpus.writer import CorpusWriter
 from tokenmill.prepare.calls import Call, StampedInput
+from tokenmill.prepare.conversations.formats import ChatFormat
 from tokenmill.prepare.destination import claim
 from tokenmill.prepare.stored import Source, find_sources
 from tokenmill.tokenizers.base import Tokenizer, require_same_tokenizer
@@ -61,6 +62,8 @@ def merge(
             return Corpus(path)
         chosen = _tokenizer(sources, given)
         dtype = dtype_for(given.vocab_size) if given else _dtype(sources, chosen)
+        if any(source.has_modes for source in sources):  # An image's bytes fit no narrower type.
+            dtype = np.result_type(dtype, *(s.dtype for s in sources if s.has_modes))
         destination.begin(call, sharded=shard_tokens is not None)
         try:
             stage = destination.journal.stage(0)
@@ -156,10 +159,27 @@ def _copy(
     writer.finish(
         tokenizer,
         special_ids=special_ids,
-        build=msgspec.to_builtins(call),
+        build=msgspec.to_builtins(call) | _chat_of(sources),
         counts=dict(sorted(counts.items())),
         framing=framings[0] if agreed else None,
     )
+
+
+def _chat_of(sources: list[Source]) -> dict[str, Any]:
+    """The first chat format among them, spelled out, since the tokenizer may be another's."""
+    corpora = [source.corpus for source in sources if source.corpus is not None]
+    chats = [(each, chat) for each in corpora if (chat := ChatFormat.of_corpus(each))]
+    if not chats:
+        return {}
+    first, chat = chats[0]
+    if other := next((each for each, its in chats if its != chat), None):
+        _log.warning(
+            "%s and %s have different chat templates. An export will have the first.",
+            first.path,
+            other.path,
+        )
+    options = {"chat_templates": chat.templates, "chat_variables": chat.variables}
+    return {"chat": {"chat": True, **options}}
 
 
 def _end_token(sources: list[Source]) -> dict[str, int]:
@@ -175,7 +195,8 @@ def _end_token(sources: list[Source]) -> dict[str, int]:
 
 
 def _check_ids(run: Documents, source: Source, tokenizer: Tokenizer | None) -> None:
-    for value in (int(run.tokens.min()), int(run.tokens.max())) if run.tokens.size else ():
+    ids = run.tokens[run.is_text]
+    for value in (int(ids.min()), int(ids.max())) if ids.size else ():
         if value < 0:
             raise DataError(f"{source.path} holds the negative id {value}. Copy it again.")
         if tokenizer and value >= tokenizer.vocab_size:

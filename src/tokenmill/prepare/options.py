@@ -6,9 +6,9 @@
 from __future__ import annotations
 
 from argparse import BooleanOptionalAction
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenmill.core.options import option
 from tokenmill.readers.options import ReadOptions
@@ -33,20 +33,43 @@ class ContentOptions(ReadOptions):
     json_keys: str | Sequence[str] | None = option(
         None, "keys or columns (default: text)", nargs="+", metavar="KEY"
     )
-    prompt_key: str | None = option(
-        None, "put this key's text first, without loss", group=_DOCUMENTS, metavar="KEY"
+    prompt_key: str | Sequence[str] | None = option(
+        None,
+        "put these keys' texts first, without loss",
+        group=_DOCUMENTS,
+        nargs="+",
+        metavar="KEY",
     )
     chat: bool = option(False, "the key (default: messages) holds conversations", group=_DOCUMENTS)
     chat_template: str | None = option(
         None, "Jinja, in place of the tokenizer's template", group=_DOCUMENTS, metavar="FILE"
     )
+    chat_variables: Mapping[str, Any] | Sequence[str] | None = option(
+        None,
+        "for the template, such as enable_thinking=false",
+        group=_DOCUMENTS,
+        flag="--chat-variable",
+        action="append",
+        metavar="NAME=VALUE",
+    )
+    chat_date: str | None = option(
+        None, "what the template takes for today", group=_DOCUMENTS, metavar="YYYY-MM-DD"
+    )
     preset: str | None = option(
         None, "one of GLM's readers, such as wudao, pile or keys", group=_DOCUMENTS, metavar="NAME"
     )
-    filter: str | Filter | None = option(  # noqa: RUF009
+    where: str | Sequence[str] | None = option(
         None,
-        "keep what english, or your MODULE:FUNCTION, accepts",
+        "keep the records that meet each of these, such as 'score >= 3'",
         group=_DOCUMENTS,
+        action="append",
+        metavar="'KEY OP VALUE'",
+    )
+    filter: str | Filter | Sequence[str | Filter] | None = option(  # noqa: RUF009
+        None,
+        "keep what each accepts: english, MODULE:FUNCTION or FILE.py:FUNCTION",
+        group=_DOCUMENTS,
+        action="append",
         metavar="NAME",
     )
     split_sentences: bool = option(

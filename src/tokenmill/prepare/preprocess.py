@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
+from datetime import date
 from functools import cache
 from typing import Any, ParamSpec, Protocol, cast
 
@@ -18,6 +19,7 @@ from tokenmill.jobs.connection import connect
 from tokenmill.jobs.threads import thread_count
 from tokenmill.prepare.build import Built, build
 from tokenmill.prepare.calls import Call
+from tokenmill.prepare.destination import earlier_options
 from tokenmill.prepare.options import BuildOptions
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import Selector
@@ -76,8 +78,10 @@ def preprocess(
     if workers is not None:
         require_whole(1, workers=workers)
     loaded = load_tokenizer(tokenizer)
+    recipe = _dated(recipe, loaded, os.fspath(output_prefix), options)
     # Refuses what the tokenizer or the installation lacks, before anything is read or written.
     select = Selector(recipe, loaded)
+    select.layout.warn()
     sources = find_inputs(inputs, recipe.reading)
     _check_paths(sources, os.fspath(output_prefix), recipe)
     job = BuildJob(
@@ -96,6 +100,16 @@ def preprocess(
             cluster = cache(lambda: held.enter_context(connect(address, workers)))
             job = replace(job, cluster=cluster)  # A corpus that is up to date needs no cluster.
         return build(job, prefix, engine=engine, overwrite=options.overwrite, append=options.append)
+
+
+def _dated(recipe: Recipe, tokenizer: Tokenizer, prefix: str, options: BuildOptions) -> Recipe:
+    """A template that asks for today gets the day on which the build, or its corpus, began."""
+    sources = recipe.chat_templates(tokenizer).values() if recipe.chat else ()
+    if recipe.chat_date or not any("strftime_now" in source for source in sources):
+        return recipe
+    earlier = None if options.overwrite else earlier_options(prefix, recipe.corpus_paths(prefix)[0])
+    day = earlier.get("chat_date") if earlier and earlier.get("chat") else date.today().isoformat()
+    return replace(recipe, chat_date=day)
 
 
 def _check_for_ray(job: BuildJob, prefix: str, append: bool) -> None:

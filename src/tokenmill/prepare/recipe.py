@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from datetime import date
 from typing import Any
 
 import msgspec
@@ -12,11 +15,17 @@ from tokenmill.core.options import flag
 from tokenmill.prepare.filters import filter_identity, find_filter
 from tokenmill.prepare.layouts.presets import KEY_READER, PRESETS
 from tokenmill.prepare.options import ContentOptions, Filter
+from tokenmill.readers.conditions import Condition
 from tokenmill.readers.options import ReadOptions
+from tokenmill.tokenizers.base import Tokenizer
 
-_NEEDS = {"chat_template": "chat", "keep_newlines": "split_sentences", "lang": "split_sentences"}
+_NEEDS = {
+    **dict.fromkeys(("chat_template", "chat_variables", "chat_date"), "chat"),
+    **dict.fromkeys(("keep_newlines", "lang"), "split_sentences"),
+}
 _EXCLUSIVE = (
-    ("prompt_key", "chat", "preset"),
+    ("prompt_key", "preset"),
+    ("chat", "preset"),
     ("json_keys", "preset"),
     ("split_sentences", "presplit_sentences"),
     ("chat", "literal_special_tokens"),
@@ -28,16 +37,22 @@ class Recipe(ContentOptions):
     """The options, checked, and with the keys, the filter and a preset's defaults settled."""
 
     json_keys: tuple[str, ...] = ("text",)
-    filter: Filter | None = None
+    prompt_key: tuple[str, ...] = ()
+    where: tuple[str, ...] = ()
+    filter: tuple[Filter, ...] = ()
+    chat_variables: Mapping[str, Any] | None = None
 
     @classmethod
     def of(cls, options: ContentOptions) -> Recipe:
         values = {field.name: getattr(options, field.name) for field in fields(cls)}
         if (keys := options.json_keys) is None:
             keys = "messages" if options.chat else "text"
-        values["json_keys"] = (keys,) if isinstance(keys, str) else tuple(keys)
-        if options.filter is not None:
-            values["filter"] = find_filter(options.filter)
+        values["json_keys"], values["prompt_key"] = _several(keys), _several(options.prompt_key)
+        values["where"] = tuple(Condition.parse(each).text for each in _several(options.where))
+        values["filter"] = tuple(map(find_filter, _several(options.filter)))
+        values["chat_variables"] = _variables(options.chat_variables) or None
+        if options.chat_date is not None:
+            values["chat_date"] = _iso_date(options.chat_date)
         if options.preset in PRESETS:
             for name, usual in PRESETS[options.preset].read.items():
                 values[name] = values[name] or usual
@@ -53,9 +68,9 @@ class Recipe(ContentOptions):
             raise ConfigError(
                 f"There is no preset {self.preset}. {did_you_mean(self.preset, names)}"
             )
-        keys = [*self.json_keys, self.prompt_key]
+        keys = [*self.json_keys, *self.prompt_key]
         if not self.json_keys or len(set(keys)) < len(keys):
-            raise ConfigError(f"The keys are {[key for key in keys if key]}. Name each key once.")
+            raise ConfigError(f"The keys are {keys}. Name each key once.")
         for key in self.json_keys:
             if not isinstance(key, str) or "/" in key or "\0" in key:
                 raise ConfigError(
@@ -64,7 +79,8 @@ class Recipe(ContentOptions):
         given = [name for name, value in self._set().items() if value]
         for name, needed in _NEEDS.items():
             if name in given and needed not in given:
-                raise ConfigError(f"{flag(name)} has no effect alone. Add {flag(needed)}.")
+                alone = flag(name).replace("variables", "variable")
+                raise ConfigError(f"{alone} has no effect alone. Add {flag(needed)}.")
         for group in _EXCLUSIVE:
             if len(both := [flag(name) for name in group if name in given]) > 1:
                 raise ConfigError(f"{both[0]} and {both[1]} do not go together. Leave one out.")
@@ -76,6 +92,10 @@ class Recipe(ContentOptions):
     @property
     def by_sentence(self) -> bool:
         return self.split_sentences or self.presplit_sentences
+
+    def chat_templates(self, tokenizer: Tokenizer) -> dict[str, str]:
+        """The sources by name: `default`, and maybe `tool_use`."""
+        return {"default": self.chat_template} if self.chat_template else tokenizer.chat_templates
 
     def corpus_paths(self, output_prefix: str) -> list[str]:
         level = "sentence" if self.by_sentence else "document"
@@ -90,6 +110,46 @@ class Recipe(ContentOptions):
     def options(self) -> dict[str, Any]:
         """The fields that are set, as JSON: so a field added later changes no earlier call."""
         values = self._set()
-        if self.filter is not None:
-            values["filter"] = filter_identity(self.filter)
+        if self.filter:
+            values["filter"] = list(map(filter_identity, self.filter))
+        for name in ("filter", "prompt_key"):  # A single one is stored without a list.
+            if len(values.get(name, ())) == 1:
+                values[name] = values[name][0]
         return msgspec.json.decode(msgspec.json.encode(values))
+
+
+def _several(value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    is_one = isinstance(value, str) or callable(value) or not isinstance(value, Iterable)
+    return (value,) if is_one else tuple(value)
+
+
+def _variables(given: Mapping[str, Any] | Sequence[str] | None) -> dict[str, Any]:
+    """A value that was typed is read as JSON, and is text if it is none."""
+    variables = dict(given) if isinstance(given, Mapping) else {}
+    for typed in () if isinstance(given, Mapping) else _several(given):
+        name, equals, text = str(typed).partition("=")
+        if not equals or name.strip() in variables:
+            raise ConfigError(f"--chat-variable is {typed!r}. Give NAME=VALUE, each name once.")
+        try:
+            value = json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            value = text
+        variables[name.strip()] = value
+    for name in variables:
+        if not str(name).isidentifier() or name in ("messages", "tools", "add_generation_prompt"):
+            raise ConfigError(f"{name!r} is no variable that can be set. Check --chat-variable.")
+    try:
+        return json.loads(json.dumps(variables, sort_keys=True, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f"The chat variables are not JSON ({error}). Give plain values."
+        ) from None
+
+
+def _iso_date(given: object) -> str:
+    try:
+        return date.fromisoformat(str(given)).isoformat()
+    except ValueError:
+        raise ConfigError(f"--chat-date is {given!r}. Write it like 2025-01-31.") from None

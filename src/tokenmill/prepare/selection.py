@@ -2,18 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.prepare.filters import FilterWatch, filter_name
 from tokenmill.prepare.layouts.base import Draft, DraftPart, Plain, Prompted, RecordLayout
 from tokenmill.prepare.layouts.glm import KeyReader, PresetReader
 from tokenmill.prepare.layouts.presets import KEY_READER, PRESETS
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.sentences import sentence_splitter
-from tokenmill.readers.records import BadRecord, Records
+from tokenmill.readers.conditions import Condition
+from tokenmill.readers.records import BadRecord, Records, Wanted
 from tokenmill.tokenizers.base import Tokenizer
+
+# How the names of two kinds of counts begin.
+WHERE, FILTER_ERRORS = "where ", "filter "
+_COUNTS = {
+    "skipped_records": "bad records skipped",
+    "filtered_out": "left out by the filter or the preset",
+    "empty_documents": "documents without tokens",
+    "spelled_special_tokens": "special tokens spelled out in the text",
+    "spelled_blanks": "[MASK] taken as letters (--no-literal-special-tokens makes it a blank)",
+    "reasoning_cut": "answers whose reasoning the chat template cuts",
+    "tool_lists_left_out": "conversations whose list of tools the chat template leaves out",
+}
+
+
+def describe_count(name: str) -> str:
+    """What a count of a manifest counts, in words."""
+    if name.startswith(WHERE):
+        return f"left out by --{name}"
+    if name.startswith(FILTER_ERRORS):
+        return f"skipped because the {name}"
+    return _COUNTS.get(name, name.replace("_", " "))
 
 
 @dataclass
@@ -24,64 +49,98 @@ class Texts:
     per_document: list[int] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     parts: list[DraftPart] = field(default_factory=list)
-    spelled_special_tokens: int = 0  # Where the ids cannot tell.
+    counts: list[Mapping[str, int]] = field(default_factory=list)  # For each document, or empty.
+
+    def without(self, lines: Container[int]) -> Texts:
+        kept = [line not in lines for line in self.lines]
+        of_texts = [keep for keep, n in zip(kept, self.per_document, strict=True) for _ in range(n)]
+        return Texts(
+            list(compress(self.texts, of_texts)),
+            list(compress(self.per_document, kept)),
+            list(compress(self.lines, kept)),
+            list(compress(self.parts, of_texts)),
+            list(compress(self.counts, kept)),
+        )
 
 
 @dataclass
 class Selected:
     corpora: list[Texts]
     bad: list[BadRecord]
-    filtered: int = 0
+    counts: Counter[str] = field(default_factory=Counter)  # Of what was left out, by reason.
+
+    def without(self, causes: Mapping[int, str]) -> Selected:
+        """With the documents of these lines as bad records. No filter sees a text again."""
+        lines = [line for line in self.corpora[0].lines if line in causes]
+        bad = sorted([*self.bad, *(BadRecord(line, causes[line]) for line in lines)])
+        return Selected([each.without(causes) for each in self.corpora], bad, self.counts)
+
+
+class _FilterFailed(DataError):
+    def __init__(self, name: str, error: Exception) -> None:
+        kind = type(error).__name__
+        super().__init__(f"the filter raises {kind} on it ({name}: {error})")
+        self.count = f"{FILTER_ERRORS}{name} raised {kind}"
 
 
 class Selector:
     """A record that is bad or unwanted for one corpus leaves all, so that they stay in step."""
 
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
-        self._names, self._filter = recipe.json_keys, recipe.filter
+        self._names, self._filters = recipe.json_keys, recipe.filter
+        self._conditions = list(map(Condition.parse, recipe.where))
         self.layout = layout_of(recipe, tokenizer)
+        keys = [*self.layout.keys, *(condition.key for condition in self._conditions)]
+        self.wanted = Wanted.of(keys, self.layout.optional_keys)
+        self.watch = FilterWatch(self._filters)
         self._split = sentence_splitter(recipe)
 
     def __call__(self, records: Records) -> Selected:
-        if isinstance(self.layout, Plain) and self._filter is None and self._split is None:
+        counts: Counter[str] = Counter()
+        for condition in self._conditions:
+            records = _meeting(condition, records, counts)
+        if isinstance(self.layout, Plain) and not self._filters and self._split is None:
             columns = [records.columns[name] for name in self._names]
             if all(set(map(type, column)) <= {str} for column in columns):
                 ones = [1] * len(records.lines)
-                return Selected([Texts(each, ones, records.lines) for each in columns], records.bad)
-        selected = Selected([Texts() for _ in self._names], list(records.bad))
+                return Selected(
+                    [Texts(x, ones, records.lines) for x in columns], records.bad, counts
+                )
+        selected = Selected([Texts() for _ in self._names], list(records.bad), counts)
         rows = zip(*records.columns.values(), strict=True)
         for line, row in zip(records.lines, rows, strict=True):
             record = dict(zip(records.columns, row, strict=True))
             try:
-                kept, dropped = self._documents(record)
+                self._select(record, line, records.columnar, selected)
             except DataError as error:
                 selected.bad.append(BadRecord(line, str(error)))
-                continue
-            selected.filtered += dropped
-            for drafts in kept:
-                for name, corpus, draft in zip(self._names, selected.corpora, drafts, strict=True):
-                    self._add(corpus, draft, line)
-                    corpus.spelled_special_tokens += self.layout.spelled_special_tokens(
-                        record, name
-                    )
+                if isinstance(error, _FilterFailed):
+                    counts[error.count] += 1
         selected.bad.sort()
         return selected
 
-    def _documents(self, record: Mapping[str, Any]) -> tuple[list[tuple[Draft, ...]], int]:
-        """The kept documents, each with a draft for every corpus, and how many were dropped."""
-        found = list(zip(*(self.layout.drafts(record, name) for name in self._names), strict=True))
-        kept = found if self._filter is None else list(filter(self._wanted, found))
-        return kept, max(len(found), 1) - len(kept)
+    def _select(
+        self, record: Mapping[str, Any], line: int, columnar: bool, selected: Selected
+    ) -> None:
+        read = [self.layout.counted_drafts(record, name, columnar=columnar) for name in self._names]
+        found = list(zip(*(drafts for drafts, _ in read), strict=True))
+        kept = list(filter(self._wanted, found)) if self._filters else found
+        selected.counts["filtered_out"] += max(len(found), 1) - len(kept)
+        for drafts in kept:
+            for corpus, draft, (_, counts) in zip(selected.corpora, drafts, read, strict=True):
+                self._add(corpus, draft, line)
+                corpus.counts.append(counts)
 
     def _wanted(self, drafts: tuple[Draft, ...]) -> bool:
-        assert self._filter is not None
         glue = "" if self.layout.masked else "\n"
         text = "\n".join(glue.join(part.text for part in draft) for draft in drafts)
-        try:
-            verdict = self._filter(text)
-        except Exception as error:
-            raise DataError(f"the filter raises {type(error).__name__} on it ({error})") from error
-        return bool(verdict)
+        for function in self._filters:
+            try:
+                if not function(text):
+                    return False
+            except Exception as error:
+                raise _FilterFailed(filter_name(function), error) from error
+        return True
 
     def _add(self, corpus: Texts, draft: Draft, line: int) -> None:
         texts = [part.text for part in draft]
@@ -92,6 +151,20 @@ class Selector:
         corpus.lines.append(line)
         if self.layout.masked:
             corpus.parts += draft
+
+
+def _meeting(condition: Condition, records: Records, counts: Counter[str]) -> Records:
+    kept, bad = [], []
+    for line, value in zip(records.lines, records.columns[condition.key], strict=True):
+        try:
+            kept.append(condition.holds(value))
+        except DataError as error:
+            kept.append(False)
+            bad.append(BadRecord(line, str(error)))
+    counts[WHERE + condition.text] += kept.count(False) - len(bad)
+    columns = {key: list(compress(values, kept)) for key, values in records.columns.items()}
+    lines = list(compress(records.lines, kept))
+    return Records(lines, columns, sorted([*records.bad, *bad]), records.columnar)
 
 
 def layout_of(recipe: Recipe, tokenizer: Tokenizer) -> RecordLayout:
@@ -105,10 +178,10 @@ def layout_of(recipe: Recipe, tokenizer: Tokenizer) -> RecordLayout:
 
 def _chosen(recipe: Recipe, tokenizer: Tokenizer) -> RecordLayout:
     if recipe.chat:
-        from tokenmill.prepare.layouts.chat import Chat
+        from tokenmill.prepare.conversations.layout import Chat
 
-        return Chat(recipe.json_keys, tokenizer, recipe.chat_template)
-    if recipe.prompt_key is not None:
+        return Chat(recipe, tokenizer)
+    if recipe.prompt_key:
         return Prompted(recipe.prompt_key, recipe.json_keys)
     if recipe.preset == KEY_READER:
         if "eop" not in tokenizer.special_ids:

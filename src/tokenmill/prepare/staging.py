@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -23,10 +24,12 @@ from tokenmill.prepare.destination import Entry
 from tokenmill.prepare.framing import special_ids
 from tokenmill.prepare.options import Progress
 from tokenmill.prepare.recipe import Recipe
-from tokenmill.prepare.selection import Selector
-from tokenmill.readers.records import Input, Wanted
+from tokenmill.prepare.selection import FILTER_ERRORS, WHERE, Selector, describe_count
+from tokenmill.readers.records import Input
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.engines import REFERENCE, open_engine
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +47,11 @@ class BuildJob:
 def no_documents(job: BuildJob, counts: Counter[str]) -> DataError:
     names = job.inputs[0].name + (" or the other inputs" if len(job.inputs) > 1 else "")
     bad, unwanted = counts["skipped_records"], counts["filtered_out"]
-    cause = f": {bad:,} were bad and {unwanted:,} filtered out" if bad or unwanted else ""
+    cause = f": {bad:,} were bad and {unwanted:,} filtered out" if any(counts.values()) else ""
+    for name, count in counts.items():
+        cause += (
+            f", {count:,} {describe_count(name)}" if name.startswith((WHERE, FILTER_ERRORS)) else ""
+        )
     return DataError(f"There are no documents in {names}{cause}. Check the input.")
 
 
@@ -59,9 +66,8 @@ def finish(job: BuildJob, writer: CorpusWriter, counts: Counter[str]) -> None:
 
 
 def pass_of(job: BuildJob, journal: Journal, start: Entry) -> Pass:
-    wanted = Wanted.of(job.select.layout.keys, job.select.layout.optional_keys)
     stamps = [each.stamp for each in job.call.inputs]
-    return Pass(job.inputs, stamps, wanted, job.recipe.on_bad_record, journal, start)
+    return Pass(job.inputs, stamps, job.select.wanted, job.recipe.on_bad_record, journal, start)
 
 
 class Staging:
@@ -120,6 +126,9 @@ class Staging:
         entry = replace(self._entry, writers=writers, counts=list(map(dict, self._counts)))
         return entry, [path for _, paths in snapshots for path in paths]
 
+    def resumable(self, *, hurried: bool) -> bool:
+        return self._job.select.watch.surely_unchanged(hurried=hurried)
+
     def worth_keeping(self) -> bool:
         opened = len(self._writers) == len(self._counts)
         return self._new_documents > 0 if opened else bool(self._entry.writers)
@@ -127,6 +136,12 @@ class Staging:
     def finish(self) -> None:
         if self._new_documents == 0:
             raise no_documents(self._job, self._counts[0])
+        if (name := self._job.select.watch.changed()) and self._job.workers > 1:
+            _log.warning(
+                "The filter %s changed as it ran. If its verdicts depend on the texts before, "
+                "they depend on the threads' timing too: pass --workers 1 for a repeatable corpus.",
+                name,
+            )
         for writer, counts in zip(self._writers, self._counts, strict=True):
             finish(self._job, writer, counts)
 

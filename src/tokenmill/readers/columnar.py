@@ -239,4 +239,4 @@ def _decode(parts: list[dict[str, _Cells]], numbers: range, wanted: Wanted) -> R
                         bad.setdefault(len(values) + row, str(error))
             values += map(text_if_possible, listed) if "binary" in str(array.type) else listed
         del values[len(numbers) :]
-    return Records(list(numbers), found).without(bad)
+    return Records(list(numbers), found, columnar=True).without(bad)

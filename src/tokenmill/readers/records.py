@@ -38,6 +38,7 @@ class Records:
     lines: list[int]  # Where each row starts in its input, from 1.
     columns: dict[str, list[Any]]
     bad: list[BadRecord] = field(default_factory=list)
+    columnar: bool = False  # Then an object has, as null, the keys that only other rows have.
 
     def without(self, bad: dict[int, str]) -> Records:
         """These records, with the rows at the keys of `bad` moved to the bad ones."""
@@ -48,6 +49,7 @@ class Records:
             [self.lines[row] for row in kept],
             {key: [values[row] for row in kept] for key, values in self.columns.items()},
             sorted([*self.bad, *(BadRecord(self.lines[row], bad[row]) for row in bad)]),
+            self.columnar,
         )
 
 

@@ -19,6 +19,15 @@ _VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
+class TextFormat:
+    """How the texts that a run trains on begin and end."""
+
+    start_ids: tuple[int, ...] | None = None  # None if the corpora do not say, or disagree.
+    end_ids: tuple[int, ...] = ()  # Each ends a text or a turn. The usual one is first.
+    chat_templates: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunRecord:
     """What config.json holds."""
 
@@ -28,6 +37,7 @@ class RunRecord:
     tokenizer_fingerprint: str | None
     special_ids: dict[str, int] = field(default_factory=dict)
     working_folder: str | None = None  # What the config's relative paths start from.
+    text_format: TextFormat | None = None
 
 
 class RunFolder:

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from tokenmill.core.config import kind
 from tokenmill.core.errors import ConfigError
 from tokenmill.corpus.corpus import Corpus
+from tokenmill.decoding.conventions import text_format_of
 from tokenmill.models.base import LanguageModelConfig
 from tokenmill.models.devices import batches_ahead, find_device
-from tokenmill.tasks.corpus_data import CorpusData
+from tokenmill.tasks.corpus_data import CorpusData, InfillingData
 from tokenmill.tasks.corpus_sets import CorpusSets
 from tokenmill.tasks.initial_model import inherited_config, initial_model, with_its_shape
 from tokenmill.tasks.token_prediction import PredictTokens, check_ids
@@ -68,6 +69,9 @@ class LanguageModeling(Experiment):
             fingerprints=sets.fingerprints(),
             tokenizer=sets.tokenizer,
             special_ids=sets.special_ids,
+            text_format=None
+            if isinstance(data, InfillingData)
+            else text_format_of(sets.corpora[:count], self.model.init_from),
             summary=f"{sum(p.numel() for p in model.parameters()):,} parameters on "
             f"{'a corpus' if count == 1 else f'{count:,} corpora'} of {tokens:,} tokens "
             f"({driver.description})",

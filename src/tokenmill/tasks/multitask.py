@@ -125,6 +125,7 @@ class MultiTask(Experiment):
             },
             tokenizer=first.tokenizer,
             special_ids=first.special_ids,
+            text_format=first.text_format,
             drops=lambda: [f"in {name}, {x}" for name, job in jobs.items() for x in job.drops()],
             summary="; ".join(f"{name}: {job.summary}" for name, job in jobs.items()),
         )

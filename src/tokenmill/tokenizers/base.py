@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,6 +20,7 @@ from tokenmill.core.files import StrPath, atomic_write, storage_errors
 DESCRIPTION_FILE = "tokenmill_tokenizer.json"
 # The first of these that a folder has is its tokenizer.
 MAIN_FILES = (DESCRIPTION_FILE, "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
+_TEMPLATES = ("default", "tool_use")
 
 
 class BadText(DataError):
@@ -90,12 +92,34 @@ class Tokenizer(ABC):
     @property
     def chat_template(self) -> str | None:
         """The Jinja source of the chat template; of several, the one named `default`."""
-        template = self.config.get("chat_template")
-        if isinstance(template, list):
-            template = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
-        if isinstance(template, dict):
-            template = template.get("default")
-        return template if isinstance(template, str) else None
+        return self.chat_templates.get("default")
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """By name. A lone one is `default`, and `tool_use` is for conversations with tools."""
+        found = self.config.get("chat_template")
+        if isinstance(found, list):
+            found = {t.get("name"): t.get("template") for t in found if isinstance(t, dict)}
+        found = found if isinstance(found, dict) else {"default": found}
+        return {name: found[name] for name in _TEMPLATES if isinstance(found.get(name), str)}
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """The spellings that a chat template knows by name, such as `bos_token` or `eot_token`."""
+        # Under these classes transformers knows only the tokens that the config names.
+        plain = self.config.get("tokenizer_class") in (
+            "PreTrainedTokenizerFast",
+            "TokenizersBackend",
+        )
+        roles = {} if plain else self.special_ids
+        by_role = {f"{role}_token": self.decode([number]) for role, number in roles.items()}
+        return by_role | {name: token["content"] for name, token in named_in(self.config).items()}
+
+    def with_config(self, config: Mapping[str, Any]) -> Tokenizer:
+        """A copy that is saved with another `tokenizer_config.json`, of the same tokens."""
+        other = copy.copy(self)
+        other.config = config
+        return other
 
     def encode(self, text: str) -> list[int]:
         """The text's own ids: nothing is added at either end."""
@@ -181,6 +205,19 @@ class Tokenizer(ABC):
         if "eos" in roles or "sep" in roles:
             roles["eod"] = roles["eos" if "eos" in roles else "sep"]
         return roles
+
+
+def named_in(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The special tokens that a `tokenizer_config.json` names, each with at least its `content`."""
+    values = {name: value for name, value in config.items() if name.endswith("_token")}
+    for group in ("model_specific_special_tokens", "extra_special_tokens"):
+        values |= config[group] if isinstance(config.get(group), dict) else {}
+    entries = {name: {"content": x} if isinstance(x, str) else x for name, x in values.items()}
+    return {
+        name: entry
+        for name, entry in entries.items()
+        if isinstance(entry, dict) and isinstance(entry.get("content"), str)
+    }
 
 
 def decode_runs(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -21,6 +22,9 @@ class Described(Tokenizer):
         self._inner, self._arguments = inner, arguments
         if inner:
             self.config = inner[0].config
+
+    def with_config(self, config: Mapping[str, Any]) -> Tokenizer:
+        return type(self)(*(each.with_config(config) for each in self._inner), **self._arguments)
 
     def _description(self) -> dict[str, Any]:
         """A null for the inner tokenizer stands for the library's file beside the description."""

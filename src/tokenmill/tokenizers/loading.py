@@ -8,20 +8,27 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.errors import ConfigError, DataError, hub_refusal
 from tokenmill.core.files import StrPath, read_json, storage_errors
 from tokenmill.core.text import excerpt
 from tokenmill.tokenizers.base import DESCRIPTION_FILE, MAIN_FILES, Tokenizer
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
-from tokenmill.tokenizers.vocab_files import byte_level_bpe, configured, read_text, wordpiece
+from tokenmill.tokenizers.vocab_files import (
+    byte_level_bpe,
+    configured,
+    read_text,
+    with_tokens_of_config,
+    wordpiece,
+)
 
-_OTHER_FILES = ("*.model", "*.tiktoken")
+_OTHER_FILES = ("*.model", "*.tiktoken", "tekken.json")
 _SIDE_FILES = (
     "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 )
 
 
@@ -39,8 +46,20 @@ def load_tokenizer(name_or_path: StrPath | Tokenizer) -> Tokenizer:
             return from_spelling(name, load_tokenizer)
         path = _download(name)
     if not path.is_dir():
-        return _from_file(path, with_config=path.name in MAIN_FILES[:-1])
-    return _with_added_tokens(_from_file(_main_file(path, MAIN_FILES), with_config=True))
+        return _completed(_from_file(path, with_config=path.name in MAIN_FILES[:-1]))
+    tokenizer = load_stored_tokenizer(path)
+    return tokenizer if path.suffix == ".tokenizer" else _completed(tokenizer)  # A corpus's own.
+
+
+def load_stored_tokenizer(folder: StrPath) -> Tokenizer:
+    """One that was saved with a corpus or a model: it has no token that they never met."""
+    return _with_added_tokens(_from_file(_main_file(Path(folder), MAIN_FILES), with_config=True))
+
+
+def _completed(tokenizer: Tokenizer) -> Tokenizer:
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        return with_tokens_of_config(tokenizer)
+    return tokenizer
 
 
 def _main_file(folder: Path, names: tuple[str, ...]) -> Path:
@@ -70,6 +89,10 @@ def _from_file(path: Path, *, with_config: bool) -> Tokenizer:
     with storage_errors(path):
         content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
     if re.match(rb"\s*\{\s*\"", content):
+        if b'"default_num_special_tokens"' in content and b'"token_bytes"' in content:
+            from tokenmill.tokenizers.tiktoken_files import tekken_file
+
+            return tekken_file(path, config)
         if path.name == "tokenizer.json" or re.search(rb'"model"\s*:\s*\{', content):
             return HuggingFaceTokenizer(content, config, str(path))
         return configured(byte_level_bpe(path, _merges_beside(path)), config)
@@ -144,6 +167,11 @@ def _config(folder: Path) -> dict[str, Any]:
             config |= content
     if (folder / "chat_template.jinja").is_file():
         config["chat_template"] = read_text(folder / "chat_template.jinja")
+    if others := sorted(folder.glob("additional_chat_templates/*.jinja")):
+        named = {path.stem: read_text(path) for path in others}
+        if isinstance(default := config.get("chat_template"), str):
+            named["default"] = default
+        config["chat_template"] = [{"name": name, "template": x} for name, x in named.items()]
     return config
 
 
@@ -163,11 +191,7 @@ def _download(name: str) -> Path:
             return folder
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(_OTHER_FILES)))
     except Exception as error:  # The library lets its HTTP client's errors through.
-        cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(
-            f"{name} is no file or folder, and the Hugging Face hub did not give it ({cause}). "
-            "Check the name and the connection, or name a local tokenizer."
-        ) from None
+        raise hub_refusal(name, "is no file or folder", error) from None
 
 
 def _cached(name: str) -> Path | None:

@@ -37,6 +37,13 @@ _PATTERNS = {
 _SPACE_AFTER_LAST_NEWLINE = re.compile(rb"[\r\n][ \t\v\f\xc2\xe1-\xe3][^\r\n]*\Z")
 _END, _PROMPT_END = "<|endoftext|>", "<|endofprompt|>"
 _FIM = {f"<|fim_{part}|>": n for n, part in enumerate(("prefix", "middle", "suffix"), 100258)}
+_MOST_RESERVED = 1 << 16
+_TEKKEN = (  # The special tokens of a file that lists none.
+    *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
+    *("[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]"),
+    *("[IMG_END]", "[PREFIX]", "[MIDDLE]", "[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"),
+    "[TOOL_CONTENT]",
+)
 _PUBLISHED = {  # By the start of the file's SHA-256.
     "306cd27f03c1a714eca7108e03d66b7d": ("r50k_base", {_END: 50256}),
     "94b5ca7dff4d00767bc256fdd1b27e5b": ("p50k_base", {_END: 50256}),
@@ -67,13 +74,43 @@ def tiktoken_file(
     return from_ranks(ranks, pattern or known_pattern, specials, {}, path)
 
 
+def tekken_file(path: Path, config: dict[str, Any]) -> HuggingFaceTokenizer:
+    """Mistral's `tekken.json`. Its special tokens come first, and the ranks after them."""
+    content = read_json(path)
+    try:
+        settings = content["config"]
+        reserved, size = settings["default_num_special_tokens"], settings["default_vocab_size"]
+        if not 0 <= reserved <= min(size, _MOST_RESERVED):
+            raise ValueError(f"{reserved} special tokens")
+        listed = content.get("special_tokens")
+        names = {e["rank"]: e["token_str"] for e in listed} if listed else dict(enumerate(_TEKKEN))
+        specials = {names.get(n, f"<SPECIAL_{n}>"): n for n in range(reserved)}
+        ranks = _ranks(path, "item", _rows(content["vocab"][: size - reserved]))
+        regex = settings["pattern"]
+    except DataError:
+        raise
+    except (ValueError, LookupError, TypeError) as error:
+        raise DataError(f"{path} is not a valid Tekken file ({error!r}). Restore it.") from None
+    if (pattern := {known: name for name, known in _PATTERNS.items()}.get(str(regex))) is None:
+        raise DataError(f"{path} splits text by an unknown pattern. Name a tokenizer.json.")
+    shifted = {token: rank + reserved for token, rank in ranks.items()}
+    return from_ranks(shifted, pattern, specials, config, path)
+
+
+def _rows(items: list[Any]) -> list[list[str]]:
+    entries = (each if isinstance(each, dict) else {} for each in items)
+    return [[str(entry.get("token_bytes")), str(entry.get("rank"))] for entry in entries]
+
+
 def read_ranks(path: StrPath) -> dict[bytes, int]:
     """From lines of base64 and a rank, or from Megatron's JSON list of the same."""
     lines = read_lines(path)
-    unit, rows = "line", [line.split() for line in lines]
     if lines[0].lstrip().startswith("["):
-        entries = (each if isinstance(each, dict) else {} for each in read_json(path))
-        unit, rows = "item", [[str(e.get("token_bytes")), str(e.get("rank"))] for e in entries]
+        return _ranks(path, "item", _rows(read_json(path)))
+    return _ranks(path, "line", [line.split() for line in lines])
+
+
+def _ranks(path: StrPath, unit: str, rows: list[list[str]]) -> dict[bytes, int]:
     ranks: dict[bytes, int] = {}
     for number, row in enumerate(rows, 1):
         try:

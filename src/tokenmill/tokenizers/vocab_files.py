@@ -11,9 +11,11 @@ import msgspec
 from tokenmill.core.errors import DataError
 from tokenmill.core.files import StrPath, read_json, storage_errors
 from tokenmill.core.text import excerpt
+from tokenmill.tokenizers.base import named_in
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+_USUAL_NAMES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 
 
@@ -124,6 +126,52 @@ def with_special_tokens(base: HuggingFaceTokenizer, tokens: Sequence[str]) -> Hu
     return _with_added(base, sorted(added.values(), key=lambda token: token["id"]))
 
 
+def with_tokens_of_config(base: HuggingFaceTokenizer) -> HuggingFaceTokenizer:
+    """With the tokens that only its `tokenizer_config.json` has, numbered as in transformers."""
+    config, named = base.config, named_in(base.config)
+    try:
+        listed = config.get("added_tokens_decoder") or {}
+        entries = [listed[key] for key in sorted(listed, key=int)]
+        specials = [*(named.pop(name) for name in _USUAL_NAMES if name in named), *named.values()]
+        for group in ("additional_special_tokens", "extra_special_tokens"):
+            tokens = config[group] if isinstance(config.get(group), list) else []
+            specials += [{"content": x} if isinstance(x, str) else x for x in tokens]
+        spellings = {entry["content"] for entry in specials}
+        new: dict[str, dict[str, Any]] = {}
+        if "tokenizer_class" not in config:  # Not transformers' file: a name adds nothing there.
+            specials = [x for x in specials if base.token_to_id(x["content"]) is None]
+        for entry in [*entries, *specials]:
+            new.setdefault(entry["content"], entry)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise DataError(
+            f"The config beside {base.source} has a malformed added token ({error!r}). Restore it."
+        ) from None
+    known = {"", *(token["content"] for token in base.added)}
+    if not (missing := [token for token in new if token not in known]):
+        return base
+    from tokenmill.tokenizers.extended import numbered
+
+    added = [
+        _added_token(new[token], number, token in spellings)
+        for token, number in numbered(base, missing)
+    ]
+    added = sorted([*base.added, *added], key=lambda token: token["id"])
+    return HuggingFaceTokenizer(with_parts(base, added_tokens=added), config, base.source)
+
+
+def with_parts(base: HuggingFaceTokenizer, **parts: Any) -> bytes:
+    """Its `tokenizer.json` with `parts` replaced. The others keep their digits."""
+    return msgspec.json.encode(
+        msgspec.json.decode(base.content, type=dict[str, msgspec.Raw]) | parts
+    )
+
+
+def _added_token(entry: dict[str, Any], number: int, named: bool) -> dict[str, Any]:
+    special = named or entry.get("special", False)
+    flags = {flag: entry.get(flag, flag == "normalized" and not special) for flag in _FLAGS}
+    return {"id": number, "content": entry["content"], **flags, "special": special}
+
+
 def without_special_tokens(base: HuggingFaceTokenizer) -> HuggingFaceTokenizer | None:
     """Takes their spellings as text. None if it has other added tokens, whose ids could move."""
     if not all(token.get("special") for token in base.added):
@@ -152,9 +200,9 @@ def configured(plain: HuggingFaceTokenizer, config: dict[str, Any]) -> HuggingFa
     if not spec.get("post_processor") and (
         config.get("add_bos_token") or config.get("add_eos_token")
     ):
-        spec["post_processor"] = _template(
-            HuggingFaceTokenizer(msgspec.json.encode(spec), config, plain.source)
-        )
+        # As in transformers, the config's template counts only where no tokenizer.json has a say.
+        bare = HuggingFaceTokenizer(msgspec.json.encode(spec), config, plain.source)
+        spec["post_processor"] = post_processor(bare, *bare.configured_template())
     tokenizer = HuggingFaceTokenizer(
         msgspec.json.encode(spec), {**config, **plain.config}, plain.source
     )
@@ -167,15 +215,15 @@ def configured(plain: HuggingFaceTokenizer, config: dict[str, Any]) -> HuggingFa
     return tokenizer
 
 
-def _template(tokenizer: HuggingFaceTokenizer) -> dict[str, Any] | None:
-    """As in Transformers, the config's template counts only where no `tokenizer.json` has a say."""
-    before, after = tokenizer.configured_template()
+def post_processor(
+    tokenizer: HuggingFaceTokenizer, before: Sequence[int], after: Sequence[int]
+) -> dict[str, Any] | None:
+    """The part of a `tokenizer.json` that puts these ids around each text."""
     if not (before or after):
         return None
-    spellings = {token["id"]: token["content"] for token in tokenizer.added}
+    spellings = {n: tokenizer.reference().id_to_token(n) for n in (*before, *after)}
     tokens = {
-        spellings[n]: {"id": spellings[n], "ids": [n], "tokens": [spellings[n]]}
-        for n in before + after
+        spellings[n]: {"id": spellings[n], "ids": [n], "tokens": [spellings[n]]} for n in spellings
     }
     head, tail = (
         [{"SpecialToken": {"id": spellings[n], "type_id": 0}} for n in ids]
@@ -201,9 +249,5 @@ def _added_tokens(plain: HuggingFaceTokenizer, config: dict[str, Any]) -> list[d
             tokens[content] = {**entry, "id": number}
     for key, entry in config.get("added_tokens_decoder", {}).items():
         tokens[entry["content"]] = {**specials.get(entry["content"], {}), **entry, "id": int(key)}
-    added = []
-    for content, token in tokens.items():
-        special = content in specials or token.get("special", False)
-        flags = {flag: token.get(flag, flag == "normalized" and not special) for flag in _FLAGS}
-        added.append({"id": token["id"], "content": content, **flags, "special": special})
+    added = [_added_token(x, x["id"], content in specials) for content, x in tokens.items()]
     return sorted(added, key=lambda token: token["id"])

@@ -15,7 +15,7 @@ from tokenmill.core.config import diff, field_types, from_data, to_data
 from tokenmill.core.errors import ConfigError, require_whole
 from tokenmill.parallel.settings import ParallelConfig
 from tokenmill.runs.data_history import BatchSpec
-from tokenmill.runs.folder import RunRecord
+from tokenmill.runs.folder import RunRecord, TextFormat
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.train.loop import Batch, Driver
 from tokenmill.train.settings import PlacementConfig, ThetaConfig, TrainConfig
@@ -100,6 +100,7 @@ class Job:
     fingerprints: dict[str, str]  # The content behind each key that holds a path.
     tokenizer: Tokenizer | None = None
     special_ids: Mapping[str, int] = field(default_factory=dict)  # The corpus's own end token.
+    text_format: TextFormat | None = None
     drops: Callable[[], list[str]] = list  # For the log: what the batches so far have left out.
     summary: str  # For the log: what is trained, on what.
 
@@ -112,6 +113,7 @@ def record_of(experiment: Experiment, job: Job) -> RunRecord:
         tokenizer_fingerprint=job.tokenizer.fingerprint if job.tokenizer else None,
         special_ids=dict(job.special_ids),
         working_folder=os.getcwd(),
+        text_format=job.text_format,
     )
 
 

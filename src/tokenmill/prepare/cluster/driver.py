@@ -66,7 +66,7 @@ class ClusterStaging:
         self._parts: list[list[tuple[Run, int]]] = [[] for _ in corpora]  # With the lines before.
         self._inputs: list[list[InputEntry]] = [[] for _ in corpora]
         self._documents = [0 for _ in corpora]
-        self._tokens, self._engine = 0, REFERENCE
+        self._tokens, self._engine, self._warned = 0, REFERENCE, False
 
     def run(self) -> str:
         """Stage every corpus and name the engine."""
@@ -91,6 +91,9 @@ class ClusterStaging:
     def snapshot(self) -> tuple[Entry, list[Path]]:
         return self._entry, []
 
+    def resumable(self, *, hurried: bool) -> bool:
+        return True  # Each receipt says so for itself.
+
     def worth_keeping(self) -> bool:
         return True  # Spans beyond the one that failed may have their receipts.
 
@@ -109,6 +112,13 @@ class ClusterStaging:
 
     def add(self, done: Finished[PartsReceipt]) -> None:
         receipt, path, lines = done.result, self._job.inputs[done.input].path, done.lines_before
+        if receipt.changed_filter and not self._warned:
+            self._warned = True
+            _log.warning(
+                "The filter %s changes as it runs, and each of Ray's workers has its own copy. If "
+                "its verdicts depend on the texts before, build on threads with --workers 1.",
+                receipt.changed_filter,
+            )
         if receipt.engine != REFERENCE:
             self._engine = receipt.engine
         for corpus, (parts, inputs) in enumerate(zip(receipt.parts, self._inputs, strict=True)):

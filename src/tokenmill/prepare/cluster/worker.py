@@ -36,6 +36,7 @@ class PartsReceipt(Receipt):
     engine: str
     parts: list[list[Run]]
     counts: list[dict[str, int]]
+    changed_filter: str | None = None  # The name of one that changed as it ran.
 
 
 @functools.lru_cache(1)
@@ -61,6 +62,8 @@ class TokenizeSpan:
         return _tokenize(setup, task, blocks)
 
     def is_intact(self, task: SpanTask, receipt: PartsReceipt) -> bool:
+        if receipt.changed_filter:
+            return False
         parts = [part for corpus in receipt.parts for part in corpus]
         return all(p.path.startswith(task.path) and is_intact(task.storage, p) for p in parts)
 
@@ -93,5 +96,6 @@ def _tokenize(setup: bytes, task: SpanTask, blocks: Iterator[InputBlock]) -> Par
         if held[corpus]:
             flush(corpus)
     receipt.counts = list(map(dict, counts))
+    receipt.changed_filter = tokenize.select.watch.changed()
     receipt.engine = engine.name  # One that loads late has only now its own name.
     return receipt

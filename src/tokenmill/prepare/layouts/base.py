@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tokenmill.core.errors import DataError
@@ -31,15 +31,22 @@ class RecordLayout:
         """The record's documents for the corpus `name`. A `DataError` gives a bad one's cause."""
         raise NotImplementedError
 
-    def spelled_special_tokens(self, record: Mapping[str, Any], name: str) -> int:
-        """For a layout that adds special tokens of its own: those that the record spells out."""
-        return 0
+    def warn(self) -> None:
+        """Say, once for a build, what is doubtful about its options."""
+
+    def counted_drafts(
+        self, record: Mapping[str, Any], name: str, *, columnar: bool
+    ) -> tuple[list[Draft], Mapping[str, int]]:
+        """With what the manifest should count of the record. `columnar` is as in `Records`."""
+        return self.drafts(record, name), {}
 
 
 def as_text(value: object, place: str) -> str:
     if not isinstance(value, str):
         kind = _KINDS.get(type(value), f"of type {type(value).__name__}")
-        raise DataError(f"{place} is {kind}, not text")
+        first = value[0] if isinstance(value, list) and value else value
+        talks = isinstance(first, Mapping) and ("role" in first or "from" in first)
+        raise DataError(f"{place} is {kind}, not text{' (--chat reads messages)' if talks else ''}")
     return value
 
 
@@ -54,13 +61,21 @@ class Plain(RecordLayout):
         return [[DraftPart(as_text(value, repr(name)))]]
 
 
+def joined_prompt(record: Mapping[str, Any], keys: Sequence[str]) -> str:
+    """The keys' texts with a blank line between. Of several, an empty or null one is left out."""
+    values = {key: record[key] for key in keys}
+    if len(keys) > 1 and any(value is not None for value in values.values()):
+        values = {key: value for key, value in values.items() if value is not None}
+    return "\n\n".join(filter(None, (as_text(value, repr(key)) for key, value in values.items())))
+
+
 class Prompted(RecordLayout):
     masked = True
 
-    def __init__(self, prompt_key: str, keys: tuple[str, ...]) -> None:
-        self._prompt_key = prompt_key
-        self.keys = (prompt_key, *keys)
+    def __init__(self, prompt_keys: tuple[str, ...], keys: tuple[str, ...]) -> None:
+        self._prompt_keys = prompt_keys
+        self.keys = (*prompt_keys, *keys)
 
     def drafts(self, record: Mapping[str, Any], name: str) -> list[Draft]:
-        prompt = as_text(record[self._prompt_key], repr(self._prompt_key))
+        prompt = joined_prompt(record, self._prompt_keys)
         return [[DraftPart(prompt, loss=False), DraftPart(as_text(record[name], repr(name)))]]

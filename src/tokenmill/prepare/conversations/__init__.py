@@ -1,0 +1,1 @@
+"""Conversations to text with a loss mask, through a chat template."""
