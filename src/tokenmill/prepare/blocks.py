@@ -95,7 +95,9 @@ class BlockTokenizer:
         refuse_long_words(self._tokenizer, source.texts)
         lines = np.array(source.lines, np.int64)
         if self._layout.parts_are_one_text:  # Its template spells out special tokens on purpose.
-            encoded, mask = masks.as_whole_texts(source, self._checked_encode)
+            encoded, mask = masks.as_whole_texts(
+                source, self._checked_encode, self._tokenizer.decode
+            )
         elif self._layout.masked:
             encoded, mask = masks.joined(source, self._encode(source.texts, counts))
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from tokenmill.core.arrays import Bytes, Ints, Tokens, offsets_of
 from tokenmill.prepare.selection import Texts
 from tokenmill.tokenizers.base import Encode, Encoded
+
+Decode = Callable[[Tokens], str]
 
 
 def joined(source: Texts, parts: Encoded) -> tuple[Encoded, Bytes]:
@@ -20,7 +23,7 @@ def joined(source: Texts, parts: Encoded) -> tuple[Encoded, Bytes]:
     return Encoded(parts.ids, np.diff(bounds)), _mask(source, parts.lengths)
 
 
-def as_whole_texts(source: Texts, encode: Encode) -> tuple[Encoded, Bytes]:
+def as_whole_texts(source: Texts, encode: Encode, decode: Decode) -> tuple[Encoded, Bytes]:
     """Each document gets the ids of its whole text. A token across an edge has loss."""
     spans = [slice(*edges) for edges in pairwise(accumulate(source.per_document, initial=0))]
     wholes = encode(["".join(source.texts[span]) for span in spans])
@@ -30,17 +33,28 @@ def as_whole_texts(source: Texts, encode: Encode) -> tuple[Encoded, Bytes]:
         if not np.array_equal(whole, parts.ids[offsets[span.start] : offsets[span.stop]]):
             starts = encode(list(accumulate(source.texts[span]))).rows()
             ends = [
-                _end(whole, ids, part.loss)
+                _end(whole, ids, part.loss, decode)
                 for ids, part in zip(starts, source.parts[span], strict=True)
             ]
             lengths[span] = np.diff(np.maximum.accumulate([0, *ends]))
     return wholes, _mask(source, lengths)
 
 
-def _end(whole: Tokens, start: Tokens, loss: bool) -> int:
+def _end(whole: Tokens, start: Tokens, loss: bool, decode: Decode) -> int:
     """Where in `whole` a part ends, given the ids of the text up to there."""
     differ = np.flatnonzero(whole[: len(start)] != start[: len(whole)])
-    return int(differ[0]) + loss if len(differ) else min(len(start), len(whole))
+    if not len(differ):
+        return min(len(start), len(whole))
+    first = end = int(differ[0])
+    rest = decode(start[first:])  # The part's last characters, which `whole` cuts otherwise.
+    while end < len(whole):
+        so_far = decode(whole[first : end + 1]).rstrip("\ufffd")  # Half a character is no misfit.
+        if not rest.startswith(so_far):
+            break
+        end += 1
+        if decode(whole[first:end]) == rest:
+            return end
+    return min(end + loss, len(whole))
 
 
 def _mask(source: Texts, lengths: Ints) -> Bytes:
