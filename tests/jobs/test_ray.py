@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import tokenizer_zoo as zoo
 from ray_cluster import ENVIRONMENT, free_port, ray_cluster
+from reading import as_tar, as_zip
 from s3_server import WEED, s3, s3_server  # noqa: F401
 from support import TOKENMILL, corpus_bytes, tiny_tokenizer, write_jsonl
 
@@ -64,6 +65,22 @@ def assert_as_local(address, folder, inputs, **options):
     local, ray = files(folder / "local"), files(folder / "ray")
     assert sorted(ray) == sorted(local)
     assert [name for name in local if local[name] != ray[name]] == []
+
+
+def test_archives_give_the_origins_and_the_summary_of_a_local_build(address, tmp_path):
+    large = write_jsonl(tmp_path / "large.jsonl", texts(2000))
+    inner = as_zip({"a.txt": "one\ntwo", "b.html": "<p>three</p>", "README": "about"})
+    members = {"large.jsonl": large.read_bytes(), "inner.zip": inner, "bad.jsonl": "{}"}
+    (archive := tmp_path / "a.tar").write_bytes(as_tar(members))
+    assert_as_local(address, tmp_path, [large, archive], on_bad_record="skip")
+    call = [large, archive], tmp_path / "again", tiny_tokenizer()
+    with pytest.raises(DataError, match=r"a\.tar::bad\.jsonl, line 1"):
+        tm.preprocess(*call, ray_address=address)
+    local, ray = (
+        tm.preprocess(*call, ray_address=where, on_bad_record="skip", overwrite=True).summary
+        for where in (None, address)
+    )
+    assert ray == local and "Read 3 files as jsonl." in ray
 
 
 @pytest.fixture

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import os
 import shlex
 import sys
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
@@ -50,11 +52,22 @@ def run(args: argparse.Namespace) -> None:
         args.chat_template = "\n".join(read_lines(args.chat_template))
     for name in args.filter or ():  # As Python does, find a module here, or beside a script.
         sys.path.append(os.path.dirname(name) if ".py" in name else "")
-    with closing(BuildProgress()) as progress:
+    with closing(BuildProgress()) as progress, _tally_not_logged():
         args.progress = progress
         options = {field.name: getattr(args, field.name) for field in fields(BuildOptions)}
         built = preprocess(args.input, args.output_prefix, tokenizer, **options)
     _summarize(built, tokenizer, time.monotonic() - started)
+
+
+@contextmanager
+def _tally_not_logged() -> Iterator[None]:
+    """The summary prints those lines."""
+    logger = logging.getLogger("tokenmill.readers.tally")
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = False
 
 
 def _summarize(built: Built, tokenizer: Tokenizer, seconds: float) -> None:
@@ -65,6 +78,8 @@ def _summarize(built: Built, tokenizer: Tokenizer, seconds: float) -> None:
         show("Already up to date.")
     else:
         show(f"Built in {seconds:.1f} s with the {built.engine} engine.")
+    for line in built.summary:
+        show(line)
     for corpus in built.corpora:
         show(f"{corpus.path}: {len(corpus):,} documents, {corpus.num_tokens:,} tokens")
         assert corpus.store.manifest is not None

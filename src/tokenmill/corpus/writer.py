@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,13 @@ _KEPT = ("bin", "origins", "mask")  # The other columns end up inside the index.
 
 def staged_file(stage: Path, shard: int, extension: str) -> Path:
     return stage / f"{shard}-{extension}"
+
+
+def add_inputs(inputs: list[InputEntry], runs: Sequence[InputEntry], before: int) -> None:
+    """`runs` count their documents from `before`."""
+    for run in runs:
+        if not inputs or inputs[-1].path != run.path:
+            inputs.append(InputEntry(run.path, before + run.first_document))
 
 
 class ShardState(msgspec.Struct):
@@ -94,7 +102,10 @@ class CorpusWriter:
             self._files[column] = kind(path, self._current.sizes.get(column, 0))
         return self._files[column]
 
-    def add(self, documents: Documents, input_path: str | None) -> None:
+    def add(
+        self, documents: Documents, input_path: str | None, runs: Sequence[InputEntry] = ()
+    ) -> None:
+        """`runs` are for documents from several members of an archive, counted from the first."""
         if len(documents) == 0:
             return
         assert documents.tokens.dtype == self.dtype
@@ -104,8 +115,7 @@ class CorpusWriter:
                 f"index holds at most {MAX_SEQUENCE_TOKENS:,}. Split it."
             )
         self._check_fit(documents)
-        if not self._inputs or self._inputs[-1].path != input_path:
-            self._inputs.append(InputEntry(input_path, self.documents))
+        add_inputs(self._inputs, runs or [InputEntry(input_path, 0)], self.documents)
         if (size := self._shard_tokens) is None:
             return self._write(documents)
         edges = shard_edges(documents.token_offsets, size - self._current.tokens, size)

@@ -16,6 +16,7 @@ from tokenmill.core.files import atomic_write
 from tokenmill.core.formats import upgrade_json
 from tokenmill.corpus.summed import sync_files
 from tokenmill.readers.records import InputPosition
+from tokenmill.readers.tally import Tally
 
 VERSION = 1
 _INTERVAL_SECONDS = 0.25
@@ -28,6 +29,7 @@ class Bookmark(msgspec.Struct, frozen=True, kw_only=True):
 
     input: int = 0
     position: InputPosition = InputPosition()
+    tally: Tally = msgspec.field(default_factory=Tally)  # Of what precedes that place.
     # A staged job has only its renames left. A failed one stopped with an error of its own.
     state: Literal["running", "failed", "staged"] = "running"
     version: int = VERSION  # Of all that the folder holds.

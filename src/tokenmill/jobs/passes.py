@@ -28,8 +28,11 @@ from tokenmill.readers.records import (
     Input,
     InputBlock,
     InputPosition,
+    MemberNames,
     Wanted,
+    place_of,
 )
+from tokenmill.readers.tally import Tally
 
 
 class Checked(Protocol):
@@ -49,6 +52,8 @@ class Finished(Generic[Result]):
     bytes_read: int  # Of that input.
     stop: InputPosition | None = None  # Where a rerun goes on. A span has its receipt instead.
     lines_before: int = 0  # To be added to the lines in a span's files.
+    members: MemberNames = dataclasses.field(default_factory=dict)
+    tally: Tally | None = None
 
 
 class Sink(Protocol[Result]):
@@ -94,6 +99,8 @@ class Pass:
     on_bad_record: str
     journal: Journal
     start: Bookmark
+    # Gains what was read and left out, once all is read.
+    tally: Tally = dataclasses.field(default_factory=Tally)
 
     def run(self, results: Generator[Finished[Result], None, None], sink: Sink[Result]) -> None:
         """Add each result to `sink`, and finish it. After an error, what a rerun can use stays."""
@@ -101,11 +108,14 @@ class Pass:
         total = before[-1] if all(each.size is not None for each in self.inputs) else None
         bad_records = BadRecords(self.on_bad_record)
         number, position = self.start.input, self.start.position
+        tally = self.start.tally.copy()
+        receipts = Tally()  # Not for the journal: a rerun gets every span's again.
         consistent = False  # Whether the sink holds exactly what precedes that place.
 
         def snapshot(state: str = "running") -> tuple[Bookmark, list[Path]]:
             entry, files = sink.snapshot()
-            return replace(entry, input=number, position=position, state=state), files
+            entry = replace(entry, input=number, position=position, state=state)
+            return replace(entry, tally=tally.copy()), files
 
         try:
             sink.open()
@@ -113,9 +123,10 @@ class Pass:
             self.journal.save_soon(*snapshot())
             with closing(results):
                 for done in results:
-                    bad_records.report(self.inputs[done.input], done.result.bad)
+                    bad_records.report(self.inputs[done.input], done.result.bad, done.members)
                     consistent = False
                     sink.add(done)
+                    (receipts if done.stop is None else tally).add(done.tally)
                     if done.stop is not None:
                         number, position = done.input, done.stop
                     consistent = True
@@ -124,6 +135,10 @@ class Pass:
                     sink.report(before[done.input] + done.bytes_read, total)
             if position != InputPosition():  # Finishing changes the files that the place refers to.
                 consistent = False
+            whole = tally.copy()
+            whole.add(receipts)
+            whole.log()
+            self.tally.add(whole)
             sink.finish()
         except (TokenmillError, OSError, MemoryError, KeyboardInterrupt) as error:
             state = "running" if isinstance(error, KeyboardInterrupt) else "failed"
@@ -147,11 +162,14 @@ class Pass:
         def finish(item: tuple[int, InputBlock]) -> Finished[Result]:
             number, block = item
             try:
-                return Finished(work(block), number, block.bytes_read, block.stop)
+                return Finished(
+                    work(block), number, block.bytes_read, block.stop, 0, block.members, block.tally
+                )
             except (TokenmillError, OSError, KeyboardInterrupt):
                 raise
             except BaseException as error:  # A panic in Rust code is no Exception.
-                place = f"{self.inputs[number].name} before line {block.stop.lines + 1:,}"
+                place = place_of(self.inputs[number].name, block.stop.lines + 1, block.members)
+                place = " before line ".join(place.rsplit(", line ", 1))
                 raise _died(f"The worker that {verb} {place}", error) from error
 
         return in_order(
@@ -187,7 +205,15 @@ class Pass:
                 for receipt, (number, task) in zip(receipts, behind, strict=True):
                     if isinstance(receipt, TokenmillError):
                         raise receipt
-                    yield Finished(receipt, number, task.span.bytes_read, None, task.lines_before)
+                    yield Finished(
+                        receipt,
+                        number,
+                        task.span.bytes_read,
+                        None,
+                        task.lines_before,
+                        receipt.members,
+                        receipt.tally,
+                    )
         if uncounted:
             raise uncounted[0]
 

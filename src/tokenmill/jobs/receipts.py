@@ -12,7 +12,8 @@ from tokenmill.core.errors import StorageError, TokenmillError
 from tokenmill.jobs.spans import Span, blocks_of
 from tokenmill.jobs.storage import Storage
 from tokenmill.readers.inputs import require_unchanged
-from tokenmill.readers.records import BadRecord, Input, InputBlock, Wanted
+from tokenmill.readers.records import LINE_BITS, BadRecord, Input, InputBlock, MemberNames, Wanted
+from tokenmill.readers.tally import Tally
 
 
 class Receipt(msgspec.Struct, kw_only=True):
@@ -21,6 +22,8 @@ class Receipt(msgspec.Struct, kw_only=True):
     # On disk, their lines count from the span's start, as those in the job's own files should.
     bad: list[BadRecord] = []  # The first few.
     lines: int = 0  # In the span.
+    members: MemberNames = {}  # Those that `bad` refers to.
+    tally: Tally = msgspec.field(default_factory=Tally)
 
 
 Kept = TypeVar("Kept", bound=Receipt)
@@ -69,12 +72,15 @@ def count_lines(task: SpanTask) -> int | TokenmillError:
 
 def run_span(work: SpanWork[Kept], setup: bytes, task: SpanTask) -> Kept | TokenmillError:
     """An error is returned, since the driver knows what to do about it and Ray does not."""
-    lines, complete = 0, False
+    lines, complete, tally = 0, False, Tally()
+    members: MemberNames = {}
 
     def blocks() -> Iterator[InputBlock]:
         nonlocal lines, complete
         for block in blocks_of(task.source, task.span, task.wanted, task.lines_before):
             lines = block.stop.lines - task.lines_before
+            tally.add(block.tally)
+            members.update(block.members)
             yield block
         require_unchanged(task.source, task.stamp)
         complete = True
@@ -84,6 +90,8 @@ def run_span(work: SpanWork[Kept], setup: bytes, task: SpanTask) -> Kept | Token
             earlier.bad = _shifted(earlier.bad, task.lines_before)
             return earlier
         receipt = work.run(setup, task, blocks())
+        named = {each.line >> LINE_BITS for each in receipt.bad} & members.keys()
+        receipt.tally, receipt.members = tally, {number: members[number] for number in named}
         if complete:  # The work stops early at a bad record that ends the job.
             bad = _shifted(receipt.bad, -task.lines_before)
             stored = msgspec.structs.replace(receipt, bad=bad, lines=lines)

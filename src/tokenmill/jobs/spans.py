@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import IO, Literal, NamedTuple, cast
@@ -12,9 +13,11 @@ from typing import IO, Literal, NamedTuple, cast
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.files import storage_errors
 from tokenmill.readers import jsonl, plain
-from tokenmill.readers.compression import compression_of
+from tokenmill.readers.formats import described
+from tokenmill.readers.inputs import FileInput
 from tokenmill.readers.records import Input, InputBlock, InputPosition, Records, Wanted
 from tokenmill.readers.streams import HEAD_BYTES, Stream, as_utf8, open_bytes
+from tokenmill.readers.tally import Tally
 
 SPAN_BYTES = 16 << 20
 LEAST_SPAN_BYTES = 2 * HEAD_BYTES  # Every span's reader must see the same head of the file.
@@ -43,13 +46,13 @@ def spans_of(source: Input, wanted: Wanted, encoding: str | None, step: int) -> 
     size = source.size or 0
     with suppress(TokenmillError), storage_errors(source.name), open_bytes(source.path) as file:
         stream = Stream(source.name, file)
-        if compression_of(stream.peek(16)) or as_utf8(stream, encoding) is not stream:
+        if stream.unpacked() is not stream or as_utf8(stream, encoding) is not stream:
             return whole(source)
         first = next(source.blocks(wanted.keys, InputPosition(), wanted.optional), None)
         if first and (kind := first.line_format):
             edges = [*range(0, size, step), size]
             return [Span(kind, start, stop, stop) for start, stop in pairwise(edges)]
-        if first and stream.peek(4) == b"PAR1":
+        if first and not first.members and stream.peek(4) == b"PAR1":
             return _row_spans(file, size, step) or whole(source)
     return whole(source)
 
@@ -74,13 +77,15 @@ def _row_spans(file: IO[bytes], size: int, step: int) -> list[Span]:
 def blocks_of(source: Input, span: Span, wanted: Wanted, lines: int) -> Iterator[InputBlock]:
     """`lines` precede the span, if it is one of lines. Other readers count for themselves."""
     if span.is_lines:
-        yield from _line_blocks(source, span, wanted, lines)
+        assert isinstance(source, FileInput)
+        yield from source.read_checked(partial(_line_blocks, source, span, wanted, lines))
         return
     last = span.bytes_read == source.size
     for block in source.blocks(wanted.keys, InputPosition(span.start, span.start), wanted.optional):
         if not last and block.stop.lines >= span.stop:
             decode = partial(_up_to, block, span.stop)
-            yield InputBlock(InputPosition(span.stop, span.stop), 0, block.num_bytes, decode)
+            stop = InputPosition(span.stop, span.stop)
+            yield InputBlock(stop, 0, block.num_bytes, decode, tally=block.tally)
             return
         yield block
 
@@ -93,21 +98,25 @@ def _up_to(block: InputBlock, line: int) -> Records:
     return Records(records.lines[:count], columns, bad, records.columnar)
 
 
-def _line_blocks(source: Input, span: Span, wanted: Wanted, lines: int) -> Iterator[InputBlock]:
-    size = source.size or 0
-    with storage_errors(source.name), open_bytes(source.path) as file:
-        start = _line_start(file, span.start, span.stop)
-        if start >= span.stop:
-            return
-        window = _Prefix(file, _line_start(file, span.stop, size))
-        stream = as_utf8(Stream(source.name, cast(IO[bytes], window)), None)
-        position = InputPosition(
-            max(start - stream.bytes_read, 0), lines
-        )  # Less a byte order mark.
-        if span.kind == "jsonl":
-            yield from jsonl.read_jsonl(stream, wanted, position)
-        else:
-            yield from plain.read_plain(stream, wanted, position, "line")
+def _line_blocks(
+    source: Input, span: Span, wanted: Wanted, lines: int, file: IO[bytes]
+) -> Iterator[InputBlock]:
+    start = _line_start(file, span.start, span.stop)
+    if start >= span.stop:
+        return
+    window = _Prefix(file, _line_start(file, span.stop, source.size or 0))
+    stream = as_utf8(Stream(source.name, cast(IO[bytes], window)), None)
+    position = InputPosition(max(start - stream.bytes_read, 0), lines)  # Less a byte order mark.
+    tally = Tally()
+    if start == 0:
+        tally.read_as(described(span.kind), source.name)
+    if span.kind == "jsonl":
+        blocks = jsonl.read_jsonl(stream, wanted, position)
+    else:
+        blocks = plain.read_plain(stream, wanted, position, "line")
+    for block in blocks:
+        yield replace(block, tally=tally)
+        tally = Tally()
 
 
 def _line_start(file: IO[bytes], at: int, limit: int) -> int:

@@ -16,6 +16,7 @@ from tokenmill.prepare.calls import Call
 from tokenmill.prepare.conversations.formats import ChatFormat
 from tokenmill.prepare.framing import special_ids
 from tokenmill.prepare.staging import BuildJob
+from tokenmill.readers.records import MEMBER_MARK
 from tokenmill.tokenizers.base import require_same_tokenizer
 
 _log = logging.getLogger(__name__)
@@ -97,6 +98,7 @@ def _new_inputs(call: Call, corpus: Corpus) -> list[int]:
     held = {each for earlier in calls for each in earlier.inputs}
     # Data in memory has a label such as <dataset> for its path, which says nothing of content.
     paths = {entry.path for entry in manifest.inputs if not str(entry.path).startswith("<")}
+    paths |= {str(path).partition(MEMBER_MARK)[0] for path in paths}
     new = [n for n, each in enumerate(call.inputs) if each.stamp is None or each not in held]
     for each in (call.inputs[number] for number in new):
         if each.stamp is not None and each.path in paths:

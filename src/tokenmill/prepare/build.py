@@ -24,6 +24,7 @@ _log = logging.getLogger(__name__)
 class Built:
     corpora: list[Corpus]  # One for each key.
     engine: str | None  # The engine that ran; None if the corpora were up to date.
+    summary: tuple[str, ...] = ()  # Sentences on how files were read, and what was left out.
 
 
 def build(job: BuildJob, prefix: str, *, engine: str, overwrite: bool, append: bool) -> Built:
@@ -44,7 +45,7 @@ def build(job: BuildJob, prefix: str, *, engine: str, overwrite: bool, append: b
             from tokenmill.jobs.storage import remove_parts
 
             remove_parts(f"{prefix}.partial")
-        return Built(list(map(Corpus, paths)), ran)
+        return Built(list(map(Corpus, paths)), ran, tuple(job.tally.lines()))
 
 
 def _append(job: BuildJob, destination: Destination, engine: str) -> str | None:

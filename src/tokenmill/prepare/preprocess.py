@@ -26,6 +26,7 @@ from tokenmill.prepare.selection import Selector
 from tokenmill.prepare.staging import BuildJob
 from tokenmill.readers.inputs import FileInput, find_inputs
 from tokenmill.readers.records import Input
+from tokenmill.readers.tally import Tally
 from tokenmill.tokenizers.base import Tokenizer, text_problem
 from tokenmill.tokenizers.engines import REFERENCE
 from tokenmill.tokenizers.loading import load_tokenizer
@@ -66,7 +67,8 @@ def preprocess(
 ) -> Built:
     """Tokenize `inputs` into the corpus `{output_prefix}_{key}_document` for each key. The keyword
     arguments are the flags of `tokenmill preprocess`. The result has `corpora`, a `Corpus` for each
-    key, and `engine`, the name of the one that ran, or None if they were up to date.
+    key, `engine`, the name of the one that ran, or None if they were up to date, and `summary`,
+    sentences on how the files were read and what was left out.
 
     The same call again continues an interrupted build.
     """
@@ -82,10 +84,12 @@ def preprocess(
     # Refuses what the tokenizer or the installation lacks, before anything is read or written.
     select = Selector(recipe, loaded)
     select.layout.warn()
-    sources = find_inputs(inputs, recipe.reading)
+    tally = Tally()
+    sources = find_inputs(inputs, recipe.reading, tally)
     _check_paths(sources, os.fspath(output_prefix), recipe)
     job = BuildJob(
         inputs=sources,
+        tally=tally,
         select=select,
         recipe=recipe,
         tokenizer=loaded,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -13,7 +13,9 @@ from msgspec.structs import replace
 
 from tokenmill.core.errors import DataError
 from tokenmill.corpus.corpus import Corpus
+from tokenmill.corpus.documents import Documents
 from tokenmill.corpus.index import dtype_for
+from tokenmill.corpus.manifest import InputEntry
 from tokenmill.corpus.writer import CorpusWriter
 from tokenmill.jobs.connection import Cluster
 from tokenmill.jobs.journal import Journal
@@ -25,7 +27,8 @@ from tokenmill.prepare.framing import special_ids
 from tokenmill.prepare.options import Progress
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import FILTER_ERRORS, WHERE, Selector, describe_count
-from tokenmill.readers.records import Input
+from tokenmill.readers.records import Input, MemberNames, member_path, take_members
+from tokenmill.readers.tally import Tally
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.engines import REFERENCE, open_engine
 
@@ -42,6 +45,7 @@ class BuildJob:
     workers: int
     progress: Callable[[Progress], None] | None
     cluster: Callable[[], Cluster] | None = None  # Connects to Ray, if the build runs there.
+    tally: Tally = field(default_factory=Tally)  # Grows as files are read and left out.
 
 
 def no_documents(job: BuildJob, counts: Counter[str]) -> DataError:
@@ -52,7 +56,14 @@ def no_documents(job: BuildJob, counts: Counter[str]) -> DataError:
         cause += (
             f", {count:,} {describe_count(name)}" if name.startswith((WHERE, FILTER_ERRORS)) else ""
         )
-    return DataError(f"There are no documents in {names}{cause}. Check the input.")
+    left_out = "".join(f" {line}" for line in job.tally.left_out_lines())
+    return DataError(f"There are no documents in {names}{cause}.{left_out} Check the input.")
+
+
+def member_runs(documents: Documents, path: str, members: MemberNames) -> list[InputEntry]:
+    """Those of an archive at `path`. The documents' lines become the members' own."""
+    found = take_members(documents.lines, members)
+    return [InputEntry(member_path(path, member), first) for member, first in found]
 
 
 def finish(job: BuildJob, writer: CorpusWriter, counts: Counter[str]) -> None:
@@ -67,7 +78,9 @@ def finish(job: BuildJob, writer: CorpusWriter, counts: Counter[str]) -> None:
 
 def pass_of(job: BuildJob, journal: Journal, start: Entry) -> Pass:
     stamps = [each.stamp for each in job.call.inputs]
-    return Pass(job.inputs, stamps, job.select.wanted, job.recipe.on_bad_record, journal, start)
+    return Pass(
+        job.inputs, stamps, job.select.wanted, job.recipe.on_bad_record, journal, start, job.tally
+    )
 
 
 class Staging:
@@ -111,7 +124,8 @@ class Staging:
 
     def add(self, done: Finished[Tokenized]) -> None:
         for number, writer in enumerate(self._writers):
-            writer.add(done.result.documents[number], self._job.inputs[done.input].path)
+            documents, path = done.result.documents[number], self._job.inputs[done.input].path
+            writer.add(documents, path, member_runs(documents, path, done.members))
             self._counts[number] += done.result.counts[number]
 
     def report(self, bytes_read: int, total_bytes: int | None) -> None:

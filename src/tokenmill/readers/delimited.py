@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.core.arrays import Ints
+from tokenmill.core.arrays import Bytes, Ints
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.text import excerpt
 from tokenmill.readers import records
@@ -34,9 +34,22 @@ from tokenmill.readers.records import (
 from tokenmill.readers.streams import HEAD_BYTES, Stream
 
 _log = logging.getLogger(__name__)
-_QUOTE = 34
+_QUOTE, _SPACE = 34, 32
 _DELIMITERS = ",\t;|"
-_TITLE_ROWS = 30
+TITLE_ROWS = 30
+_HEAD_SIZES = (HEAD_BYTES, 1 << 20, 8 << 20)  # The last is the limit for a header.
+_MAX_SPACES = 64  # Between a delimiter and an opening quote.
+
+
+def _before_spaces(codes: Bytes, places: Ints) -> Ints:
+    """Each place, moved back over the spaces before it. People type `a, "b"`."""
+    places, moving = places.copy(), np.arange(len(places))
+    for _ in range(_MAX_SPACES):
+        moving = moving[(codes[places[moving] - 1] == _SPACE) & (places[moving] > 0)]
+        if not len(moving):
+            break
+        places[moving] -= 1
+    return places
 
 
 class _Rows:
@@ -52,7 +65,8 @@ class _Rows:
         after = quotes[np.diff(quotes, append=len(codes) + 1) > 1] + 1
         # An even run of quotes changes nothing. An odd one flips the state where a cell could
         # start. Anywhere else it closes a cell or is mere text: either way we are then outside.
-        odd, leading = (after - runs) & 1 == 1, separates[codes[runs - 1]] | (runs == 0)
+        starts = runs if delimiter in "\t " else _before_spaces(codes, runs)
+        odd, leading = (after - runs) & 1 == 1, separates[codes[starts - 1]] | (starts == 0)
         flips = np.cumsum(odd & leading)
         inside = (flips - np.maximum.accumulate(np.where(odd & ~leading, flips, 0))) & 1 == 1
         self._inside = np.concatenate([[False], inside])
@@ -85,6 +99,12 @@ class _Rows:
         """Still in their quotes."""
         return [self.content[a + 1 : b] for a, b in pairwise(row.edges)]
 
+    def unquoted(self, cell: bytes) -> bytes:
+        if cell.startswith(b" ") and self.delimiter not in b"\t ":
+            spaces = len(start := cell[:_MAX_SPACES]) - len(start.lstrip(b" "))
+            cell = cell[spaces:] if cell.startswith(b'"', spaces) else cell
+        return cell[1:-1].replace(b'""', b'"') if cell.startswith(b'"') else cell
+
 
 class _Row(NamedTuple):
     edges: list[int]  # Of the cells: the place before the first, the delimiters, the line's end.
@@ -98,20 +118,16 @@ class Header(NamedTuple):
     stop: InputPosition
 
 
-def _unquoted(cell: bytes) -> bytes:
-    return cell[1:-1].replace(b'""', b'"') if cell.startswith(b'"') else cell
-
-
 def _first_rows(head: bytes, delimiter: str) -> Iterator[Header]:
     """The rows that could be the header."""
     rows, count = _Rows(head, delimiter), 0
     for _, row in rows.each(len(head)):
-        names = [_unquoted(cell).decode(errors="replace") for cell in rows.cells(row)]
-        if any(map(str.strip, names)) and (row.end < len(head) or len(head) < HEAD_BYTES):
+        names = [rows.unquoted(cell).decode(errors="replace") for cell in rows.cells(row)]
+        if any(map(str.strip, names)) and (row.end < len(head) or len(head) not in _HEAD_SIZES):
             lines = int(np.searchsorted(rows.breaks, row.end, "right"))
             names = [re.sub(r'^\s+"(.*)"\s*$', r"\1", name).lstrip("\ufeff") for name in names]
             yield Header(delimiter, names, InputPosition(row.end, lines))
-            if (count := count + 1) > _TITLE_ROWS:
+            if (count := count + 1) > TITLE_ROWS:
                 return
 
 
@@ -139,13 +155,30 @@ def headers(head: bytes, wanted: Wanted, delimiter: str | None) -> list[Header]:
     )
 
 
+def header_bytes(stream: Stream, wanted: Wanted, delimiter: str | None) -> bytes:
+    """The start of the stream, with the header in it and the beginning of the row below."""
+    for size in _HEAD_SIZES:
+        head = stream.peek(size)
+        if len(head) < size or max(head.count(b"\n"), head.count(b"\r")) > TITLE_ROWS:
+            break
+        found = headers(head, wanted, delimiter)
+        if found and 2 * found[0].stop.offset < size:
+            break
+    return head
+
+
 def _header(stream: Stream, wanted: Wanted, delimiter: str | None, usual: str) -> Header | None:
-    head = stream.peek(HEAD_BYTES)
+    head = header_bytes(stream, wanted, delimiter)
     if not head.strip():
         return None
     found = headers(head, wanted, delimiter)
     if not found:
         rows = [row for mark in delimiter or _DELIMITERS for row in _first_rows(head, mark)]
+        if not rows and len(head) == _HEAD_SIZES[-1]:
+            raise DataError(
+                f"{stream.name}: the header is longer than the limit of {len(head) >> 20} MiB. "
+                "Check that the file is a table, or name its format with --input-format."
+            )
         names = max(rows, key=lambda row: (-row.stop.offset, len(row.names))).names if rows else []
         key = next(iter(lacking(wanted.keys or (), names)), "text")
         raise DataError(
@@ -229,7 +262,7 @@ def _decode(
     named = max((place + 1 for place, name in enumerate(header.names) if name.strip()), default=0)
     quotes = rows.quoting != "none"
     blank = re.compile(rb"(?:[ \t\x1a%s]%s)*" % (re.escape(rows.delimiter), b'|""(?!")' * quotes))
-    cell = _unquoted if quotes else bytes
+    cell = rows.unquoted if quotes else bytes
     # Many TSV files know no quoting, and a quote in one would swallow the rows up to the next.
     doubtful = rows.quoting is None and rows.delimiter == b"\t" and width > 1
 
@@ -247,8 +280,9 @@ def _decode(
                 )
         if row.faulty:
             line = content[edges[0] + 1 : edges[-1]]
-            typed = line.split(b"\t")
-            if rows.delimiter == b"\t" and len(typed) == width and len(line.splitlines()) == 1:
+            typed = line.split(rows.delimiter)
+            as_text = rows.delimiter == b"\t" or not any(each.startswith(b'"') for each in typed)
+            if as_text and len(typed) == width and len(line.splitlines()) == 1:
                 return {
                     key: wanted.in_cell(key, inner, utf8(typed[at]))
                     for key, (at, inner) in places.items()

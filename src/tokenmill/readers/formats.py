@@ -5,32 +5,40 @@ Only JSON's readers are imported up front, since a short build is mostly start-u
 
 from __future__ import annotations
 
+import dataclasses
 import json
-import os
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tokenmill.core.errors import DataError
-from tokenmill.readers.compression import compression_of, decompressed
+from tokenmill.core.text import excerpt
 from tokenmill.readers.json_values import read_json
 from tokenmill.readers.jsonl import read_jsonl
+from tokenmill.readers.nested_keys import outer_keys
 from tokenmill.readers.options import ReadOptions
 from tokenmill.readers.records import Damage, InputBlock, InputPosition, Wanted
 from tokenmill.readers.streams import HEAD_BYTES, Stream, as_utf8
-from tokenmill.readers.tfrecord import is_tfrecord
+from tokenmill.readers.suffixes import COMPRESSED, FOREIGN, UNREADABLE, format_of, suffix_of
+from tokenmill.readers.tally import Tally
+from tokenmill.readers.tfrecord_header import is_tfrecord
 
-_SUFFIXES = {
-    **dict.fromkeys(["jsonl", "ndjson", "jsonlines"], "jsonl"),
-    **dict.fromkeys(["txt", "text", "md"], "text"),
-    **dict.fromkeys(["tfrecord", "tfrecords"], "tfrecord"),
-    **dict.fromkeys(["arrow", "arrows", "feather"], "arrow"),
-    **{name: name for name in ("json", "csv", "tsv", "parquet")},
-}
-_COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$")
-_BINARY = ("parquet", "arrow", "tfrecord")
+_CONTAINERS = ("tar", "zip", "workbook")
+_BINARY = ("parquet", "arrow", "tfrecord", "warc", *_CONTAINERS)
 _FOREIGN = re.compile(
-    rb"(?P<zip>PK\x03\x04)|(?P<PDF>%PDF-\d)|(?P<lz4>\x04\x22\x4d\x18)|(?P<tar>.{257}ustar[\0 ])",
+    rb"(?P<PDF>%PDF-\d)|(?P<lz4>\x04\x22\x4d\x18)|(?P<RAR>Rar!\x1a\x07)"
+    rb"|(?P<SQLite>SQLite format 3\0)|(?P<pickle>\x80[\x04\x05]\x95)"
+)
+_OFFICE = re.compile(
+    rb"PK\x03\x04.{26}(\[Content_Types\]|_rels/|docProps/|xl/|mimetypeapplication/vnd\.oasis)"
+    rb"|\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1",
     re.DOTALL,
+)
+_POINTER = re.compile(
+    rb"version https://(git-lfs|hawser)\.github\.com/spec/v1\r?\n.*oid ", re.DOTALL
+)
+_HTML = re.compile(
+    rb"\s*(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)?<(!doctype\s+html|html)[\s>]", re.IGNORECASE | re.DOTALL
 )
 _CONTROLS = bytes([*range(8), *range(14, 27)])  # 8% of random bytes, and next to none of text.
 _JSON_START = re.compile(rb'\s*(\{\s*["}]|\[\s*(\{\s*["}]|\]\s*$))')
@@ -38,32 +46,95 @@ _JSON_TEXTS = re.compile(rb'\s*\[\s*"')
 _JSON_LINE = re.compile(rb'[\r\n]\{"[^\r\n]*\}[ \t]*(?![^\r\n])')
 
 
-def read_blocks(
-    stream: Stream, wanted: Wanted, start: InputPosition, options: ReadOptions
-) -> Iterator[InputBlock]:
-    stored = stream
-    for _ in range(3):  # A download is often compressed once more on the way.
-        head = stream.peek(16)
-        if is_tfrecord(head) or not (compression := compression_of(head)):
-            break
-        stream = stream.through(decompressed(stream.read, compression))
-    name = _COMPRESSED.sub("", stream.name.lower())
-    suffix = _SUFFIXES.get(os.path.splitext(name)[1][1:])
+class Opened(NamedTuple):
+    """A file without its compression, and what its first bytes say."""
+
+    stream: Stream
+    kind: str | None  # If it is a binary format.
+    compressed: bool
+
+    @property
+    def is_container(self) -> bool:
+        return self.kind in _CONTAINERS
+
+    @property
+    def description(self) -> str:
+        return "a workbook" if self.kind == "workbook" else f"a {self.kind} archive"
+
+
+def open_stream(stored: Stream) -> Opened:
+    stream = stored.unpacked()
+    refuse_pointer(stream)
     head = stream.peek(HEAD_BYTES)
-    if stream is stored and name != stream.name.lower() and len(head) < 10:
-        raise Damage("the file is shorter than a compression header")
-    if not head and not stream.damage and suffix not in ("parquet", "arrow"):
-        return
-    kind = options.input_format or _binary_format(head, suffix)
-    if kind not in _BINARY:
-        stream = as_utf8(stream, options.encoding)
+    if stream is stored and COMPRESSED.search(stream.name) and len(head) < 10:
+        raise stream.damage or Damage("the file is shorter than a compression header")
+    suffix = suffix_of(stream.name)
+    kind = _binary_format(head, format_of(suffix))
+    if kind in ("zip", "workbook") and suffix in (*FOREIGN, "pt"):  # They are zip archives too.
+        raise DataError(f"{stream.name} is a .{suffix} file, which cannot be read. Convert it.")
+    return Opened(stream, kind, stream is not stored)
+
+
+def refuse_pointer(stream: Stream) -> None:
+    if len(head := stream.peek(1024)) < 1024 and _POINTER.match(head):
+        raise DataError(
+            f"{stream.name} is a Git LFS pointer, not the data. Fetch the data with `git lfs "
+            "pull`, or with `hf download`."
+        )
+
+
+def read_opened(
+    opened: Opened, wanted: Wanted, start: InputPosition, options: ReadOptions
+) -> Iterator[InputBlock]:
+    """The blocks of a file that is no container. The first of all says how it is read."""
+    stream, suffix = opened.stream, format_of(suffix_of(opened.stream.name))
+    kind, blocks = "empty", iter(list[InputBlock]())
     try:
-        kind = kind or _text_format(stream, wanted, suffix, options)
-        yield from _reader(kind, stream, wanted, start, options, suffix)
+        if stream.peek(1) or stream.damage or suffix in ("parquet", "arrow"):
+            stated = options.input_format or opened.kind
+            if stated not in _BINARY:
+                stream = as_utf8(stream, options.encoding)
+            kind = stated or _text_format(stream, wanted, suffix, options)
+            if not stated:
+                _require_promised(opened._replace(stream=stream), kind)
+            blocks = _reader(kind, stream, wanted, start, options, suffix)
+        if start == InputPosition():
+            nothing = InputBlock(InputPosition(1, 0), 0, 0, lambda: wanted.gather([], wanted.pick))
+            first, tally = next(blocks, nothing), Tally()
+            tally.read_as(described(first.line_format or kind, options.document_per), stream.name)
+            tally.add(first.tally)
+            yield dataclasses.replace(first, tally=tally)
+            del first
+        yield from blocks
     except DataError:
         if stream.damage:  # The likelier cause.
             raise stream.damage from None
         raise
+
+
+def described(kind: str, document_per: str | None = None) -> str:
+    """How a file is read, for a summary."""
+    if kind == "text":
+        return f"text (--document-per {document_per or 'line'})"
+    return "html (main content)" if kind == "html" else kind
+
+
+def _require_promised(opened: Opened, kind: str) -> None:
+    """A failed download leaves a message or a page under the name of the data."""
+    name = opened.stream.name
+    suffix = suffix_of(name)
+    promised = format_of(suffix)
+    wrong = promised in _BINARY or suffix in FOREIGN | UNREADABLE
+    wrong |= kind == "html" and promised not in (None, "html")
+    # A browser unpacks a download and keeps its name. Records show that well enough.
+    if not wrong and not opened.compressed and kind in ("text", "html"):
+        wrong, suffix = bool(COMPRESSED.search(name)), name.rpartition(".")[2]
+    if wrong:
+        start = excerpt(opened.stream.peek(256).decode(errors="replace"))
+        raise DataError(
+            f"{name} is not a .{suffix} file: it starts with {start}. Fetch it again, or rename "
+            "it, or say what it is with --input-format."
+        )
 
 
 def _reader(
@@ -83,6 +154,14 @@ def _reader(
         from tokenmill.readers.example import read_examples
 
         return read_examples(stream, wanted, start)
+    if kind == "warc":
+        from tokenmill.readers.warc import read_warc
+
+        return read_warc(stream, wanted, start)
+    if kind == "html":
+        from tokenmill.readers.pages import read_html
+
+        return read_html(stream, wanted, start)
     if kind == "jsonl":
         return read_jsonl(stream, wanted, start)
     if kind == "json":
@@ -100,12 +179,22 @@ def _reader(
 
 
 def _binary_format(head: bytes, suffix: str | None) -> str | None:
+    if head.startswith((b"ustar\0", b"ustar  \0"), 257):
+        return "tar"
     if is_tfrecord(head):
         return "tfrecord"
+    if re.match(rb"WARC/\d+\.\d+\r?\n", head):
+        return "warc"
+    if _OFFICE.match(head) or (suffix == "workbook" and head.startswith(b"PK")):
+        return "workbook"
+    if head.startswith((b"PK\3\4", b"PK\5\6")):
+        return "zip"
     if head.startswith(b"PAR1") and (b"\0" in head or suffix == "parquet"):
         return "parquet"
     if head.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
         return "arrow"
+    if suffix == "workbook" and head:  # Web applications give that name to text in UTF-16.
+        return None
     return suffix if suffix in _BINARY and (len(head) < 12 or b"\0" in head) else None
 
 
@@ -125,12 +214,14 @@ def _text_format(stream: Stream, wanted: Wanted, suffix: str | None, options: Re
             f"{stream.name} is {what}, which cannot be read. Unpack or convert it, leave it out, "
             "or say what it is with --encoding or --input-format."
         )
+    if suffix == "html" or (suffix != "text" and _HTML.match(head)):
+        return "html"
     if suffix in ("csv", "tsv"):
         return suffix
     like_json = _JSON_TEXTS.match(head) or _JSON_LINE.search(head[:4096])
     if like_json and suffix != "text" and options.document_per is None:
         return "json"
-    if options.document_per is None and _is_table(head, wanted, options.delimiter):
+    if options.document_per is None and _is_table(stream, wanted, options.delimiter):
         return "csv"
     return "json" if promised_json else "text"
 
@@ -145,17 +236,20 @@ def _prose_after_json(head: bytes) -> bool:
     return False
 
 
-def _is_table(head: bytes, wanted: Wanted, delimiter: str | None) -> bool:
+def _is_table(stream: Stream, wanted: Wanted, delimiter: str | None) -> bool:
     """Whether one of the first lines has the wanted key as a cell, beside other short names."""
-    from tokenmill.readers.delimited import headers
+    from tokenmill.readers.delimited import header_bytes, headers
 
     if delimiter:
-        return bool(headers(head, wanted, delimiter))
-    words = re.findall(r"[^\W_]+", (wanted.names or ("text",))[0]) or [""]
-    cell = r"[ _-]*".join(map(re.escape, words))
-    pattern = rf'(?im)(^|[,;|\t]) *"?{cell}"? *([,;|\t]|$)'
-    if not re.search(pattern, "\n".join(head[:2048].decode(errors="replace").splitlines()[:5])):
+        return bool(headers(header_bytes(stream, wanted, delimiter), wanted, delimiter))
+    head = stream.peek(HEAD_BYTES)
+    names = outer_keys((wanted.names or ("text",))[0])
+    cell = "|".join(r"[\W_]*?".join(re.findall(r"[^\W_]+", name)) for name in names)
+    pattern = rf'(?im)(^|[,;|\t]) *"?({cell})"? *([,;|\t]|$)'
+    top = head[: max(2048, head.find(b"\n")) if b"\n" in head else None]
+    if not re.search(pattern, "\n".join(top.decode(errors="replace").splitlines()[:5])):
         return False
+    head = header_bytes(stream, wanted, None)
     found = headers(head, wanted, None)
     if not found or len(found[0].names) < 2 or found[0].stop.lines > 5:
         return False

@@ -20,12 +20,12 @@ from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import storage_errors
 from tokenmill.core.keys import digest
-from tokenmill.readers.compression import compression_of, decompressed
+from tokenmill.readers.formats import refuse_pointer
 from tokenmill.readers.lines import line_blocks
 from tokenmill.readers.names import counted, typed_files
 from tokenmill.readers.records import Damage, InputPosition
 from tokenmill.readers.streams import Stream, as_utf8
-from tokenmill.readers.tfrecord import framed, is_tfrecord
+from tokenmill.readers.tfrecord import framed
 
 _RESTORE = "Restore the file, or correct the type in its pattern."
 
@@ -125,10 +125,9 @@ class RecordFiles:
             far = remote.is_url(name)
             with remote.open_file(name) as file:
                 stamp = None if far else _stamp(file.fileno())
-                stream = stored = Stream(name, file)
-                head = stream.peek(16)
-                if not is_tfrecord(head) and (compression := compression_of(head)):
-                    stream = stream.through(decompressed(stream.read, compression))
+                stored = Stream(name, file)
+                stream = stored.unpacked()
+                refuse_pointer(stream)
                 if kind == "text":
                     stream = as_utf8(stream, None)
                 copy = None if stream is stored and not far else self._temporary()

@@ -4,38 +4,51 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import logging
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import IO, Any
 
 import xxhash
 
 from tokenmill.core import remote
-from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.errors import ConfigError, DataError, StorageError
 from tokenmill.core.files import storage_errors
 from tokenmill.core.text import excerpt
-from tokenmill.readers.formats import read_blocks
-from tokenmill.readers.names import files_named
+from tokenmill.readers.formats import open_stream, read_opened
+from tokenmill.readers.names import NamedFile, files_named
+from tokenmill.readers.not_data import is_bookkeeping
 from tokenmill.readers.options import ReadOptions
 from tokenmill.readers.python_data import IterableInput, TableInput, is_table
 from tokenmill.readers.records import Damage, Input, InputBlock, InputPosition, Wanted
 from tokenmill.readers.streams import STDIN, Stream, open_bytes
+from tokenmill.readers.tally import Tally
+from tokenmill.readers.walking import absolute_path
 
+_log = logging.getLogger(__name__)
 _PROBE_BYTES = 4096
 _BY_CONTENT = ReadOptions()
 
 
 class FileInput:
-    def __init__(self, name: str, options: ReadOptions = _BY_CONTENT) -> None:
+    def __init__(
+        self, name: str, options: ReadOptions = _BY_CONTENT, members: str | None = None
+    ) -> None:
         self.name = self.path = STDIN
         self.size: int | None = None
-        self._options = options
+        self._options, self._members = options, members
+        self._first_stamp: str | None = None
         if remote.is_url(name):
             self.name = self.path = name
             self.size = remote.require_object(name).size
         elif name != "-":
-            self.name, self.path = name, os.path.abspath(name)
+            if os.path.islink(name) and not os.path.exists(name):
+                raise StorageError(
+                    f"{name} is a link to {os.readlink(name)}, which leads to no file. Restore "
+                    "the file, or remove the link."
+                )
+            self.name, self.path = name, absolute_path(name)
             with storage_errors(name):
                 status = os.stat(name)
             self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
@@ -43,47 +56,98 @@ class FileInput:
     def stamp(self) -> str | None:
         """Size and time, and a hash of three pages, for tools that set the time back.
 
-        For an object, its size and ETag.
+        For an object, its size and ETag. All later reading is held to the first stamp given.
         """
         if self.size is None:
             return None
         if remote.is_url(self.path):
+            stamp = self._stamp_of(None)
+        else:
+            with storage_errors(self.name), open_bytes(self.path) as file:
+                stamp = self._stamp_of(file)
+        self._first_stamp = self._first_stamp or stamp
+        return stamp
+
+    def _stamp_of(self, file: IO[bytes] | None) -> str:
+        chosen = "" if self._members is None else f"-{self._members}"
+        if file is None:
             found = remote.require_object(self.path)
-            return f"{found.size}-{found.version}"
-        with storage_errors(self.name), open_bytes(self.path) as file:
-            status = os.fstat(file.fileno())
-            last = max(status.st_size - _PROBE_BYTES, 0)
-            pages = [os.pread(file.fileno(), _PROBE_BYTES, at) for at in {0, last // 2, last}]
+            return f"{found.size}-{found.version}{chosen}"
+        status = os.fstat(file.fileno())
+        last = max(status.st_size - _PROBE_BYTES, 0)
+        pages = [os.pread(file.fileno(), _PROBE_BYTES, at) for at in {0, last // 2, last}]
         probe = xxhash.xxh3_64_hexdigest(b"".join(sorted(pages)))
-        return f"{status.st_size}-{status.st_mtime_ns}-{probe}"
+        return f"{status.st_size}-{status.st_mtime_ns}-{probe}{chosen}"
+
+    def read_checked(
+        self, read: Callable[[IO[bytes]], Iterator[InputBlock]]
+    ) -> Iterator[InputBlock]:
+        """The blocks that `read` makes of the open file, none of them from another file.
+
+        A check at the end is too late: the blocks before it are in the journal by then.
+        """
+
+        def check(file: IO[bytes] | None) -> None:
+            if self._first_stamp and self._stamp_of(file) != self._first_stamp:
+                raise _changed(self)
+
+        far = remote.is_url(self.path)  # An open object notices a change by itself.
+        with storage_errors(self.name), open_bytes(self.path) as file:
+            check(None if far else file)
+            for block in read(file):
+                if not far:
+                    check(file)
+                yield block
 
     def blocks(
         self, keys: Sequence[str] | None, start: InputPosition, optional: Sequence[str] = ()
     ) -> Iterator[InputBlock]:
-        wanted, good = Wanted.of(keys, optional), start.lines
-        with storage_errors(self.name), open_bytes(self.path) as file:
-            try:
-                for block in read_blocks(Stream(self.name, file), wanted, start, self._options):
+        wanted = Wanted.of(keys, optional)
+        return self.read_checked(lambda file: self._blocks(file, wanted, start))
+
+    def _blocks(
+        self, file: IO[bytes], wanted: Wanted, start: InputPosition
+    ) -> Iterator[InputBlock]:
+        good, last = start.lines, None
+        try:
+            opened = open_stream(Stream(self.name, file))
+            if opened.is_container:
+                from tokenmill.readers.members import MemberReader
+
+                last = ""
+                yield from MemberReader(opened, wanted, self._options, self._members).blocks(start)
+            elif self._members is not None:
+                raise ConfigError(
+                    f"{self.name} is no archive or workbook. Leave out ::{self._members}."
+                )
+            else:
+                for block in read_opened(opened, wanted, start, self._options):
                     good = block.stop.lines
                     yield block
-            except Damage as damage:
-                last = f"The last good line is {good}" if good else "No line could be read"
-                raise DataError(
-                    f"{self.name}: {damage}. {last}. Restore the file, or fetch it again."
-                ) from None
+        except Damage as damage:
+            if last is None:
+                last = f"The last good line is {good}. " if good else "No line could be read. "
+            raise DataError(
+                f"{self.name}: {damage}. {last}Restore the file, or fetch it again."
+            ) from None
+
+
+def _changed(source: Input) -> DataError:
+    return DataError(f"{source.name} changed during the build. Run this again when it is complete.")
 
 
 def require_unchanged(source: Input, stamp: str | None) -> None:
     if source.stamp() != stamp:
-        raise DataError(
-            f"{source.name} changed during the build. Run this again when it is complete."
-        )
+        raise _changed(source)
 
 
-def find_inputs(names: Any, options: ReadOptions = _BY_CONTENT) -> list[Input]:
+def find_inputs(
+    names: Any, options: ReadOptions = _BY_CONTENT, tally: Tally | None = None
+) -> list[Input]:
     """`names` is a path, a list or tuple of paths, or Python data.
 
     Strings in a list, tuple or set are always paths. From any other iterable they are texts.
+    The files that are left out of folders are added to `tally`.
     """
     if isinstance(names, str | os.PathLike):
         names = [names]
@@ -103,7 +167,7 @@ def find_inputs(names: Any, options: ReadOptions = _BY_CONTENT) -> list[Input]:
     if isinstance(first[0], os.PathLike) or (listed and isinstance(first[0], str)):
         paths = [_path(name) for name in itertools.chain(first, items)]
         # Neither a set nor `Path.glob` has an order of its own.
-        return _files(paths if isinstance(names, list | tuple) else sorted(paths), options)
+        return _files(paths if isinstance(names, list | tuple) else sorted(paths), options, tally)
     if isinstance(first[0], str) and os.path.isfile(first[0]):
         raise ConfigError(
             f"The input's first item, {excerpt(first[0])}, could be a text or the file of that "
@@ -123,12 +187,16 @@ def _path(name: object) -> str:
     return os.fspath(name)
 
 
-def _files(names: list[str], options: ReadOptions) -> list[Input]:
+def _files(names: list[str], options: ReadOptions, tally: Tally | None) -> list[Input]:
     if names.count("-") > 1:
         raise ConfigError("The input - is given twice, but stdin can be read only once.")
     inputs: list[Input] = []
+    any_text = options.document_per is not None
     for name in names:
-        for path, kind in [(name, None)] if name == "-" else files_named(name):
+        if name.endswith(".arrow") and is_bookkeeping(os.path.basename(name)) and len(names) > 1:
+            _log.warning("%s is a cache of `datasets`, and may repeat rows. Name the folder.", name)
+        found = [NamedFile(name)] if name == "-" else files_named(name, tally, any_text=any_text)
+        for path, kind, members in found:
             stated = dataclasses.replace(options, input_format=kind) if kind else options
-            inputs.append(FileInput(path, stated))
+            inputs.append(FileInput(path, stated, members))
     return inputs

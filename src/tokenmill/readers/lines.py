@@ -69,15 +69,19 @@ def line_blocks(stream: Stream, start: InputPosition, *, lone_returns: bool) -> 
         if (ends[0] if len(ends) else used) > limit:
             raise too_long(stream.name, start.lines + 1, "line")
         if len(ends):
-            lines = Lines(buffer[: ends[-1]], ends, start)
+            content = buffer[: ends[-1]]
+            # An archive's reader holds the blocks of thousands of small files at once.
+            lines = Lines(content.copy() if used < step // 8 else content, ends, start)
             start, rest = lines.stop, buffer[ends[-1] : used]
             buffer, used = _starting_with(rest, len(rest) + step), len(rest)
             yield lines
-            del lines, rest
+            del lines, rest, content
         elif used == len(buffer):  # Pages that stay untouched cost nothing, and copies do.
             buffer = _starting_with(buffer, min(8 * used, limit + step))
     if used:
-        yield Lines(buffer[:used], np.array([used]), start)
+        yield Lines(
+            buffer[:used].copy() if used < step // 8 else buffer[:used], np.array([used]), start
+        )
 
 
 def _starting_with(content: Bytes, size: int) -> Bytes:

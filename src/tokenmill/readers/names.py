@@ -8,30 +8,53 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import NamedTuple
 
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, StorageError, did_you_mean
-from tokenmill.core.files import storage_errors
 from tokenmill.core.text import excerpt
+from tokenmill.readers.not_data import (
+    NOT_DATA,
+    is_bookkeeping,
+    is_hidden,
+    is_not_data,
+    require_one_split,
+    warn_of_mixed_splits,
+    without_side_files,
+    without_unlisted,
+)
+from tokenmill.readers.tally import Tally
+from tokenmill.readers.walking import could_be_data, files_below, glob_matches
 
 _log = logging.getLogger(__name__)
 _LINGVO_TYPES = {"text": "text", "tfrecord": "tfrecord", "tfrecord_gzip": "tfrecord"}
+_MEMBERS = re.compile(r"(\w+://[^/]*/.*?|(?!\w+://).+?)::(.+)", re.DOTALL)
 _SHARDS = re.compile(r"(.+)@(\d+|\*)([^/@]*)", re.DOTALL)
-_NOT_DATA = re.compile(
-    r"[._].*|(README|LICEN[CS]E)(\.(md|txt|rst))?|(dataset_info|dataset_dict|state)\.json"
-    r"|Thumbs\.db|desktop\.ini|.*\.partial",
-    re.DOTALL,
-)
 
 
-def files_named(name: str) -> list[tuple[str, str | None]]:
-    """Each file, and the format if `name` states it. A path that exists is never a pattern."""
+class NamedFile(NamedTuple):
+    path: str
+    kind: str | None = None  # The format, if the name states it.
+    members: str | None = None  # A pattern for those of an archive, or for a workbook's sheets.
+
+
+def files_named(
+    name: str, tally: Tally | None = None, *, any_text: bool = False
+) -> list[NamedFile]:
+    """A path that exists is never a pattern. What is left out is logged and added to `tally`.
+
+    With `any_text`, code and logs count as data.
+    """
     kind, colon, patterns = name.partition(":")
     if colon and kind in _LINGVO_TYPES and not os.path.lexists(name):
         listed = [patterns] if os.path.lexists(patterns) else patterns.split(",")
-        return [(path, _LINGVO_TYPES[kind]) for each in listed for path in _expanded(each)]
-    return [(path, None) for path in _expanded(name)]
+        paths = [path for each in listed for path in _expanded(each, tally, any_text=True)]
+        return [NamedFile(path, _LINGVO_TYPES[kind]) for path in paths]
+    members = None
+    if (marked := _MEMBERS.fullmatch(name)) and not os.path.lexists(name):
+        name, members = marked.groups()
+    return [NamedFile(path, None, members) for path in _expanded(name, tally, any_text=any_text)]
 
 
 def counted(name: str) -> int | None:
@@ -53,7 +76,7 @@ def typed_files(name: str) -> list[tuple[str, str]]:
     if kind not in _LINGVO_TYPES:
         hint = did_you_mean(kind, [*_LINGVO_TYPES, "iota"])
         raise ConfigError(f"The file pattern {name} has the unknown type {kind!r}. {hint}")
-    return [(path, _LINGVO_TYPES[kind]) for path, _ in files_named(name)]
+    return [(path, _LINGVO_TYPES[kind]) for path, *_ in files_named(name)]
 
 
 def shard_names(name: str) -> list[str]:
@@ -65,35 +88,79 @@ def shard_names(name: str) -> list[str]:
     return [f"{shards[1]}-{number:05d}-of-{count:05d}{shards[3]}" for number in range(count)]
 
 
-def _expanded(name: str) -> list[str]:
-    left_out: list[str] = []
-    paths: list[str] = []
+def _expanded(name: str, total: Tally | None, *, any_text: bool) -> list[str]:
+    tally = Tally()
     if remote.is_url(name):
-        paths = _objects(name, left_out)
+        if remote.is_file(name):
+            return [name]
+        paths, whole_folder = _objects(name, tally), _takes_all(name, glob.has_magic(name))
     else:
-        for match in _matches(name):
-            paths += _walk(match, left_out, set()) if os.path.isdir(match) else [match]
-    if left_out:
-        more = f" and {len(left_out) - 5:,} more" if len(left_out) > 5 else ""
-        _log.warning(
-            "Left out of %s as hidden or not data: %s%s. Name a file itself to have it read.",
-            name,
-            ", ".join(left_out[:5]),
-            more,
+        matches = _matches(name, tally)
+        is_pattern = matches not in ([name], [os.path.expanduser(name)])
+        if not is_pattern and not os.path.isdir(matches[0]):
+            return matches
+        kept = (
+            _without(matches, lambda path: _is_chance_match(name, path), tally)
+            if is_pattern
+            else matches
         )
+        paths = list(files_below(kept, tally))
+        whole_folder = _takes_all(name, is_pattern) or any(map(os.path.isdir, kept))
+    paths = without_unlisted(list(dict.fromkeys(paths)), tally)
+    if whole_folder and not any_text:
+        paths = without_side_files(paths, tally)
+    left_out = " ".join(tally.left_out_lines())
     if not paths:
-        raise ConfigError(f"There are no files to read in {name}. Check the path.")
-    return list(dict.fromkeys(paths))  # `data/**` matches folders and also what is in them.
+        raise ConfigError(f"There are no files to read in {name}. {left_out or 'Check the path.'}")
+    if total is not None:
+        total.add(tally)
+    if left_out:
+        _log.warning("%s Name a file itself to have it read.", left_out)
+    warn_of_mixed_splits(name, paths)
+    _warn_of_twins(paths)
+    return paths
 
 
-def _matches(name: str) -> list[str]:
+def _takes_all(name: str, is_pattern: bool) -> bool:
+    """Whether `name` means all that is in a folder, as `data` and `data/*` do."""
+    return not is_pattern or not name.rstrip("/").rpartition("/")[2].strip("*.")
+
+
+def _is_chance_match(pattern: str, path: str) -> bool:
+    if _takes_all(pattern, is_pattern=True) and path.rstrip("/") not in (".", pattern.rstrip("*/")):
+        return not could_be_data(path)
+    return is_bookkeeping(os.path.basename(path))
+
+
+def _without(paths: list[str], unwanted: Callable[[str], bool], tally: Tally) -> list[str]:
+    kept = []
+    for path in paths:
+        if unwanted(path):
+            tally.leave_out(NOT_DATA, path)
+        else:
+            kept.append(path)
+    return kept
+
+
+def _warn_of_twins(paths: list[str]) -> None:
+    """A link beside its target is read twice, as `cat` would. Some users weight a file so."""
+    if remote.is_url(paths[0]) or not any(map(os.path.islink, paths)):
+        return
+    firsts: dict[str, str] = {}
+    for path in paths:
+        if (first := firsts.setdefault(os.path.realpath(path), path)) != path:
+            _log.warning("%s and %s are links to one file, which is read twice.", first, path)
+            return
+
+
+def _matches(name: str, tally: Tally) -> list[str]:
     if os.path.lexists(name):
         return [name]
     found: list[str] = []
     if len(name) < 4096 and "\0" not in name:
         if os.path.lexists(pattern := os.path.expanduser(name)):
             return [pattern]
-        matches = glob.glob(_as_glob(pattern), recursive=True)
+        matches = glob_matches(_as_glob(pattern), tally)
         found = sorted(matches, key=lambda path: path.split(os.sep))
         if _SHARDS.fullmatch(pattern):
             _require_every_shard(name, found)
@@ -114,10 +181,8 @@ def _as_glob(name: str) -> str:
     return f"{shards[1]}-?????-of-{count}{shards[3]}"
 
 
-def _objects(url: str, left_out: list[str]) -> list[str]:
+def _objects(url: str, tally: Tally) -> list[str]:
     """What the same name would mean on a disk, in the same order, from one listing."""
-    if remote.is_file(url):
-        return [url]
     parts = _as_glob(url.rstrip("/")).split("/")
     fixed = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts))
     if fixed < 3:
@@ -126,9 +191,16 @@ def _objects(url: str, left_out: list[str]) -> list[str]:
     found: list[str] = []
     for names in sorted(name.split("/") for name in remote.listing(folder, deep=True)):
         if (below := _below_match(parts[fixed:], names)) is not None:
-            skipped = any(map(_NOT_DATA.fullmatch, below))
-            (left_out if skipped else found).append("/".join([folder, *names]))
-    if not found and not left_out:
+            path = "/".join([folder, *names])
+            if below and below[-1] == "dataset_dict.json":
+                require_one_split(path.rpartition("/")[0])
+            by_chance = bool(below) or _takes_all(url, is_pattern=True)
+            unwanted = is_not_data if by_chance else is_bookkeeping
+            if any(map(is_hidden, below)) or unwanted(names[-1]):
+                tally.leave_out(NOT_DATA, path)
+            else:
+                found.append(path)
+    if not found and not tally.left_out:
         raise StorageError(f"{url}: no object matches. Check the URL.")
     if _SHARDS.fullmatch(url):
         _require_every_shard(url, found)
@@ -160,18 +232,3 @@ def _require_every_shard(name: str, paths: list[str]) -> None:
                         f"{name}: the shard {shard} is missing. Restore it, or name the others "
                         "with a glob."
                     )
-
-
-def _walk(folder: str, left_out: list[str], above: set[str]) -> Iterator[str]:
-    if (real := os.path.realpath(folder)) in above:
-        raise ConfigError(f"{folder} links back to a folder above it. Remove the link.")
-    with storage_errors(folder), os.scandir(folder) as listing:
-        entries = sorted(listing, key=lambda entry: entry.name)
-    for entry in entries:
-        special = not (entry.is_file() or entry.is_dir() or entry.is_symlink())
-        if special or _NOT_DATA.fullmatch(entry.name):
-            left_out.append(entry.path)
-        elif entry.is_dir():
-            yield from _walk(entry.path, left_out, above | {real})
-        else:
-            yield entry.path

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tokenmill.core.errors import ConfigError, did_you_mean
 from tokenmill.core.options import flag, option
 
-FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow", "text", "tfrecord")
+FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow", "text", "tfrecord", "html", "warc")
 DOCUMENT_UNITS = ("line", "paragraph", "file")
 QUOTINGS = ("csv", "none")
 READING = "reading (needed only where the content leaves a doubt)"

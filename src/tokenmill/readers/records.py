@@ -7,15 +7,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
+from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import ConfigError, DataError
-from tokenmill.core.text import excerpt
+from tokenmill.core.text import excerpt, printable
 from tokenmill.readers.nested_keys import ABSENT, keys_near, look_up, outer_keys, splits
+from tokenmill.readers.tally import Tally
 
 _log = logging.getLogger(__name__)
 BLOCK_BYTES = 3 << 20
 MAX_RECORD_BYTES = 256 << 20
 MAX_DEPTH = 1000
 SKIPS_SHOWN = 10
+MEMBER_MARK = "::"
+LINE_BITS = 40
+# In an archive or a workbook, a line number is `member << LINE_BITS | line`, so that one integer
+# still orders and names every record. This gives each member's name; an empty one is the file's.
+MemberNames = dict[int, str]
 Item = TypeVar("Item")
 
 
@@ -62,6 +69,8 @@ class InputBlock:
     num_bytes: int  # About how much text it holds, so that huge blocks are not decoded at once.
     decode: Callable[[], Records]
     line_format: Literal["jsonl", "text"] | None = None  # If reading can start at any line.
+    members: MemberNames = field(default_factory=dict)
+    tally: Tally | None = None  # What is new since the block before.
 
 
 class Input(Protocol):
@@ -199,16 +208,36 @@ class BadRecords:
             raise ConfigError(f"on_bad_record is {on_bad_record!r}. Give fail or skip.")
         self._fails, self.count = on_bad_record == "fail", 0
 
-    def report(self, source: Input, bad: list[BadRecord]) -> None:
+    def report(self, source: Input, bad: list[BadRecord], members: MemberNames) -> None:
         if bad and self._fails:
             raise DataError(
-                f"{source.name}, line {bad[0].line}: {bad[0].cause}. Fix it, or pass "
+                f"{place_of(source.name, bad[0].line, members)}: {bad[0].cause}. Fix it, or pass "
                 "--on-bad-record skip to skip and count such records."
             )
         for number, (line, cause) in zip(range(self.count + 1, SKIPS_SHOWN + 1), bad, strict=False):
             last = " Further skips are only counted." if number == SKIPS_SHOWN else ""
-            _log.warning("Skipped %s, line %d: %s.%s", source.name, line, cause, last)
+            _log.warning("Skipped %s: %s.%s", place_of(source.name, line, members), cause, last)
         self.count += len(bad)
+
+
+def member_path(path: str, member: str) -> str:
+    return f"{path}{MEMBER_MARK}{member}" if member else path
+
+
+def take_members(lines: Ints, members: MemberNames) -> list[tuple[str, int]]:
+    """Each member with the index of its first line. `lines` become those inside their members."""
+    if not members or not len(lines):
+        return []
+    numbers = lines >> LINE_BITS
+    lines -= numbers << LINE_BITS
+    firsts = [0, *((numbers[1:] != numbers[:-1]).nonzero()[0] + 1).tolist()]
+    return [(members[int(numbers[first])], first) for first in firsts]
+
+
+def place_of(name: str, line: int, members: MemberNames) -> str:
+    """A line of the input `name`, for a message."""
+    member, line = divmod(line, 1 << LINE_BITS)
+    return f"{member_path(name, printable(members.get(member, '')))}, line {line}"
 
 
 def fold(name: str) -> str:

@@ -6,6 +6,7 @@ import codecs
 import io
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import IO
@@ -13,6 +14,7 @@ from typing import IO
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError
 from tokenmill.readers import records
+from tokenmill.readers.compression import compression_of, decompressed
 from tokenmill.readers.records import Damage
 
 STDIN = "<stdin>"
@@ -52,12 +54,48 @@ class Stream:
         self._taken = 0  # From the file itself.
         self._ended = False
         self._below: Stream | None = None
+        # After each of the last members of a compressed file: the bytes made, and those used.
+        self._member_ends: deque[tuple[int, int]] | None = None
+        self._first_byte = 0  # Of the file.
 
-    def through(self, chunks: Iterator[bytes]) -> Stream:
+    def through(self, chunks: Iterator[bytes], name: str | None = None) -> Stream:
         """The stream of `chunks`, which are made from this one."""
-        stream = Stream(self.name, self._file, chunks)
+        stream = Stream(name or self.name, self._file, chunks)
         stream._below = self
         return stream
+
+    def unpacked(self) -> Stream:
+        """This stream, or if it is compressed what it holds."""
+        stream = self
+        for _ in range(3):  # A download is often compressed once more on the way.
+            if not (compression := compression_of(stream.peek(4096))):
+                break
+            ends: deque[tuple[int, int]] = deque(maxlen=4096)
+            stream = stream.through(decompressed(stream.read, compression, ends.append))
+            stream._member_ends = ends
+        return stream
+
+    def restart_offset(self, at: int) -> int:
+        """What `restarted` takes to go on after `at` bytes, which have been read. Else 0."""
+        stored = self._below or self
+        if stored._below is not None or not self._seekable:
+            return 0
+        if stored is self:
+            return self._first_byte + at
+        ends = self._member_ends
+        while ends and ends[0][0] < at:
+            ends.popleft()
+        return stored._first_byte + ends[0][1] if ends and ends[0][0] == at else 0
+
+    def restarted(self, offset: int) -> Stream:
+        """The rest of the file, unpacked. Nothing before `offset` is read."""
+        stream = Stream(self.name, self._file)
+        stream._first_byte = stream._taken = self._file.seek(offset)
+        return stream.unpacked()
+
+    def stored_position(self) -> int:
+        """Like `bytes_read`, but true also while a library reads the `seekable` file."""
+        return self._file.tell() if self._seekable else self.bytes_read
 
     @property
     def bytes_read(self) -> int:

@@ -8,22 +8,9 @@ from collections.abc import Iterator
 from tokenmill.readers import records
 from tokenmill.readers.records import Damage, InputPosition
 from tokenmill.readers.streams import Stream
+from tokenmill.readers.tfrecord_header import HEADER, masked_crc
 
-HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")
-
-
-def masked_crc(content: bytes) -> int:
-    import google_crc32c
-
-    crc = google_crc32c.value(content)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-def is_tfrecord(head: bytes) -> bool:
-    if len(head) < HEADER.size or head[5:8] != b"\0\0\0":
-        return False
-    return HEADER.unpack_from(head)[1] == masked_crc(head[:8])
 
 
 def framed(stream: Stream, start: InputPosition) -> Iterator[tuple[bytes, InputPosition]]:

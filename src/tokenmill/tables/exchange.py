@@ -14,7 +14,8 @@ from typing import Any
 from tokenmill.core.errors import ConfigError, DataError, import_extra
 from tokenmill.core.files import StrPath, atomic_write
 from tokenmill.readers.options import FORMATS, ReadOptions
-from tokenmill.readers.records import InputPosition
+from tokenmill.readers.records import InputPosition, place_of
+from tokenmill.readers.tally import Tally
 from tokenmill.tables.cells import Columns, copies, require_known, transposed
 
 _OPTIONS = [each.name for each in dataclasses.fields(ReadOptions)]
@@ -58,19 +59,22 @@ def _read_files(paths: Any, fields: Sequence[str] | None, options: dict[str, Any
         require_known(option, _OPTIONS, "option")
     keys = [fields] if isinstance(fields, str) else fields
     columns: Columns = {key: [] for key in keys or ()}
-    size = 0
+    size, tally = 0, Tally()
     for source in find_inputs(paths, ReadOptions(**options)):
         for block in source.blocks(keys, InputPosition()):
             records = block.decode()
+            tally.add(block.tally)
             if records.bad:
                 line, cause = records.bad[0]
-                raise DataError(f"{source.name}, line {line}: {cause}. Correct or remove it.")
+                place = place_of(source.name, line, block.members)
+                raise DataError(f"{place}: {cause}. Correct or remove it.")
             for name in records.columns:
                 if name not in columns:
                     columns[name] = [None] * size
             for name, cells in columns.items():
                 cells += records.columns.get(name) or [None] * len(records.lines)
             size += len(records.lines)
+    tally.log()
     if not size:
         raise DataError(f"{paths} holds no records. Check the path, or export the data again.")
     if "" in columns and all(cell in ("", None) for cell in columns[""]):

@@ -14,6 +14,7 @@ from tokenmill.core.files import StrPath, storage_errors
 from tokenmill.readers.inputs import find_inputs
 from tokenmill.readers.options import ReadOptions
 from tokenmill.readers.records import BadRecord, BadRecords, Input, InputPosition, Records
+from tokenmill.readers.tally import Tally
 from tokenmill.tokenizers.base import MAIN_FILES, Tokenizer
 from tokenmill.tokenizers.training import Training
 
@@ -60,8 +61,10 @@ def train_tokenizer(
     if old and not overwrite:
         raise ConfigError(f"{old[0]} exists. Pass --overwrite, or name another folder.")
 
-    keys = _listed(json_keys)
-    documents = islice((d for each in sources for d in _documents(each, keys, bad)), max_documents)
+    keys, tally = _listed(json_keys), Tally()
+    documents = islice(
+        (d for each in sources for d in _documents(each, keys, bad, tally)), max_documents
+    )
     texts = (text for document in documents for text in document if text.strip())
     if (first := next(texts, None)) is None:
         cause = f": {bad.count:,} records were bad" if bad.count else ""
@@ -71,6 +74,7 @@ def train_tokenizer(
             Path(output).mkdir(parents=True, exist_ok=True)
     tokenizer = how.run(chain([first], texts))
 
+    tally.log()
     if bad.count:
         _log.warning("Bad records skipped: %s.", f"{bad.count:,}")
     if tokenizer.vocab_size < vocab_size:
@@ -88,16 +92,19 @@ def _listed(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _documents(source: Input, keys: list[str], bad: BadRecords) -> Iterator[list[str]]:
+def _documents(
+    source: Input, keys: list[str], bad: BadRecords, tally: Tally
+) -> Iterator[list[str]]:
     """The texts of each record, under all keys."""
     _log.info("Reading %s", source.name)
     for block in source.blocks(keys, InputPosition()):
+        tally.add(block.tally)
         records = block.decode()
         rows: list[tuple[int, str | list[str]]] = [*records.bad]
         rows += [(line, _texts(records, keys, row)) for row, line in enumerate(records.lines)]
         for line, found in sorted(rows, key=itemgetter(0)):  # Reading may stop at any record.
             if isinstance(found, str):
-                bad.report(source, [BadRecord(line, found)])
+                bad.report(source, [BadRecord(line, found)], block.members)
             else:
                 yield found
 

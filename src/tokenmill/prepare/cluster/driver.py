@@ -16,7 +16,7 @@ from tokenmill.corpus.index import dtype_for
 from tokenmill.corpus.manifest import InputEntry
 from tokenmill.corpus.multipart import Upload, stage_uploads
 from tokenmill.corpus.names import shard_suffix
-from tokenmill.corpus.writer import CorpusWriter, WriterState, staged_file
+from tokenmill.corpus.writer import CorpusWriter, WriterState, add_inputs, staged_file
 from tokenmill.jobs import spans
 from tokenmill.jobs.connection import Cluster
 from tokenmill.jobs.journal import Journal
@@ -123,8 +123,9 @@ class ClusterStaging:
             self._engine = receipt.engine
         for corpus, (parts, inputs) in enumerate(zip(receipt.parts, self._inputs, strict=True)):
             self._counts[corpus].update(receipt.counts[corpus])
-            if parts and (not inputs or inputs[-1].path != path):
-                inputs.append(InputEntry(path, self._documents[corpus]))
+            if parts:
+                runs = receipt.runs[corpus] if receipt.runs else []
+                add_inputs(inputs, runs or [InputEntry(path, 0)], self._documents[corpus])
             self._parts[corpus] += [(part, lines) for part in parts]
             self._documents[corpus] += sum(part.documents for part in parts)
             self._tokens += sum(part.tokens for part in parts)

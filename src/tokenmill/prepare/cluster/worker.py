@@ -9,13 +9,18 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import msgspec
+
 from tokenmill.core.allocator import keep_freed_memory
 from tokenmill.corpus.documents import Documents
+from tokenmill.corpus.manifest import InputEntry
+from tokenmill.corpus.writer import add_inputs
 from tokenmill.jobs.receipts import Receipt, SpanTask
 from tokenmill.prepare.blocks import BlockTokenizer, encoding_tokenizer
 from tokenmill.prepare.cluster.parts import Run, is_intact, write_part
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import Selector
+from tokenmill.prepare.staging import member_runs
 from tokenmill.readers.records import SKIPS_SHOWN, InputBlock
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.engines import REFERENCE, Engine, ReferenceEngine, fastest_engine
@@ -37,6 +42,7 @@ class PartsReceipt(Receipt):
     parts: list[list[Run]]
     counts: list[dict[str, int]]
     changed_filter: str | None = None  # The name of one that changed as it ran.
+    runs: list[list[InputEntry]] = msgspec.field(default_factory=list)  # Of an archive's members.
 
 
 @functools.lru_cache(1)
@@ -73,7 +79,8 @@ def _tokenize(setup: bytes, task: SpanTask, blocks: Iterator[InputBlock]) -> Par
     corpora = range(len(given.recipe.json_keys))
     counts: list[Counter[str]] = [Counter() for _ in corpora]
     held: list[list[Documents]] = [[] for _ in corpora]
-    receipt = PartsReceipt(engine.name, [[] for _ in corpora], [])
+    receipt = PartsReceipt(engine.name, [[] for _ in corpora], [], runs=[[] for _ in corpora])
+    before = [0 for _ in corpora]
 
     def flush(corpus: int) -> None:
         path = f"{task.path}.{corpus}.{len(receipt.parts[corpus])}"
@@ -88,6 +95,9 @@ def _tokenize(setup: bytes, task: SpanTask, blocks: Iterator[InputBlock]) -> Par
         for corpus, documents in enumerate(done.documents):
             counts[corpus] += done.counts[corpus]
             if len(documents):
+                runs = member_runs(documents, task.source.path, block.members)
+                add_inputs(receipt.runs[corpus], runs, before[corpus])
+                before[corpus] += len(documents)
                 documents.lines[:] -= task.lines_before  # Parts count from their span's start.
                 held[corpus].append(documents)
             if sum(len(each.tokens) + 8 * len(each) for each in held[corpus]) >= _PART_TOKENS:
