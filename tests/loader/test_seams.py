@@ -146,12 +146,15 @@ def test_a_masked_corpus_mixes_with_a_bare_pair_of_wider_ids(tmp_path, name):
     assert {piece.path for piece in pieces} == {None, f"{tmp_path}/m.jsonl"}
 
 
-def test_a_mixture_logs_its_epoch_in_one_line(counting, caplog):
+def test_a_mixture_logs_the_passes_over_each_source_in_one_line(counting, caplog):
     data = [counting(size, f"c{size}") for size in (21, 22, 23)]
     with caplog.at_level(logging.INFO, "tokenmill"):
-        loader = tm.Loader(data, tm.Causal(10), batch_size=2)
+        loader = tm.Loader(dict(zip(data, (1, 9, 2), strict=True)), tm.Causal(10), batch_size=2)
         loader.load_state_dict(loader.state_dict())
-    assert caplog.messages == ["3 corpora: an epoch has 6 samples and leaves out 3 tokens"]
+    assert caplog.messages == [
+        "3 corpora hold 6 samples and leave out 3 tokens. By their weights, so many samples make "
+        "these passes: c22 2.25, c23 0.5, c21 0.25"
+    ]
 
 
 def test_an_unknown_earlier_objective_is_named(corpora):

@@ -30,6 +30,7 @@ from tokenmill.order.streams import StreamsOrder
 from tokenmill.order.timeline import Timeline
 
 _log = logging.getLogger(__name__)
+_SHOWN_SOURCES = 6
 
 
 class MixturePlan:
@@ -43,14 +44,28 @@ class MixturePlan:
         self._run = _Run(request, State(), allow_change=False)
         orders = [uncut(order) for order in self._run.drawn.values()]
         if all(isinstance(order, StreamOrder) for order in orders):  # Others need a pass to know.
-            _log.info(
-                "%s: an epoch has %d samples and leaves out %d tokens",
-                next(iter(self._run.drawn)).corpus.name
-                if len(orders) == 1
-                else f"{len(orders):,} corpora",
-                self.samples_per_epoch,
-                sum(order.tokens_left_out for order in orders),
-            )
+            self._log_epoch(sum(order.tokens_left_out for order in orders))
+
+    def _log_epoch(self, left_out: int) -> None:
+        drawn, samples = list(self._run.drawn), self.samples_per_epoch
+        if len(drawn) == 1:
+            message = "%s: an epoch has %d samples and leaves out %d tokens"
+            _log.info(message, drawn[0].corpus.name, samples, left_out)
+            return
+        sizes = {id(source.corpus): source.order.samples_per_epoch for source in drawn}
+        passes = [
+            (samples * entry["weight"] / sizes[id(given.corpus)], entry["name"])
+            for given, entry in zip(self._request.sources, self.report(0), strict=True)
+            if entry["weight"]
+        ]
+        most = sorted(passes, key=lambda each: -each[0])[:_SHOWN_SOURCES]
+        _log.info(
+            "%d corpora hold %d samples and leave out %d tokens. By their weights, so many samples "
+            "make these passes: %s%s",
+            *(len(drawn), samples, left_out),
+            ", ".join(f"{name} {count:.3g}" for count, name in most),
+            ", and no more over any other" if len(passes) > len(most) else "",
+        )
 
     @property
     def samples_per_epoch(self) -> int:
