@@ -22,6 +22,7 @@ from tokenmill.corpus.manifest import read_manifest
 from tokenmill.corpus.names import corpora_in, own_shard_suffixes
 from tokenmill.corpus.remote_shards import open_shards
 from tokenmill.corpus.shard import Shard
+from tokenmill.corpus.watch import Watch
 
 # A bare pair has no stored hash. Up to this size it is read whole; past it, it is sampled.
 _HASH_WHOLE_TOKENS = 1 << 26
@@ -45,6 +46,7 @@ class Store:
             self.shards = [Shard.open(path, None, in_memory)]
         else:
             raise _not_found(path)
+        self._watch = None if in_memory or remote.is_url(path) else Watch(self.shards)
         self.first_documents = offsets_of(np.array([s.num_documents for s in self.shards]))
         self.first_tokens = offsets_of(np.array([s.num_tokens for s in self.shards]))
         self.num_documents = int(self.first_documents[-1])
@@ -66,6 +68,8 @@ class Store:
         return self.shards[owner], document - int(self.first_documents[owner])
 
     def token_offsets(self, documents: Ints) -> Ints:
+        if self._watch:
+            self._watch.check()
         if len(self.shards) == 1:
             return self.shards[0].token_offsets(documents)
         owners = np.searchsorted(self.first_documents[1:-1], documents, side="right")
@@ -105,6 +109,8 @@ class Store:
         first: NDArray[Any] = column(self.shards[0])
         many = len(starts) > 64 and len(self.shards) == 1 and not self.remote
         if many and (sizes := stops - starts).sum() < _SHORT_TOKENS * len(starts):
+            if self._watch:
+                self._watch.check()
             return first[ranges_of(starts, sizes)]
         return np.concatenate(self.views(column, starts, stops) or [first[:0]])
 
@@ -112,6 +118,8 @@ class Store:
         """An array for each range, not to be written to: most are the files' own memory."""
         if self.remote:
             self.request(column, starts, stops)
+        elif self._watch:
+            self._watch.check()
         first = column(self.shards[0])
         ranges = zip(starts.tolist(), stops.tolist(), strict=True)
         if len(self.shards) == 1:
