@@ -38,6 +38,11 @@ class Cloze:
     def __post_init__(self) -> None:
         normalize(self, seq_length=_ADDED_TOKENS + 2)
 
+    @property
+    def room(self) -> int:
+        """The most tokens of a document that a row holds."""
+        return self.seq_length - _ADDED_TOKENS
+
     def settings(self) -> dict[str, Any]:
         return settings_of(self)
 
@@ -46,7 +51,7 @@ class Cloze:
             raise DataError(
                 f"{corpus.name} has no loss mask, so it has no answers. Build it with --prompt-key."
             )
-        planner = partial(_ends, self.seq_length - _ADDED_TOKENS)
+        planner = partial(_ends, self.room)
         return DocumentOrder(corpus, seed, planner, self.settings())
 
     def builder(self, corpus: Corpus) -> Builder:
