@@ -13,12 +13,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import FROZEN, make_corpus
+from support import FROZEN, make_corpus, write_corpus
 
 import tokenmill as tm
 from tokenmill.core.errors import DataError
 from tokenmill.decoding.generation import generate
 from tokenmill.models.storage import read_tensors
+from tokenmill.runs.checksums import listed_files
 from tokenmill.runs.folder import RunFolder
 from tokenmill.train.experiment import recorded_experiment
 
@@ -142,6 +143,10 @@ def runs(tmp_path_factory):
     for family in MODELS:
         runs.alone(family, family)
 
+    masks = [[0] * 23 + [int(n % 6 == 0)] for n in range(60)]
+    path = write_corpus(runs.root / "few", [range(24)] * 60, vocab_size=50, masks=masks).path
+    sparse = {"data.train": path, "data.split": "1,0,0"}
+    runs.alone("gpt", "sparse", sparse)
     others = other_kinds(runs)
     for name, (experiment, settings) in others.items():
         tm.run_experiment(experiment, runs.root / name, settings)
@@ -152,6 +157,7 @@ def runs(tmp_path_factory):
     for layout in LAYOUTS:
         runs.cut("xl", f"from-one-{layout}")
     two = cases(TWO) + [runs.case("xl", f"from-one-{x}", TWO[x]) for x in TWO]
+    two += [runs.case("gpt", f"sparse-{x}", sparse | TWO[x]) for x in TWO]
     two += [runs.case("glm", name, more) for name, (more, _) in REFUSED.items()]
     two += [runs.case("xl", "stopped", SHARD, signal=3), runs.case("xl", "stopped", TENSOR)]
     for name, layout in OTHER_CASES:
@@ -255,8 +261,32 @@ def test_pieces_that_do_not_fit_are_refused(runs):
     runs.cut("gpt-tensor", "damaged")
     index = RunFolder(runs.root / "damaged").newest_checkpoint() / "model.pieces" / "index.json"
     index.write_text(index.read_text().replace("501", "500"))
+    with pytest.raises(DataError, match=r"index\.json is damaged: it fails its checksum"):
+        tm.load_model(runs.root / "damaged")
+    for name in ("state.json", "checksums.json"):  # The model alone, which has no list.
+        (index.parents[1] / name).unlink()
     with pytest.raises(DataError, match=r"pieces of tokens\.weight do not fit"):
         tm.load_model(runs.root / "damaged")
+
+
+@pytest.mark.parametrize("layout", ["xl-shard", "xl-ddp-tensor", "tasks-ddp"])
+def test_every_file_that_ranks_saved_is_listed_and_missed(runs, layout):
+    folder = RunFolder(runs.root / layout).newest_checkpoint()
+    found = {x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_file()}
+    assert found - {"checksums.json"} == listed_files(folder).keys()
+    assert "model.pieces/rank-00001.safetensors" in found
+    for path in folder.rglob("*.pieces/*"):
+        content = path.read_bytes()
+        path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+        with pytest.raises(DataError, match=f"{path} is damaged.*before, .*step-00000005"):
+            read_tensors(path.parent.with_suffix(".safetensors"))
+        path.write_bytes(content)
+
+
+@pytest.mark.parametrize("layout", TWO)
+def test_ranks_skip_the_steps_without_targets_that_one_process_skips(runs, layout):
+    runs.assert_same(f"sparse-{layout}", "sparse")
+    assert 0 < [value for _, value in runs.numbers("sparse")].count(None) < 10
 
 
 def test_torchrun_trains_and_only_one_rank_speaks(runs):

@@ -10,7 +10,9 @@ import torch
 from support import make_corpus, run_cli, write_corpus
 
 import tokenmill as tm
+from tokenmill.core.ranks import Ranks
 from tokenmill.objectives.cloze import Cloze
+from tokenmill.runs.checksums import write_checksums
 
 SMALL = {"data.split": "8,1,1", "data.seq_length": 40, "data.batch_size": 4, "model.hidden": 32}
 SMALL |= {"model.layers": 1, "train.precision": "fp32", "train.eval_batches": 2}
@@ -75,7 +77,10 @@ def test_memory_is_carried_past_evaluations_and_resumed_at_any_micro_batch(
     )
 
     train(name, tmp_path / "forgetful", corpora["web"], 3, **flat)
-    next((tmp_path / "forgetful").glob("checkpoints/*3/task.safetensors")).unlink()
+    saved = tmp_path / "forgetful/checkpoints/step-00000003"
+    for file in "task.safetensors", "checksums.json":
+        (saved / file).unlink()
+    write_checksums(saved, Ranks())
     forgetful = losses(train(name, tmp_path / "forgetful", corpora["web"], 4, **flat))
     assert abs(forgetful[3] - whole[3]) > 1e-5
 

@@ -51,7 +51,7 @@ def doubling(cls=Doubling, **train):
 
 def losses(run, key="loss"):
     lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
-    return [line[key] for line in lines if "lr" in line]
+    return [line.get(key, 0) for line in lines if "lr" in line]
 
 
 @pytest.fixture(autouse=True)
@@ -211,6 +211,7 @@ def test_a_micro_batch_without_weight_leaves_the_others_their_gradient():
     tm.run_experiment(doubling(Masked, steps=8), "whole")
     tm.run_experiment(doubling(Masked, steps=8, micro_batch_size=1), "split")
     assert losses("split", "grad_norm") == pytest.approx(losses("whole", "grad_norm"), rel=1e-4)
+    assert any(losses("split", "grad_norm"))
 
 
 def test_a_step_without_weight_has_no_gradient_and_moves_nothing():
@@ -218,10 +219,15 @@ def test_a_step_without_weight_has_no_gradient_and_moves_nothing():
         def metrics(self, model, batch):
             return {"loss": (model(torch.ones(0, 1)).mean(), 0)}
 
+        def validation_sets(self):
+            return {}
+
+        test_sets = validation_sets
+
     task = replace(doubling(Empty, steps=2, l2=0.1), model=Tangled())
     tm.run_experiment(task, "run")
     tm.run_experiment(task, "still", {"train.lr": 0})
-    assert losses("run", "grad_norm") == [0, 0]
+    assert (losses("run"), losses("run", "no_targets")) == ([None, None], [1, 1])
     assert torch.equal(tm.load_model("run")[1].weight, tm.load_model("still")[1].weight)
 
 

@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 from dataclasses import replace
@@ -128,6 +129,23 @@ def test_an_update_that_is_not_finite_leaves_the_weights_alone(batch):
     assert update.metrics["skipped"] == 1
     torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
     assert "grad_norm" in driver.train_step(batch, 2, 0.01).metrics
+
+
+@pytest.mark.parametrize("settings", [{}, {"optimizer": "sgd", "l2": 0.1}, {"precision": "fp16"}])
+def test_a_step_without_targets_moves_nothing(batch, tmp_path, settings):
+    config = TrainConfig(**{"steps": 9, "precision": "fp32", "loss_scale": 8.0, **settings})
+    experiment = get_experiment("lm.gpt.Tiny", {"theta.ema_decay": 0.9})
+    driver = TorchDriver(PredictTokens(build(), "web"), replace(experiment, train=config))
+
+    def saved():
+        driver.save(tmp_path)
+        return {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+
+    driver.train_step(batch, 1, 0.01)
+    before = saved()
+    metrics = driver.train_step({**batch, "loss_mask": batch["loss_mask"] * 0}, 2, 0.01).metrics
+    assert metrics == pytest.approx({"loss": math.nan, "skipped": 1, "no_targets": 1}, nan_ok=True)
+    assert saved() == before
 
 
 def test_fp16_lowers_its_scale_until_gradients_fit_and_a_resume_keeps_it(batch, tmp_path):

@@ -65,7 +65,7 @@ def test_an_interrupted_run_takes_new_weights_and_every_step_is_traced(fed, tmp_
     lines = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
     scores = {line["set"]: line["loss"] for line in lines if "set" in line}
     assert scores.keys() == {"valid/web", "valid/books", "valid"}
-    assert scores["valid"] == pytest.approx((scores["valid/web"] + scores["valid/books"]) / 2)
+    assert scores["valid"] == pytest.approx((scores["valid/web"] + 3 * scores["valid/books"]) / 4)
 
 
 def test_a_trace_follows_a_moved_corpus_and_refuses_a_replaced_one(fed, tmp_path):

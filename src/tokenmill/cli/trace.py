@@ -36,6 +36,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _facts(piece: Piece) -> dict[str, Any]:
-    """A run trains on the first split, whose documents have the numbers that `inspect` takes."""
+    """The documents have the numbers that `inspect` takes."""
     names = ("document", "start", "stop", "path", "line")
     return {"corpus": piece.corpus.path, **{name: getattr(piece, name) for name in names}}

@@ -21,8 +21,9 @@ from tokenmill.evaluate.rebuilding import other_working_folder, rebuilt_job, run
 from tokenmill.runs.checkpoints import Position
 from tokenmill.runs.folder import RunFolder, RunRecord
 from tokenmill.runs.metrics import EventsFile, json_numbers
-from tokenmill.train.evaluation import Sets, group_of, score_sets, set_names
-from tokenmill.train.experiment import Job
+from tokenmill.train.evaluation import Sets, group_of, score_sets, set_names, weights_in
+from tokenmill.train.experiment import Job, basis_of
+from tokenmill.train.hooks import watched_set
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +77,10 @@ class Scorer:
             raise ConfigError(
                 f"{folder.path} has no validation set. Name another set with --on, or --decode."
             )
+        watched = watched_set(self.job.config.train, set_names(self.job.eval_sets))
+        self._basis = basis_of(record, weights_in(watched, self.job.set_weights))
+        for note in self.job.set_notes if self._sets else ():
+            logger.info("%s", note)
 
     def evaluate(self, step: int, *, again: bool) -> Evaluation | None:
         """None if the checkpoint is gone; and unless `again`, if all was recorded before."""
@@ -89,7 +94,7 @@ class Scorer:
 
     def _evaluate(self, step: int, again: bool) -> Evaluation | None:
         position = self._folder.checkpoints.position(step)
-        keys = {name: _key(position, *self._scope) for name in self._sets}
+        keys = {name: self._key_of_set(name, position) for name in self._sets}
         if self._prompts is not None:
             keys[_DECODED] = _key(position, self._prompts, sorted(self._options.items()))
         found = {name: self._recorded(name, step, key) for name, key in keys.items()}
@@ -115,8 +120,13 @@ class Scorer:
             outputs=[p for d in done.values() for p in zip(d.prompts, d.outputs, strict=True)],
         )
 
+    def _key_of_set(self, name: str, position: Position) -> str:
+        """A resume may have changed the sets since the checkpoint was saved, and scored."""
+        changed = [self._basis] if self._basis != position.basis else []
+        return _key(position, *self._scope, *changed, *weights_in(name, self.job.set_weights))
+
     def _score(self, name: str, step: int, key: str) -> _Done:
-        scores = dict(score_sets(self.job.driver, self._sets[name]))
+        scores = dict(score_sets(self.job.driver, self._sets[name], self.job.set_weights))
         if name != group_of(name):  # One member does not speak for its group.
             scores = {name: scores[name]}
         with closing(EventsFile(self._place(name), None)) as events:

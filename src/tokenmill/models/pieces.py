@@ -10,7 +10,7 @@ from pathlib import Path
 from torch import Tensor
 
 from tokenmill.core.config import load_config, save_config
-from tokenmill.core.errors import DataError
+from tokenmill.runs.checksums import damaged_file, verify_file
 
 _FORMAT = "tokenmill tensor pieces"
 _VERSION = 1
@@ -46,6 +46,7 @@ def write_index(folder: Path, tensors: dict[str, Whole]) -> None:
 
 
 def join_pieces(folder: Path, read: Callable[[Path], dict[str, Tensor]]) -> dict[str, Tensor]:
+    verify_file(folder / "index.json")
     index = load_config(folder / "index.json", _Index, format=_FORMAT, version=_VERSION).tensors
     ranks = {piece.rank for whole in index.values() for piece in whole.pieces}
     files = {rank: read(piece_file(folder, rank)) for rank in ranks}
@@ -55,10 +56,7 @@ def join_pieces(folder: Path, read: Callable[[Path], dict[str, Tensor]]) -> dict
             parts = [(piece.offset, files[piece.rank].pop(name)) for piece in whole.pieces]
             tensors[name] = _joined(whole.shape, parts)
         except (LookupError, RuntimeError, ValueError):
-            raise DataError(
-                f"{folder} is damaged: the pieces of {name} do not fit together. Restore it, or "
-                f"remove {folder.parent} to fall back on an earlier checkpoint."
-            ) from None
+            raise damaged_file(folder, f"the pieces of {name} do not fit together") from None
     return tensors
 
 

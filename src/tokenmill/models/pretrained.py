@@ -19,7 +19,9 @@ from tokenmill.models.glm_original import rank_files, read_original
 from tokenmill.models.hub_configs import read_hub_config
 from tokenmill.models.hub_names import from_hub_names
 from tokenmill.models.storage import read_model, read_model_config, require_shapes
-from tokenmill.runs.checkpoints import Checkpoints
+from tokenmill.runs.checkpoints import require_mounted
+from tokenmill.runs.checksums import CHECKSUMS, STATE, is_saved
+from tokenmill.runs.folder import RunFolder
 from tokenmill.runs.mirror import fetch_run
 from tokenmill.tokenizers.base import MAIN_FILES, Tokenizer
 from tokenmill.tokenizers.commands import with_spelled_commands
@@ -97,18 +99,17 @@ def find_pretrained(name_or_folder: StrPath, *, weights: bool = True) -> Pretrai
     name_or_folder = fetch_run(name_or_folder, existing=True)
     name = os.fspath(name_or_folder)
     path = Path(os.path.expanduser(name))
+    require_mounted(path)
     if not name or not os.path.exists(path):
         if not isinstance(name_or_folder, str):
             raise DataError(f"{path} is not a run folder: it does not exist. Check the path.")
         return Pretrained(download(name, weights=weights), "hub")
-    if (path / "model.json").is_file():
-        above = path.resolve().parents[:2] if (path / "state.json").is_file() else ()
+    if is_saved(path / "model.json"):
+        is_checkpoint = any((path / name).is_file() for name in (STATE, CHECKSUMS))
+        above = path.resolve().parents[:2] if is_checkpoint else ()
         return Pretrained(path, "tokenmill", next(filter(_is_run, above), None))
     if _is_run(path):
-        checkpoints = Checkpoints(path / "checkpoints")
-        if not (steps := checkpoints.steps()):
-            raise DataError(f"{path} has no checkpoint yet. Let the run train for longer.")
-        return Pretrained(checkpoints.folder(steps[-1]), "tokenmill", path)
+        return Pretrained(RunFolder(path).newest_checkpoint(), "tokenmill", path)
     if (path / "config.json").is_file():
         return Pretrained(path, "hub")
     if path.suffix in (".safetensors", ".json") and path.is_file():

@@ -16,6 +16,7 @@ from tokenmill.core.files import atomic_write, storage_errors, sync_folder
 from tokenmill.models import classifier, glm, gpt, llama, lstm, xl  # noqa: F401 - names the families.
 from tokenmill.models.base import Model, ModelConfig
 from tokenmill.models.pieces import join_pieces, pieces_folder
+from tokenmill.runs.checksums import damaged_file, is_saved, verify_file
 
 _FORMAT = "tokenmill model"
 _VERSION = 1
@@ -43,27 +44,27 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) ->
 
 
 def has_tensors(path: Path) -> bool:
-    return path.exists() or pieces_folder(path).is_dir()
+    """Whether they were saved. If they have been lost since, `read_tensors` says so."""
+    return is_saved(path) or is_saved(pieces_folder(path))
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """The tensors of a safetensors file, or of the pieces that several ranks wrote for it."""
-    if not path.exists() and pieces_folder(path).is_dir():
+    if not path.exists() and is_saved(pieces_folder(path)):
         return join_pieces(pieces_folder(path), _read_file)
     return _read_file(path)
 
 
 def _read_file(path: Path) -> dict[str, Tensor]:
     library = import_extra("safetensors", "train")
+    verify_file(path)
     try:
         with storage_errors(path), open(path, "rb") as file:  # The library's errors lack an errno.
             reader = import_extra("safetensors.torch", "train")
             # It opens no path that is not UTF-8, whose stray bytes are unprintable here.
             return reader.load_file(path) if str(path).isprintable() else reader.load(file.read())
     except library.SafetensorError as error:
-        in_run = path.with_name("state.json").exists()
-        other = f", or remove {path.parent} to fall back on an earlier checkpoint" if in_run else ""
-        raise DataError(f"{path} is damaged ({error}). Restore it{other}.") from None
+        raise damaged_file(path, str(error)) from None
 
 
 def save_model_config(config: ModelConfig, folder: Path) -> None:
@@ -76,6 +77,7 @@ def save_model(model: Model, folder: Path) -> None:
 
 
 def read_model_config(folder: Path) -> ModelConfig:
+    verify_file(folder / "model.json")
     try:
         return load_config(folder / "model.json", ModelConfig, format=_FORMAT, version=_VERSION)  # type: ignore[type-abstract]
     except TokenmillError as error:

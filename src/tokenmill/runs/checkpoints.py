@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,18 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.core.config import load_config, save_config
-from tokenmill.core.errors import StorageError
+from tokenmill.core.errors import DataError, StorageError
 from tokenmill.core.files import (
     atomic_folder,
     discard_folder,
     explain,
     partial_path,
-    storage_errors,
+    read_json,
 )
 from tokenmill.core.ranks import current_ranks
-
-_FORMAT = "tokenmill checkpoint"
-_VERSION = 1
+from tokenmill.runs.checksums import (
+    STATE,
+    STATE_FORMAT,
+    STATE_VERSION,
+    damaged_file,
+    steps_in,
+    verify_file,
+    write_checksums,
+)
 
 
 @dataclass(kw_only=True)
@@ -77,9 +82,8 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """The steps that have a whole checkpoint, in ascending order."""
-        with storage_errors(self.root):
-            names = os.listdir(self.root) if self.root.is_dir() else []
-        return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-[0-9]{8,}", name))
+        require_mounted(self.root)
+        return steps_in(self.root)
 
     def folder(self, step: int) -> Path:
         return self.root / f"step-{step:08d}"
@@ -95,15 +99,17 @@ class Checkpoints:
         ranks = current_ranks()
         if not ranks.is_main:
             ranks.wait()
-            write(partial_path(self.folder(position.step)))
+            write(folder := partial_path(self.folder(position.step)))
             ranks.wait()
+            write_checksums(folder, ranks)
             return
         self._remove_leftovers()
         with atomic_folder(self.folder(position.step)) as folder:
             ranks.wait()
             write(folder)
+            save_config(folder / STATE, position, format=STATE_FORMAT, version=STATE_VERSION)
             ranks.wait()
-            save_config(folder / "state.json", position, format=_FORMAT, version=_VERSION)
+            write_checksums(folder, ranks)
         self.prune(keep, best)
 
     def prune(self, keep: int, best: int | None) -> None:
@@ -134,5 +140,24 @@ class Checkpoints:
                 raise StorageError(explain(OSError(error.errno, error.strerror), link)) from error
 
     def position(self, step: int) -> Position:
-        path = self.folder(step) / "state.json"
-        return load_config(path, Position, format=_FORMAT, version=_VERSION)
+        require_mounted(self.folder(step))
+        verify_file(path := self.folder(step) / STATE)
+        try:
+            read_json(path)
+        except DataError:
+            raise damaged_file(path, "it is not valid JSON") from None
+        return load_config(
+            path, Position, format=STATE_FORMAT, version=STATE_VERSION, migrations={1: dict}
+        )
+
+
+def require_mounted(path: Path) -> None:
+    """Refuse a path that goes through a link to nothing, which would pass for an empty folder."""
+    for part in (path, *path.parents):
+        if os.path.exists(part):
+            return
+        if os.path.islink(part):
+            raise StorageError(
+                f"{part} is a link to {os.readlink(part)}, which is not there. Mount that volume, "
+                "or mend the link."
+            )

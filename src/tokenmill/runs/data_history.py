@@ -8,17 +8,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tokenmill.core.config import load_config, save_config, to_data
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.nested import NestedMap
 from tokenmill.corpus.corpus import Corpus
+from tokenmill.corpus.splits import SPLIT_NAMES, split_weights
 from tokenmill.loader.loader import Loader
 from tokenmill.loader.source import Piece
 from tokenmill.objectives.base import Objective
 from tokenmill.objectives.streams import CausalStreams
 
 _FORMAT = "tokenmill run data"
-_VERSION = 1
+_VERSION = 2  # Adds `shuffle_split`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,7 @@ class BatchSpec:
 
     sources: tuple[SourceSpec, ...]
     split: str
+    shuffle_split: bool = False
     objective: dict[str, Any]  # Its settings.
     batch_size: int
     seed: int
@@ -58,7 +62,7 @@ class BatchSpec:
     ) -> Loader | Interleaved | Stacked:
         """`opened` gives the corpus at a path, and `options` go to each loader."""
         if len(self.sources) > 1 and isinstance(objective, CausalStreams):
-            specs = self._by_source(opened)
+            specs = self.by_source(opened)
             return Stacked([spec._loader(objective, opened, options) for spec in specs])
         main = self._loader(objective, opened, options)
         if self.pool is None or pool_objective is None:
@@ -66,7 +70,7 @@ class BatchSpec:
         pool = self.pool._loader(pool_objective, opened, options)
         return Interleaved(main, pool, self.pool_share)
 
-    def _by_source(self, opened: Callable[[str], Corpus]) -> list[BatchSpec]:
+    def by_source(self, opened: Callable[[str], Corpus]) -> list[BatchSpec]:
         weights = [
             opened(x.path).num_tokens if x.weight is None else x.weight for x in self.sources
         ]
@@ -93,12 +97,29 @@ class BatchSpec:
             **{"world_size": 1, **options},
         )
 
+    def part(self, corpus: Corpus, number: int) -> Corpus | None:
+        """The training (0), validation (1) or test (2) split. None if its weight is 0."""
+        others = [name for name in SPLIT_NAMES[1:] if name != SPLIT_NAMES[number]]
+        if not self.shuffle_split:
+            return corpus.split(self.split, allow_empty=others)[number]
+        # All three, since a shuffled split gives what is missing from 1 to the next.
+        weights = ",".join(
+            np.format_float_positional(x, trim="-") for x in split_weights(self.split)
+        )
+        drawn = corpus.split(weights, allow_empty=others, shuffle=True)[number]
+        if drawn is None:
+            return None
+        # In the corpus's order, so that reading stays local.
+        part = corpus.select(np.sort(drawn.documents))
+        part.name = drawn.name
+        return part
+
     def _training_split(self, source: SourceSpec, corpus: Corpus) -> Corpus:
         if corpus.fingerprint != source.fingerprint:
             raise DataError(
                 f"{source.path} is no longer the corpus that the run read. Put that one back."
             )
-        train = corpus.split(self.split, allow_empty=("validation", "test"))[0]
+        train = self.part(corpus, 0)
         if train is None:
             raise ConfigError(
                 f"data.split={self.split} leaves nothing to train on. Raise its first weight."
@@ -121,7 +142,9 @@ class _History:
 def read_phases(path: Path) -> tuple[DataPhase, ...]:
     if not path.exists():
         return ()
-    return load_config(path, _History, format=_FORMAT, version=_VERSION).phases
+    return load_config(
+        path, _History, format=_FORMAT, version=_VERSION, migrations={1: dict}
+    ).phases
 
 
 def record_phase(path: Path, spec: BatchSpec, first_step: int, state: dict[str, Any]) -> None:
@@ -173,6 +196,9 @@ class Interleaved:
             return self._pool.trace(self._pool.step + pooled)
         return self._main.trace(step - self._pool.step - pooled)
 
+    def report(self) -> list[dict[str, Any]]:
+        return self._main.report() + self._pool.report()
+
     def state_dict(self) -> dict[str, Any]:
         """The main loader's with one more key, so that a run may gain or lose its pool."""
         return {**self._main.state_dict(), "pool": self._pool.state_dict()}
@@ -221,6 +247,9 @@ class Stacked:
 
     def trace(self, step: int) -> list[list[Piece]]:
         return [row for loader in self._loaders for row in loader.trace(step)]
+
+    def report(self) -> list[dict[str, Any]]:
+        return [entry for loader in self._loaders for entry in loader.report()]
 
     def state_dict(self) -> dict[str, Any]:
         """The first loader's with one more key, so that a lone loader can say what changed."""

@@ -11,11 +11,13 @@ from typing import Any
 from tokenmill.core.config import load_config, save_config
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import StrPath, atomic_folder, discard_folder, exclusive, storage_errors
-from tokenmill.runs.checkpoints import Checkpoints
+from tokenmill.runs.checkpoints import Checkpoints, require_mounted
+from tokenmill.runs.metrics import last_step, read_losses
 from tokenmill.tokenizers.base import Tokenizer
 
 _FORMAT = "tokenmill run"
 _VERSION = 1
+_SAVED_FORMAT, _SAVED_VERSION = "tokenmill last save", 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,13 @@ class RunRecord:
     text_format: TextFormat | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class _LastSave:
+    """What saved.json holds. It lies outside checkpoints/, so that it tells when those are gone."""
+
+    step: int
+
+
 class RunFolder:
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
@@ -50,6 +59,11 @@ class RunFolder:
         self.tokenizer = self.path / "tokenizer"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._config = self.path / "config.json"
+        self._last_save = self.path / "saved.json"
+
+    def require_mounted(self) -> None:
+        for path in (self._config, self.metrics, self.checkpoints.root):
+            require_mounted(path)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -68,6 +82,7 @@ class RunFolder:
 
     def read_record(self) -> RunRecord | None:
         """The record of the run that is here, if one is."""
+        require_mounted(self._config)
         if self.has_begun():
             return load_config(self._config, RunRecord, format=_FORMAT, version=_VERSION)
         for path in (self.metrics, self.tokenizer, self.checkpoints.root):
@@ -87,9 +102,42 @@ class RunFolder:
             with atomic_folder(self.tokenizer) as folder:
                 tokenizer.save(folder)
 
+    def saved_step(self) -> int:
+        """The step that was last noted as saved, or 0."""
+        if not self._last_save.exists():
+            return 0
+        path = self._last_save
+        return load_config(path, _LastSave, format=_SAVED_FORMAT, version=_SAVED_VERSION).step
+
+    def note_saved(self, step: int) -> None:
+        if step != self.saved_step():
+            saved = _LastSave(step=step)
+            save_config(self._last_save, saved, format=_SAVED_FORMAT, version=_SAVED_VERSION)
+
+    def refuse_lost_checkpoints(self) -> None:
+        """For a run without a checkpoint: refuse it if it has logged steps, and once had one."""
+        if (logged := last_step(self.metrics)) and self._had_saved(logged):
+            raise DataError(
+                f"{self.path} has trained to step {logged} and saved, but {self.checkpoints.root} "
+                "holds no checkpoint. Mount their volume or put them back. To start over, use a "
+                "new run folder."
+            )
+
+    def _had_saved(self, logged: int) -> bool:
+        if self.saved_step() or (self.path / "best").is_symlink():
+            return True
+        # The first release kept no saved.json. But it logged no step before the last was saved,
+        # and a checkpoint that was due waited only for a finite loss.
+        record = self.read_record()
+        every = record.config["train"]["checkpoint_every"] if record else 0
+        if not 0 < every < logged:
+            return False
+        return any(every <= step < logged for step, _ in read_losses(self.metrics, None)[0])
+
     def newest_checkpoint(self) -> Path:
         if steps := self.checkpoints.steps():
             return self.checkpoints.folder(steps[-1])
-        if self.has_begun() and self.metrics.exists():
+        self.refuse_lost_checkpoints()
+        if self.has_begun():
             raise DataError(f"{self.path} has no checkpoint yet. Let the run train for longer.")
         raise DataError(f"{self.path} is not a run folder. Give the --run-dir of a training run.")

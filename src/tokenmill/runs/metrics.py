@@ -6,7 +6,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -63,24 +63,29 @@ def last_step(path: Path) -> int:
 def read_losses(path: Path, eval_set: str | None) -> tuple[list[tuple[int, float]], ...]:
     """The finite (step, loss) pairs of training, and those of `eval_set`."""
     curves: dict[str | None, list[tuple[int, float]]] = {None: [], eval_set or "": []}
-    with storage_errors(path), open(path, "rb") as file:
-        for line in map(json.loads, file):
-            if line.get("set") in curves and line.get("loss") is not None:
-                curves[line.get("set")].append((line["step"], line["loss"]))
+    for line in _lines(path):
+        if line.get("set") in curves and line.get("loss") is not None:
+            curves[line.get("set")].append((line["step"], line["loss"]))
     return tuple(curves.values())
+
+
+def steps_with(path: Path, metric: str) -> list[int]:
+    """The training steps that have logged `metric`."""
+    return [line["step"] for line in _lines(path) if metric in line and "set" not in line]
 
 
 def read_tasks(path: Path, names: Collection[str]) -> dict[int, str]:
     """Which of the tasks `names` each logged step has trained."""
-    tasks = {}
+    steps = (line for line in _lines(path) if "set" not in line)
+    return {line["step"]: name for line in steps for name in names if f"loss/{name}" in line}
+
+
+def _lines(path: Path) -> Iterator[dict[str, Any]]:
     with storage_errors(path), suppress(FileNotFoundError), open(path, "rb") as file:
         for text in file:
-            with suppress(ValueError, KeyError, TypeError):  # The run may be writing this line.
-                line = json.loads(text)
-                for name in names:
-                    if f"loss/{name}" in line and "set" not in line:
-                        tasks[line["step"]] = name
-    return tasks
+            with suppress(ValueError):  # The run may be writing this line.
+                if isinstance(line := json.loads(text), dict) and "step" in line:
+                    yield line
 
 
 def json_numbers(values: Mapping[str, float]) -> dict[str, float | None]:

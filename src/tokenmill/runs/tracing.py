@@ -7,6 +7,7 @@ import os
 from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -41,7 +42,15 @@ def trace(run_dir: StrPath, step: int) -> list[list[Piece]]:
     pool_objective = objective_from(spec.pool.objective) if spec.pool else None
     batches = spec.batches(objective_from(spec.objective), pool_objective, partial(_opened, run))
     batches.load_state_dict(phase.state)
-    return batches.trace(batches.step + len(steps) - bisect_left(steps, phase.first_step))
+    rows = batches.trace(batches.step + len(steps) - bisect_left(steps, phase.first_step))
+    return [list(map(_in_whole_corpus, row)) for row in rows] if spec.shuffle_split else rows
+
+
+def _in_whole_corpus(piece: Piece) -> Piece:
+    """A shuffled split numbers its documents anew, and `inspect` takes the corpus's numbers."""
+    split = piece.corpus
+    assert split.parent is not None
+    return replace(piece, corpus=split.parent, document=int(split.documents[piece.document]))
 
 
 def _opened(run: RunFolder, path: str) -> Corpus:

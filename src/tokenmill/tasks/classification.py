@@ -68,6 +68,7 @@ class ImageClassification(Experiment):
             batches=ShuffledImages(train, self.data.batch_size, self.seed, ahead),
             eval_sets={"valid": whole_test_set},  # MNIST has no third part.
             test_sets={"test": whole_test_set},
+            set_notes=["valid and test are the same images, those of t10k."],
             fingerprints={"data.train": train.fingerprint + test.fingerprint},
             summary=f"{sum(p.numel() for p in model.parameters()):,} parameters on "
             f"{len(train):,} images ({driver.description})",

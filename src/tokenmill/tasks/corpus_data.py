@@ -17,6 +17,7 @@ from tokenmill.objectives.streams import CausalStreams
 class CorpusData:
     train: str | None = None  # A corpus's path without ".bin", or a mixture: "3 web 1 code".
     split: str = "949,50,1"  # Weights of each corpus's training, validation and test documents.
+    shuffle_split: bool = False  # Draw those at random, and not from the corpus's end.
     valid: str | None = None  # Corpora of their own, in place of that split.
     test: str | None = None
     seq_length: int

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
@@ -16,12 +17,13 @@ from tokenmill.core.files import read_json, write_json
 from tokenmill.core.keys import derive_key
 from tokenmill.core.ranks import current_ranks
 from tokenmill.models.base import LanguageModel
+from tokenmill.runs.checksums import is_saved, verify_file
 from tokenmill.runs.figures import Weight
 from tokenmill.tasks.sharing import share
 from tokenmill.tasks.task_schedules import Constant, TaskSchedule
 from tokenmill.tokenizers.base import require_same_tokenizer
 from tokenmill.train.driver import TorchDriver
-from tokenmill.train.evaluation import Sets
+from tokenmill.train.evaluation import Sets, group_of
 from tokenmill.train.experiment import Batches, Experiment, Job
 from tokenmill.train.loop import Batch, Sums, Update
 
@@ -117,6 +119,12 @@ class MultiTask(Experiment):
             tasks=jobs,
             eval_sets=_named_sets({name: job.eval_sets for name, job in jobs.items()}),
             test_sets=_named_sets({name: job.test_sets for name, job in jobs.items()}),
+            set_weights=self._set_weights(jobs),
+            set_notes=[f"In {name}: {x}" for name, job in jobs.items() for x in job.set_notes],
+            warnings=lambda: [
+                f"in {name}, {x}" for name, job in jobs.items() for x in job.warnings()
+            ],
+            passes=partial(_passes, jobs),
             decode_prompts=first.decode_prompts,
             fingerprints={
                 f"tasks.{name}.{key}": content
@@ -129,6 +137,24 @@ class MultiTask(Experiment):
             drops=lambda: [f"in {name}, {x}" for name, job in jobs.items() for x in job.drops()],
             summary="; ".join(f"{name}: {job.summary}" for name, job in jobs.items()),
         )
+
+    def _set_weights(self, jobs: Mapping[str, Job]) -> dict[str, float]:
+        """Tasks count by their weights, if those are constant: the best score needs one scale."""
+        schedule = self.task_schedule
+        if not isinstance(schedule, Constant):
+            if not any(job.set_weights for job in jobs.values()):
+                return {}
+            schedule = Constant()
+        shares, weights = schedule.shares(list(jobs), 0, {}), {}
+        for task, job in jobs.items():
+            names = [*job.eval_sets, *job.test_sets]
+            sizes = Counter(map(group_of, names))
+            for name in names:
+                own = job.set_weights.get(name, 1 / sizes[group_of(name)])
+                weights[_set_name(task, name)] = shares[task] * own
+        # A group that only tasks of weight 0 have is scored all the same.
+        counted = {group_of(name) for name, weight in weights.items() if weight}
+        return {name: weight for name, weight in weights.items() if group_of(name) in counted}
 
     def _drivers(self, jobs: Mapping[str, Job]) -> dict[str, TorchDriver]:
         tasks = {name: cast(TorchDriver, job.driver).task for name, job in jobs.items()}
@@ -155,18 +181,27 @@ def _prepare(name: str, task: Experiment) -> Job:
         raise ConfigError(f"in tasks.{name}, {error}") from error
 
 
-def _named_sets(sets: Mapping[str, Sets]) -> Sets:
-    """A task's `valid` becomes `valid/TASK`, and its `valid/web` becomes `valid/TASK/web`."""
+def _passes(jobs: Mapping[str, Job], steps: int) -> str:
+    """Nothing is known of steps to come, whose tasks are yet to be drawn."""
+    known = {} if steps else {name: job.passes(0) for name, job in jobs.items()}
+    return "; ".join(f"in {name}, {passes}" for name, passes in known.items() if passes)
 
+
+def _set_name(task: str, name: str) -> str:
+    """A task's `valid` becomes `valid/TASK`, and its `valid/web` becomes `valid/TASK/web`."""
+    group, slash, rest = name.partition("/")
+    return f"{group}/{task}{slash}{rest}"
+
+
+def _named_sets(sets: Mapping[str, Sets]) -> Sets:
     def tagged(task: str, batches: Callable[[], Iterable[Batch]]) -> Iterator[Batch]:
         return ({"task": task, "batch": batch} for batch in batches())
 
-    named = {}
-    for task, own in sets.items():
-        for name, batches in own.items():
-            group, slash, rest = name.partition("/")
-            named[f"{group}/{task}{slash}{rest}"] = partial(tagged, task, batches)
-    return named
+    return {
+        _set_name(task, name): partial(tagged, task, batches)
+        for task, own in sets.items()
+        for name, batches in own.items()
+    }
 
 
 class _Turns:
@@ -258,7 +293,10 @@ class _MultiDriver:
             driver.load_weights(own)
 
     def _saved(self, folder: Path) -> list[tuple[TorchDriver, Path]]:
-        saved = read_json(path) if (path := folder / "tasks.json").exists() else []
+        saved = []
+        if is_saved(path := folder / "tasks.json"):
+            verify_file(path)
+            saved = read_json(path)
         if saved != sorted(self.drivers):
             raise DataError(
                 f"{folder} holds the tasks {saved}, not {sorted(self.drivers)}. "

@@ -32,7 +32,7 @@ Means = Mapping[str, Tensor | tuple[Tensor, Tensor | float]]
 
 _RESERVED = (
     *("step", "set", "lr", "grad_norm", "skipped", "overflow", "loss_scale", "penalty"),
-    *("data_wait", "rows_per_second"),
+    *("data_wait", "rows_per_second", "no_targets"),
 )
 
 

@@ -26,6 +26,7 @@ from tokenmill.models.storage import (
     save_model_config,
 )
 from tokenmill.parallel.layout import Layout
+from tokenmill.runs.checksums import verify_file
 from tokenmill.runs.figures import Weight
 from tokenmill.train.evaluation import with_perplexities
 from tokenmill.train.experiment import Experiment
@@ -79,10 +80,10 @@ class TorchDriver:
         counts, peak_seconds = self.task.counts(batch), self._peak_seconds(batch)
         sums, penalty, norm = self._measure(parts, self.optimizer.add_penalties())
         _, loss_weight = sums["loss"]
-        if self.task.guesses_weight and not loss_weight:
-            self.optimizer.zero_grad()  # A batch without targets must not trigger weight decay.
-            penalty = norm = 0.0
         metrics = weighted_means([sums])
+        if not loss_weight:  # Momentum and weight decay would move the weights without any cause.
+            metrics |= {"loss": math.nan, "skipped": 1, "no_targets": 1}
+            return Update(metrics, counts, peak_seconds)
         if self._config.l1 or self._config.l2:
             metrics["penalty"] = penalty
         if math.isfinite(metrics["loss"]) and math.isfinite(norm):
@@ -234,6 +235,7 @@ class TorchDriver:
             layout.write(folder / "task.safetensors", state)
 
     def load(self, folder: Path) -> None:
+        verify_file(folder / "model.json")  # Not read here, but the run may end with this one.
         self.load_weights(folder)
         self.optimizer.load(folder)
 

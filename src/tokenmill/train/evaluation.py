@@ -5,24 +5,45 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from tokenmill.train.loop import Batch, Driver, Sums, weighted_means
+from tokenmill.core.errors import DataError
+from tokenmill.train.loop import Batch, Driver, Sums, summed, weighted_means
 
 Sets = Mapping[str, Callable[[], Iterable[Batch]]]
+# What each set counts for in its group, as in a mixture. Without, a set counts by its targets.
+SetWeights = Mapping[str, float]
 
 _LARGEST_EXPONENT = 700.0  # Beyond it a float overflows.
 
 
-def score_sets(driver: Driver, sets: Sets) -> Iterator[tuple[str, dict[str, float]]]:
+def score_sets(
+    driver: Driver, sets: Sets, weights: SetWeights
+) -> Iterator[tuple[str, dict[str, float]]]:
     """Each set's scores. `valid/web` and `valid/code` are also scored together, as `valid`."""
     groups: dict[str, list[Sums]] = {}
     for name, batches in sets.items():
         driver.before_evaluation()
         sums = list(map(driver.evaluate, batches()))
+        if not any(each["loss"][1] for each in sums):
+            raise DataError(
+                f"the set {name} has no targets, so it has no loss. Give it examples whose loss "
+                "has a weight."
+            )
         yield name, _scores(sums)
         if group_of(name) not in sets:
-            groups.setdefault(group_of(name), []).extend(sums)
+            share = [_reweighted(summed(sums), weights[name])] if name in weights else sums
+            groups.setdefault(group_of(name), []).extend(share)
     for name, sums in groups.items():
         yield name, _scores(sums)
+
+
+def _reweighted(sums: Sums, weight: float) -> Sums:
+    """The same means, each of this `weight`."""
+    return {k: (total / old * weight, weight) for k, (total, old) in sums.items() if old and weight}
+
+
+def weights_in(group: str | None, weights: SetWeights) -> list[float]:
+    """Those of the members of `group`. A lone set has none."""
+    return sorted(weight for name, weight in weights.items() if group_of(name) == group)
 
 
 def group_of(name: str) -> str:

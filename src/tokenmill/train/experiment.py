@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Protocol
 
 from tokenmill.core.checks import ChecksConfig
-from tokenmill.core.config import diff, field_types, from_data, to_data
+from tokenmill.core.config import diff, field_types, flatten, from_data, to_data
 from tokenmill.core.errors import ConfigError, require_whole
+from tokenmill.core.keys import derive_key
 from tokenmill.parallel.settings import ParallelConfig
 from tokenmill.runs.data_history import BatchSpec
 from tokenmill.runs.folder import RunRecord, TextFormat
@@ -96,12 +97,17 @@ class Job:
     tasks: Mapping[str, Job] = field(default_factory=dict)  # Of several: each has its own spec.
     eval_sets: Mapping[str, Callable[[], Iterable[Batch]]]  # Each call gives the same batches.
     test_sets: Mapping[str, Callable[[], Iterable[Batch]]] = field(default_factory=dict)  # At end.
+    set_weights: Mapping[str, float] = field(default_factory=dict)  # Of a mixture's sets.
     decode_prompts: Callable[[], list[str]] | None = None  # What `eval --decode` continues.
     fingerprints: dict[str, str]  # The content behind each key that holds a path.
     tokenizer: Tokenizer | None = None
     special_ids: Mapping[str, int] = field(default_factory=dict)  # The corpus's own end token.
     text_format: TextFormat | None = None
     drops: Callable[[], list[str]] = list  # For the log: what the batches so far have left out.
+    set_notes: Sequence[str] = ()  # For the log: what the scores of the sets stand for.
+    warnings: Callable[[], list[str]] = list  # Of the data, for the start of a run.
+    # For the log: how often each corpus will have been read after so many more steps, if known.
+    passes: Callable[[int], str] = lambda steps: ""
     summary: str  # For the log: what is trained, on what.
 
 
@@ -134,6 +140,21 @@ def changes_between(old: RunRecord, new: RunRecord) -> dict[str, tuple[Any, Any]
     contents = diff(old.fingerprints, new.fingerprints)
     changes = {k: pair for k, pair in changes.items() if k not in exempt or k in contents}
     return changes | {f"{key} (its content)": pair for key, pair in contents.items()}
+
+
+def basis_of(record: RunRecord, weights: Sequence[float] = ()) -> str:
+    """A digest of what losses are measured on: those of two bases cannot be compared.
+
+    `weights` are those of the sets that make up the score.
+    """
+    measured = ("data.", "train.best_", "train.eval_batches")
+    keys = {k: x for k, x in flatten(record.config).items() if within_task(k).startswith(measured)}
+    keys |= {key: 0 for key in keys if within_task(key) in FREE_KEYS}
+    # A run from before this key keeps its basis.
+    keys = {k: x for k, x in keys.items() if x or within_task(k) != "data.shuffle_split"}
+    if weights:
+        keys["set weights"] = list(weights)
+    return f"{derive_key(repr(sorted((keys | record.fingerprints).items()))):x}"
 
 
 def within_task(key: str) -> str:

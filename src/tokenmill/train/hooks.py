@@ -18,7 +18,7 @@ from tokenmill.core.errors import ConfigError, TokenmillError, did_you_mean
 from tokenmill.core.ranks import current_ranks
 from tokenmill.runs.checkpoints import Best, Health
 from tokenmill.runs.metrics import EventsFile, MetricsFile
-from tokenmill.train.evaluation import Sets, describe_scores, score_sets
+from tokenmill.train.evaluation import Sets, SetWeights, describe_scores, score_sets
 from tokenmill.train.loop import Driver, Step
 from tokenmill.train.settings import TrainConfig
 
@@ -28,6 +28,7 @@ live_logger = logging.getLogger("tokenmill.live")
 
 _LIVE_SECONDS = 0.2
 _WINDOW = 50  # A spike is judged against this many recent losses.
+_NAMED_STEPS = 5  # So many steps without targets get a warning each.
 _MIN_WINDOW = 20  # With fewer, nothing counts as a spike.
 _MIN_RISE = (
     0.25  # A spike exceeds their mean by this share too, since a flat loss has no deviation.
@@ -56,7 +57,8 @@ class Report:
         self._first = self._first or (step.number, now)
 
     def _status(self, step: Step, now: float) -> str:
-        parts = [_heading(step), f"loss {step.metrics['loss']:.4f}"]
+        loss = "no targets" if "no_targets" in step.metrics else f"loss {step.metrics['loss']:.4f}"
+        parts = [_heading(step), loss]
         for name, value in step.metrics.items():
             if name.endswith("_per_second"):
                 parts.append(f"{value:,.0f} {name.removesuffix('_per_second')}/s")
@@ -97,22 +99,32 @@ def _heading(step: Step) -> str:
     return f"step {step.number:{len(str(step.last))}}/{step.last}"
 
 
-@dataclass(frozen=True)
+@dataclass
 class WatchLoss:
     """Names each spike and skipped step, and stops a run that has diverged."""
 
     health: Health
     config: TrainConfig
     traceable: Path | None  # The run folder, if its steps can be traced.
+    _without_targets: int = 0
 
     def __call__(self, step: Step) -> None:
-        if "skipped" in step.metrics:
+        if "no_targets" in step.metrics:
+            self._no_targets(step)
+        elif "skipped" in step.metrics:
             self.health.skipped += 1
             if "overflow" not in step.metrics:  # That is how a loss scale finds its level.
                 self._not_finite(step)
         else:
             self.health.skipped_in_a_row = 0
             self._judge(step)
+
+    def _no_targets(self, step: Step) -> None:
+        self._without_targets += 1
+        if self._without_targets <= _NAMED_STEPS:
+            more = " Later ones are counted." if self._without_targets == _NAMED_STEPS else ""
+            message = "step %d has no targets, so its update is skipped.%s%s"
+            logger.warning(message, step.number, more, self._trace(step.number))
 
     def _not_finite(self, step: Step) -> None:
         count = self.health.skipped_in_a_row = self.health.skipped_in_a_row + 1
@@ -173,6 +185,7 @@ class Validate:
 
     driver: Driver
     sets: Sets
+    weights: SetWeights
     report: Report
     config: TrainConfig
     best: Best
@@ -181,7 +194,7 @@ class Validate:
     def __call__(self, step: Step) -> None:
         if not step.due(self.config.eval_every):
             return
-        for name, scores in score_sets(self.driver, self.sets):
+        for name, scores in score_sets(self.driver, self.sets, self.weights):
             self.report.evaluation(step, name, scores)
             self.driver.observe(step.number, name, scores)
             if name == self.watched:
@@ -208,11 +221,12 @@ class Validate:
 class ScoreAtEnd:
     driver: Driver
     sets: Sets
+    weights: SetWeights
     report: Report
 
     def __call__(self, step: Step) -> None:
         if step.is_last:
-            for name, scores in score_sets(self.driver, self.sets):
+            for name, scores in score_sets(self.driver, self.sets, self.weights):
                 self.report.evaluation(step, name, scores)
 
 
@@ -271,7 +285,7 @@ class SaveCheckpoint:
         is_best = self.config.keep_best and self.best.step == step.number
         self._due |= step.due(self.config.checkpoint_every) or any(late for _, late in seen)
         # While the loss is not finite, a new checkpoint would only push out a good one.
-        is_finite = math.isfinite(step.metrics["loss"])
+        is_finite = math.isfinite(step.metrics["loss"]) or "no_targets" in step.metrics
         if leaving or is_best or step.is_last or (self._due and is_finite):
             self.save(step)
             self._due, self._saved_at = False, time.monotonic()

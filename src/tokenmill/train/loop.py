@@ -19,7 +19,7 @@ class Update:
     """What a driver reports of one optimizer step."""
 
     # Means over the global batch, "loss" among them. A skipped update adds "skipped", and also
-    # "overflow" if a lower loss scale will cure it.
+    # "overflow" if a lower loss scale will cure it, or "no_targets" if the batch has none.
     metrics: Mapping[str, float]
     counts: Mapping[str, float]  # What was consumed, such as "tokens". Each is logged as a rate.
     peak_seconds: float | None = None  # How long its arithmetic would take at the devices' peak.

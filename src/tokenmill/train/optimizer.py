@@ -19,6 +19,7 @@ from tokenmill.core.config import load_config, save_config
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.models.storage import read_tensors
 from tokenmill.parallel.layout import Layout
+from tokenmill.runs.checksums import is_saved, verify_file
 from tokenmill.train.settings import TrainConfig
 
 logger = logging.getLogger(__name__)
@@ -161,7 +162,8 @@ class Optimizer:
     def load(self, folder: Path) -> None:
         """Restore the state. The settings stay the config's."""
         is_dynamic = self._scale is not None and self._config.loss_scale_window is not None
-        if is_dynamic and (path := folder / "loss_scale.json").exists():
+        if is_dynamic and is_saved(path := folder / "loss_scale.json"):
+            verify_file(path)
             self._scale = load_config(path, LossScale, format=_SCALE_FORMAT, version=_SCALE_VERSION)
         path, kind = folder / "optimizer.safetensors", self._config.optimizer
         saved = read_tensors(path)

@@ -8,23 +8,22 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
-from tokenmill.core.config import describe_changes, flatten
+from tokenmill.core.config import describe_changes, from_data
 from tokenmill.core.errors import ConfigError, TokenmillError
 from tokenmill.core.files import atomic_write
-from tokenmill.core.keys import derive_key
 from tokenmill.core.ranks import Ranks, current_ranks, joined
 from tokenmill.runs.checkpoints import Best, Health, Position, Switch
 from tokenmill.runs.data_history import record_phase
 from tokenmill.runs.figures import loss_curve, parameter_table
 from tokenmill.runs.folder import RunFolder, RunRecord
-from tokenmill.runs.metrics import EventsFile, MetricsFile, read_losses
+from tokenmill.runs.metrics import EventsFile, MetricsFile, last_step, read_losses, steps_with
 from tokenmill.runs.mirror import mirror_run
 from tokenmill.tokenizers.base import require_same_tokenizer
-from tokenmill.train.evaluation import set_names
+from tokenmill.train.evaluation import set_names, weights_in
 from tokenmill.train.experiment import (
-    FREE_KEYS,
     Experiment,
     Job,
+    basis_of,
     changes_between,
     record_of,
     within_task,
@@ -40,10 +39,12 @@ from tokenmill.train.hooks import (
     watched_set,
 )
 from tokenmill.train.loop import Hook, Step, run_loop
-from tokenmill.train.schedules import learning_rate
+from tokenmill.train.schedules import describe_leap, learning_rate
 from tokenmill.train.settings import TrainConfig
 
 logger = logging.getLogger(__name__)
+
+_SHOWN_STEPS = 10
 
 
 def run(experiment: Experiment, folder: RunFolder, *, allow_change: bool) -> None:
@@ -72,6 +73,7 @@ def _run(experiment: Experiment, folder: RunFolder, allow_change: bool, ranks: R
             f"parallel.tensor={tensor} needs several ranks, and this is one process. Start it "
             f"with torchrun --nproc-per-node {tensor}, or set parallel.tensor=1."
         )
+    folder.require_mounted()
     job = experiment.prepare()
     record, settings = record_of(experiment, job), job.config.train
     watched = watched_set(settings, set_names(job.eval_sets))
@@ -82,7 +84,9 @@ def _run(experiment: Experiment, folder: RunFolder, allow_change: bool, ranks: R
                 f"rank {ranks.rank} does not see {folder.path}. Put the run folder on a file "
                 "system that all ranks share."
             )
-        start = _under_new_settings(_resume(job, record, folder, allow_change), record, settings)
+        start = _under_new_settings(
+            _resume(job, record, folder, allow_change), job, record, watched
+        )
         if len(steps := set(ranks.gather(start.step))) > 1:
             raise ConfigError(
                 f"the ranks find different checkpoints in {folder.path}, of the steps "
@@ -97,7 +101,9 @@ def _run(experiment: Experiment, folder: RunFolder, allow_change: bool, ranks: R
             message = "%s stopped early at step %d. Raise train.early_stop_steps to go on."
             logger.info(message, folder.path, start.step)
         elif ranks.is_main:
+            before = folder.read_record()
             _record_start(job, record, folder, start.step)
+            _log_caveats(job, start, before)
             _train(job, folder, start, watched)
             _log_summary(job, folder, start, watched)
         else:
@@ -114,6 +120,10 @@ def _finish_last_save(folder: RunFolder, step: int) -> None:
     saved_with, best = record.config["train"], folder.checkpoints.position(step).best.step
     kept = best if saved_with.get("keep_best", True) else None
     folder.checkpoints.prune(saved_with["keep_checkpoints"], kept)
+    if (saved := folder.saved_step()) > step:
+        message = "the checkpoint of step %d is gone from %s, so the run goes back to step %d."
+        logger.warning(message, saved, folder.checkpoints.root, step)
+    folder.note_saved(step)
     mirror_run(folder.path)
 
 
@@ -126,6 +136,10 @@ def _record_start(job: Job, record: RunRecord, folder: RunFolder, done: int) -> 
         if each.batch_spec is not None:
             record_phase(path, each.batch_spec, done + 1, each.batches.state_dict())
     if done == 0:
+        if logged := last_step(folder.metrics):
+            logger.info("The run saved nothing in its %d steps, so it starts again.", logged)
+        folder.note_saved(0)
+        folder.checkpoints.prune(1, None)  # What an earlier try has left, and its link `best`.
         folder.write_tokenizer(job.tokenizer)
     else:
         logger.info("Resuming after step %d.", done)
@@ -140,6 +154,21 @@ def _record_start(job: Job, record: RunRecord, folder: RunFolder, done: int) -> 
         kind = "sharded" if layout.shard else "data-parallel"
         message = "On %d ranks: %d %s by %d tensor-parallel."
         logger.info(message, size, size // layout.tensor, kind, layout.tensor)
+
+
+def _log_caveats(job: Job, start: Position, before: RunRecord | None) -> None:
+    """What the figures to come do not show."""
+    settings = job.config.train
+    if passes := job.passes(settings.steps - start.step):
+        logger.info("Passes over the training data by step %d: %s.", settings.steps, passes)
+    for note in job.set_notes:
+        logger.info("%s", note)
+    for warning in job.warnings():
+        logger.warning("%s", warning)
+    if start.step and before:
+        earlier = from_data(TrainConfig, before.config["train"])
+        if leap := describe_leap(earlier, settings, start):
+            logger.warning("%s", leap)
 
 
 @contextmanager
@@ -170,14 +199,15 @@ def _train(job: Job, folder: RunFolder, start: Position, watched: str | None) ->
             kept = best.step if settings.keep_best else None
             folder.checkpoints.save(job.driver.save, position, settings.keep_checkpoints, kept)
             if current_ranks().is_main:
+                folder.note_saved(step.number)
                 mirror_run(folder.path)
             current_ranks().wait()  # Once a rank has left, its launcher may end rank 0.
 
         hooks: list[Hook] = [
             report,
             WatchLoss(start.health, settings, folder.path if traceable else None),
-            Validate(job.driver, job.eval_sets, report, settings, best, watched),
-            ScoreAtEnd(job.driver, job.test_sets, report),
+            Validate(job.driver, job.eval_sets, job.set_weights, report, settings, best, watched),
+            ScoreAtEnd(job.driver, job.test_sets, job.set_weights, report),
             SaveCheckpoint(save, settings, best, interruption),
         ]
         schedule = partial(learning_rate, settings, switch=start.switch)
@@ -192,14 +222,24 @@ def _log_summary(job: Job, folder: RunFolder, end: Position, watched: str | None
         logger.info("Left out: %s.", line)
     if end.health.skipped:
         logger.info("Updates skipped since they were not finite: %d.", end.health.skipped)
+    if empty := steps_with(folder.metrics, "no_targets"):
+        named = ", ".join(map(str, empty[:_SHOWN_STEPS]))
+        more = ", ..." if len(empty) > _SHOWN_STEPS else ""
+        message = "Updates skipped since they had no targets: %d (step %s%s)."
+        logger.info(message, len(empty), named, more)
+    if passes := job.passes(0):
+        logger.info("Passes over the training data: %s.", passes)
     if end.best.step is not None:
         message = "The best %s %s was %.5g, at step %d."
         logger.info(message, watched, job.config.train.best_metric, end.best.score, end.best.step)
     logger.info("Saved %s.", folder.newest_checkpoint())
 
 
-def _under_new_settings(position: Position, record: RunRecord, settings: TrainConfig) -> Position:
+def _under_new_settings(
+    position: Position, job: Job, record: RunRecord, watched: str | None
+) -> Position:
     """`position` under the settings of this start."""
+    settings = job.config.train
     switch = position.switch if settings.switch_linear else None
     if settings.switch_linear and switch is None:
         if position.step == 0:
@@ -209,12 +249,13 @@ def _under_new_settings(position: Position, record: RunRecord, settings: TrainCo
             )
         lr = learning_rate(settings, position.step) if position.lr is None else position.lr
         switch = Switch(step=position.step, lr=lr)
-    # Losses on other data, and scores of another kind, cannot be compared with the new ones.
-    measured = ("data.", "train.best_", "train.eval_batches")
-    keys = {k: x for k, x in flatten(record.config).items() if within_task(k).startswith(measured)}
-    keys |= {key: 0 for key in keys if within_task(key) in FREE_KEYS}
-    basis = f"{derive_key(repr(sorted((keys | record.fingerprints).items()))):x}"
+    basis = basis_of(record, weights_in(watched, job.set_weights))
     if basis != position.basis:
+        if position.best.step is not None:
+            message = (
+                "The best score, of step %d, was measured in another way. The search restarts."
+            )
+            logger.info(message, position.best.step)
         position = replace(position, best=Best(), health=Health(skipped=position.health.skipped))
     return replace(position, switch=switch, basis=basis)
 
@@ -235,6 +276,8 @@ def _resume(job: Job, record: RunRecord, folder: RunFolder, allow_change: bool) 
             "Use a corpus of the same tokenizer, or a new run folder",
             ConfigError,
         )
+    else:
+        folder.refuse_lost_checkpoints()
     if changes and not allow_change:
         raise ConfigError(
             f"{folder.path} holds a run with other settings:\n{describe_changes(changes)}\n"
@@ -247,4 +290,9 @@ def _resume(job: Job, record: RunRecord, folder: RunFolder, allow_change: bool) 
     if changes:
         logger.info("Changed settings:\n%s", describe_changes(changes))
         position.health.skipped_in_a_row = position.health.spikes_in_a_row = 0  # A new try.
+    if steps and any(within_task(key) in ("data.split", "data.shuffle_split") for key in changes):
+        logger.warning(
+            "the split has changed, so validation and test may now hold documents that the run "
+            "has trained on. For true scores, use a new run folder."
+        )
     return position
