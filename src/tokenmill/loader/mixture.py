@@ -100,26 +100,26 @@ class _Run:
                 "saved values, or pass allow_change=True to go on with the new ones."
             )
         self._settings = phase.settings
-        self._objectives: list[tuple[Settings, Objective]] = [(phase.settings, request.objective)]
+        self._earlier_objectives: dict[str, Objective] = {}  # By the text of their settings.
         self._end = request.num_samples and max(request.num_samples, saved.samples)
 
         earlier = [each for each in saved.phases if each.first_sample < saved.samples]
         self._start = replace(saved, sources=cursors, phases=[*earlier, phase])
-        self._open_sources()
+        past = Timeline(self._start.phases, len(cursors))
+        self._open_sources(past)
         if request.epochs is not None:
             limits = [s.limit(request.epochs) if s in self.drawn else 0 for s in self._sources]
             phase = replace(phase, limits=limits)
         # An unchanged run stays in its phase, or its sources would take their turns anew.
         phases = earlier if earlier and same_phase(earlier[-1], phase) else [*earlier, phase]
-        self._timeline = Timeline(phases, len(cursors))
+        self._timeline = past.with_phases(phases, saved.samples)
         self._start = replace(self._start, phases=phases)
         self._continue_steps(saved, changed=phases[-1] is phase)
         if changes:
             _log.info("From step %d on, %s", saved.step + 1, "; ".join(changes))
 
-    def _open_sources(self) -> None:
+    def _open_sources(self, timeline: Timeline) -> None:
         request, cursors, phases = self._request, self._start.sources, self._start.phases
-        timeline = Timeline(phases, len(cursors))
         counts = [timeline.counts(phase.first_sample) for phase in phases]
         if counts[-1] != [cursor.samples for cursor in cursors]:
             raise damaged_state()
@@ -195,9 +195,10 @@ class _Run:
             self._start = replace(self._start, sources=cursors, buckets=None)
 
     def _objective(self, settings: Settings) -> Objective:
-        for known, objective in self._objectives:
-            if known is settings or known == settings:
-                return objective
+        if settings is self._settings or settings == self._settings:
+            return self._request.objective
+        if (key := repr(settings)) in self._earlier_objectives:
+            return self._earlier_objectives[key]
         name = settings.get("objective")
         try:
             if name == self._settings["objective"]:  # It may be a class of the user's own.
@@ -210,8 +211,7 @@ class _Run:
                 f"The state's earlier objective {name!r} cannot be rebuilt: "
                 f"{str(error).rstrip('.')}. Go on with it, or start again without the state."
             ) from None
-        self._objectives.append((settings, objective))
-        return objective
+        return self._earlier_objectives.setdefault(key, objective)
 
     def _settings_at(self, sample: int) -> Settings:
         return self._start.phases[self._timeline.phase_at(sample)].settings

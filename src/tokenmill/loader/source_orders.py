@@ -39,7 +39,8 @@ class SourceOrders:
             if not self._periods or self._periods[-1][1] != settings:
                 self._periods.append((first, settings))
         self._firsts = [first for first, _ in self._periods]
-        self._orders: dict[int, RowOrder] = {}
+        self._orders: dict[int, RowOrder] = {}  # By period, so threads may add the same one.
+        self._saved_marks = {first: mark for first, *mark in cursor.marks}
 
     @property
     def corpus(self) -> Corpus:
@@ -85,22 +86,23 @@ class SourceOrders:
         return sum(order.tokens_dropped for order in orders if isinstance(order, Continued))
 
     def _order(self, period: int) -> RowOrder:
-        if period not in self._orders:
-            first, settings = self._periods[period]
-            seed = settings["seed"]
-            if period or self._copy:
-                seed = derive_key("source", seed, self._copy, first)
-            order = self._make_order(settings, self.corpus, seed)
-            if period:
-                old = self._order(period - 1)
-                if any(isinstance(each, StreamsOrder) for each in (old, order)):
-                    raise ConfigError(
-                        "Rows that continue the last step's cannot take a new objective, length "
-                        "or seed. Go back to the saved values, or start again without the state."
-                    )
-                order = continued(old, first - self._firsts[period - 1], order, seed)
-            for mark in self.cursor.marks:
-                if mark[0] == first:
-                    restore(order, mark[1:])
-            self._orders.setdefault(period, order)
+        while (made := len(self._orders)) <= period:
+            self._orders.setdefault(made, self._new_order(made))
         return self._orders[period]
+
+    def _new_order(self, period: int) -> RowOrder:
+        first, settings = self._periods[period]
+        seed = settings["seed"]
+        if period or self._copy:
+            seed = derive_key("source", seed, self._copy, first)
+        order = self._make_order(settings, self.corpus, seed)
+        if period:
+            old = self._orders[period - 1]
+            if any(isinstance(each, StreamsOrder) for each in (old, order)):
+                raise ConfigError(
+                    "Rows that continue the last step's cannot take a new objective, length "
+                    "or seed. Go back to the saved values, or start again without the state."
+                )
+            order = continued(old, first - self._firsts[period - 1], order, seed)
+        restore(order, self._saved_marks.get(first, []))
+        return order

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -42,8 +43,30 @@ class Replannable(Protocol):
         """Rows from those ranges."""
 
 
+class _Inherited(NamedTuple):
+    """Where the old order stood."""
+
+    epochs: float
+    unread: Unread
+
+
+@dataclass(frozen=True)
+class _UnreadRanges:
+    """The ranges of a window that was begun, and of whole windows after it."""
+
+    begun: Ranges
+    whole: Callable[[int], Ranges]
+    window: int  # The begun one, as `whole` counts.
+
+    def __call__(self, number: int) -> Ranges:
+        return self.whole(self.window + number) if number else self.begun
+
+
 class Continued:
-    """What `old` left after `consumed` samples, in rows like those of `new`; then `new` itself."""
+    """What `old` left after `consumed` samples, in rows like those of `new`; then `new` itself.
+
+    `old` may be a `Continued` too, and so on for thousands, so no call recurses down that chain.
+    """
 
     def __init__(self, old: RowOrder, consumed: int, new: RowOrder, key: int) -> None:
         self._old, self._consumed, self._new, self._key = uncut(old), consumed, new, key
@@ -53,9 +76,10 @@ class Continued:
             self._replanner = self._cutter
         self._window = Recent(self._make_window)
         self._marks = Marks(self._window_size)
+        self._inherited: _Inherited | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_unread"}
+        return {**vars(self), "_inherited": None}
 
     @property
     def samples_per_epoch(self) -> int:
@@ -92,7 +116,7 @@ class Continued:
             restore(self._new, mark[2:])
 
     def epochs_at(self, samples: int) -> float:
-        before = epochs_at(self._old, self._consumed)
+        before = self._inherit().epochs
         if not samples:
             return before
         window, first = self._find(samples - 1)
@@ -113,16 +137,11 @@ class Continued:
         if window == self._num_windows:
             later = _unread_of(self._cutter, samples - first)
             return later._replace(epoch=self._unread.epoch + 1 + later.epoch)
-
-        def ranges(number: int) -> Ranges:
-            if number and self._replanner:
-                return self._unread.ranges(window + number)
-            rows, consumed = self._window(window + number)[0], 0 if number else samples - first
-            if isinstance(self._cutter, Replannable):
-                return self._cutter.remainder(rows, consumed)
-            rest = slice(int(rows.row_offsets[consumed]), None)
-            return rows.starts[rest], rows.stops[rest]
-
+        whole, offset = self._unread.ranges if self._replanner else self._rest_of, window
+        if isinstance(whole, _UnreadRanges):
+            offset += whole.window
+            whole = whole.whole
+        ranges = _UnreadRanges(self._rest_of(window, samples - first), whole, offset)
         return Unread(self._unread.epoch, self._num_windows - window, ranges)
 
     @cached_property
@@ -138,9 +157,29 @@ class Continued:
             for window in range(self._num_windows if shared else 1)
         )
 
-    @cached_property
+    @property
     def _unread(self) -> Unread:
-        return _unread_of(self._old, self._consumed)
+        return self._inherit().unread
+
+    def _inherit(self) -> _Inherited:
+        """Worked out once, after that of all older orders."""
+        waiting = []
+        order: RowOrder = self
+        while isinstance(order, Continued) and order._inherited is None:
+            waiting.append(order)
+            order = order._old
+        for each in reversed(waiting):
+            old, consumed = each._old, each._consumed
+            each._inherited = _Inherited(epochs_at(old, consumed), _unread_of(old, consumed))
+        assert self._inherited is not None
+        return self._inherited
+
+    def _rest_of(self, window: int, consumed: int = 0) -> Ranges:
+        rows = self._window(window)[0]
+        if isinstance(self._cutter, Replannable):
+            return self._cutter.remainder(rows, consumed)
+        rest = slice(int(rows.row_offsets[consumed]), None)
+        return rows.starts[rest], rows.stops[rest]
 
     @cached_property
     def _all_unread(self) -> Ranges:

@@ -9,7 +9,10 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from tokenmill.order.interleave import Interleave, whole_weights
+import numpy as np
+
+from tokenmill.core.arrays import Ints
+from tokenmill.order.interleave import Interleave, Wholes, whole_weights, wholes
 from tokenmill.order.windows import Recent
 
 _FIRST_SAMPLE = attrgetter("first_sample")
@@ -27,12 +30,12 @@ class Phase:
 
 
 class _Segment(NamedTuple):
-    """Samples under one set of weights. With no weight, the run is over."""
+    """Samples under one set of weights."""
 
     first_sample: int
     stop: float
-    weights: list[int]
-    counts: list[int]  # What each source gave before it.
+    weights: Wholes | None  # None if the run is over.
+    counts: Ints  # What each source gave before it.
 
 
 class Timeline:
@@ -41,26 +44,30 @@ class Timeline:
     def __init__(self, phases: Sequence[Phase], num_sources: int) -> None:
         self._phases, self._num_sources = phases, num_sources
         self._tree = Recent(self._make_tree)
-        self._segments = {0: self._segment(0, [0] * num_sources)}
+        self._arrays = Recent(self._make_arrays)
+        self._segments = {0: self._segment(0, np.zeros(num_sources, np.int64))}
+
+    def with_phases(self, phases: Sequence[Phase], sample: int) -> Timeline:
+        """The timeline of `phases`, which differ from ours only from `sample` on."""
+        timeline = Timeline(phases, self._num_sources)
+        timeline._segments |= {n: each for n, each in self._segments.items() if each.stop < sample}
+        return timeline
 
     def phase_at(self, sample: int) -> int:
         return bisect_right(self._phases, sample, key=_FIRST_SAMPLE) - 1
 
     def weights_at(self, sample: int) -> list[int]:
-        return self._segments_to(sample)[1].weights
+        weights = self._segments_to(sample)[1].weights
+        return [0] * self._num_sources if weights is None else weights.tolist()
 
     def clipped(self, sample: int) -> int:
         """`sample`, or the end of the run if that is earlier."""
         segment = self._segments_to(sample)[1]
-        return sample if any(segment.weights) else segment.first_sample
+        return segment.first_sample if segment.weights is None else sample
 
     def counts(self, samples: int) -> list[int]:
         """Each source's part of the run's first `samples`."""
-        number, segment = self._segments_to(samples)
-        if samples == segment.first_sample or not any(segment.weights):
-            return segment.counts
-        more = self._tree(number).counts(samples - segment.first_sample)
-        return [a + b for a, b in zip(segment.counts, more, strict=True)]
+        return self._counts_in(self._segments_to(samples)[0], samples).tolist()
 
     def deal(self, samples: range) -> Iterator[tuple[int, range, Sequence[int]]]:
         """Sources, each with some of its own samples, and their positions among `samples`."""
@@ -72,45 +79,57 @@ class Timeline:
             for source, first, own in self._tree(number).deal(
                 sample - segment.first_sample, positions
             ):
-                first += segment.counts[source]
+                first += segment.counts.item(source)
                 yield source, range(first, first + len(own)), own
             sample = stop
 
+    def _counts_in(self, number: int, samples: int) -> Ints:
+        segment = self._segments[number]
+        if samples == segment.first_sample or segment.weights is None:
+            return segment.counts
+        more = self._tree(number).counts(samples - segment.first_sample)
+        return segment.counts + np.array(more, np.int64)
+
     def _make_tree(self, number: int) -> Interleave:
-        return Interleave(self._segments[number].weights)
+        weights = self._segments[number].weights
+        assert weights is not None
+        return Interleave(weights)
+
+    def _make_arrays(self, number: int) -> tuple[list[int], list[Wholes], Wholes | None]:
+        """A phase's schedule as first samples and their weights, and its limits."""
+        phase = self._phases[number]
+        entries = [(0, phase.weights), *phase.schedule]
+        weights = [self._padded(whole_weights(given)) for _, given in entries]
+        limits = None if phase.limits is None else self._padded(phase.limits)
+        return [first for first, _ in entries], weights, limits
 
     def _segments_to(self, sample: int) -> tuple[int, _Segment]:
         segments = self._segments  # By number, so threads that add the same one do no harm.
         while (last := segments[(number := len(segments) - 1)]).stop <= sample:
-            counts = last.counts
-            if any(last.weights):
-                more = Interleave(last.weights).counts(int(last.stop) - last.first_sample)
-                counts = [a + b for a, b in zip(counts, more, strict=True)]
-            segments[number + 1] = self._segment(int(last.stop), counts)
+            stop = int(last.stop)
+            segments[number + 1] = self._segment(stop, self._counts_in(number, stop))
         if sample < last.first_sample:
             number = bisect_right(range(number), sample, key=lambda n: segments[n].first_sample) - 1
         return number, segments[number]
 
-    def _segment(self, first: int, counts: list[int]) -> _Segment:
+    def _segment(self, first: int, counts: Ints) -> _Segment:
         number = self.phase_at(first)
-        phase = self._phases[number]
-        entries = [(0, phase.weights), *phase.schedule]
-        entry = bisect_right(entries, first, key=lambda each: each[0]) - 1
+        firsts, scheduled, limits = self._arrays(number)
+        entry = bisect_right(firsts, first) - 1
         stop = min(
-            entries[entry + 1][0] if entry + 1 < len(entries) else math.inf,
+            firsts[entry + 1] if entry + 1 < len(firsts) else math.inf,
             self._phases[number + 1].first_sample if number + 1 < len(self._phases) else math.inf,
         )
-        if phase.limits is None:
-            return _Segment(first, stop, self._padded(whole_weights(entries[entry][1])), counts)
-        left = [a - b for a, b in zip(self._padded(phase.limits), counts, strict=True)]
+        if limits is None:
+            return _Segment(first, stop, scheduled[entry], counts)
+        left = limits - counts
         # If these sources are spent, the next weights start early.
-        for _, given in entries[entry:]:
-            whole = self._padded(whole_weights(given))
-            weights = [w if rest > 0 else 0 for w, rest in zip(whole, left, strict=True)]
-            if any(weights):
+        for given in scheduled[entry:]:
+            weights = np.where(left > 0, given, 0)
+            if weights.any():
                 stop = min(stop, first + Interleave(weights).until(left))
                 return _Segment(first, stop, weights, counts)
-        return _Segment(first, math.inf, weights, counts)
+        return _Segment(first, math.inf, None, counts)
 
-    def _padded(self, values: list[int]) -> list[int]:
-        return values + [0] * (self._num_sources - len(values))
+    def _padded(self, values: list[int]) -> Wholes:
+        return wholes(values + [0] * (self._num_sources - len(values)))
