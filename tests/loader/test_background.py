@@ -1,9 +1,11 @@
+import contextlib
 import gc
 import os
 import pickle
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
@@ -148,3 +150,19 @@ def test_pinning_says_what_it_lacks(corpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(tm.TokenmillError, match="needs a CUDA or XPU"):
         loader_of(corpus, backend="torch", pin_memory=True)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_threads_that_share_a_loader_get_each_batch_once(corpus, prefetch):
+    loader = loader_of(corpus, prefetch=prefetch)
+    build, meeting = loader._build, threading.Barrier(3)
+
+    def slowly(draw):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            meeting.wait(0.05)  # Lets in any other thread that can get this far.
+        return build(draw)
+
+    loader._build = slowly
+    with ThreadPoolExecutor(3) as pool:
+        batches = [batch for part in pool.map(ids, [loader] * 3) for batch in part]
+    assert sorted(batches) == sorted(ids(loader_of(corpus)))

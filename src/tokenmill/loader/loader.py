@@ -13,6 +13,7 @@ from tokenmill.core.ranks import find_share
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.loader.arguments import schedule_of, sources_of
 from tokenmill.loader.fetch_ahead import FetchAhead
+from tokenmill.loader.locking import LoaderLock
 from tokenmill.loader.mixture import MixturePlan
 from tokenmill.loader.plan import Draw, Plan, Request
 from tokenmill.loader.prefetch import Prefetcher, pinned, require_pinning
@@ -90,6 +91,7 @@ class Loader(TorchIterable):
         self._builder = objective.builder(self._reference)
         self._earlier: tuple[Objective, Builder] | None = None  # For steps before a change.
         self._step = 0
+        self._lock = LoaderLock()
 
     @property
     def step(self) -> int:
@@ -102,10 +104,11 @@ class Loader(TorchIterable):
         return self._plan.samples_per_epoch
 
     def __next__(self) -> NestedMap:
-        batch = self._prefetcher.get(self._step + 1, self._batch_or_none)
-        if batch is None:
-            raise StopIteration
-        self._step += 1  # Only now, so that a read that failed can be tried again.
+        with self._lock:
+            batch = self._prefetcher.get(self._step + 1, self._batch_or_none)
+            if batch is None:
+                raise StopIteration
+            self._step += 1  # Only now, so that a read that failed can be tried again.
         return batch
 
     def batch_at(self, step: int) -> NestedMap:
@@ -136,15 +139,17 @@ class Loader(TorchIterable):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, as a little JSON that is equal on all ranks."""
-        return self._plan.state(self._step)
+        with self._lock:
+            return self._plan.state(self._step)
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_change: bool = False) -> None:
         """Go on after the last batch that `state` counts, on any ranks and at any batch size.
 
         Another mixture, objective or seed needs `allow_change`; each source keeps its progress.
         """
-        self._prefetcher.reset()
-        self._step = self._plan.load(state, allow_change)
+        with self._lock:
+            self._prefetcher.reset()
+            self._step = self._plan.load(state, allow_change)
 
     def _draw(self, step: int) -> Draw:
         require_whole(1, step=step)
