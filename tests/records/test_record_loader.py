@@ -1,6 +1,8 @@
 import json
 import random
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations, islice
 from pathlib import Path
 
@@ -267,3 +269,14 @@ def test_a_processor_may_fill_the_same_example_again():
 
     [batch] = loader("iota:3", refill, **ONCE)
     assert batch.n.tolist() == batch.nested.ids.tolist() == [[0], [1], [2]]
+
+
+def test_threads_that_share_a_loader_get_each_batch_once():
+    def slowly(record):
+        time.sleep(0.001)  # Lets the other threads run.
+        return numbered(record)
+
+    shared = loader(processor=slowly)
+    with ThreadPoolExecutor(3) as pool:
+        batches = [batch for part in pool.map(take, [shared] * 3, [6] * 3) for batch in part]
+    assert sorted(batches, key=str) == sorted(take(loader(), 18), key=str)

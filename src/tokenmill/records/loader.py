@@ -13,6 +13,7 @@ from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.keys import digest
 from tokenmill.core.nested import NestedMap
 from tokenmill.core.ranks import find_share
+from tokenmill.loader.locking import LoaderLock
 from tokenmill.order.interleave import whole_weights
 from tokenmill.records.assembly import Assembly
 from tokenmill.records.buckets import Item
@@ -88,16 +89,21 @@ class RecordLoader:
             for number, (pattern, _) in enumerate(patterns)
         ]
         self._stream, self._ended = self._new_stream(), False
+        self._lock = LoaderLock()
 
     def __iter__(self) -> Iterator[Any]:
         """Goes on from the last batch given. After a pass has ended, it starts again."""
-        if self._ended:
-            self._stream, self._ended = self._new_stream(), False
-        while (items := self._stream.peek()) is not None:
-            batch = self._batch(items)
-            self._stream.advance()
+        with self._lock:
+            if self._ended:
+                self._stream, self._ended = self._new_stream(), False
+        while True:
+            with self._lock:
+                if (items := self._stream.peek()) is None:
+                    self._ended = True
+                    return
+                batch = self._batch(items)
+                self._stream.advance()
             yield batch
-        self._ended = True
 
     @property
     def fingerprint(self) -> str:
@@ -119,7 +125,8 @@ class RecordLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """JSON data, the same on every rank."""
-        return self._stream.state().to_dict()
+        with self._lock:
+            return self._stream.state().to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_change: bool = False) -> None:
         """Go on after the state's last batch, on any number of ranks.
@@ -128,7 +135,8 @@ class RecordLoader:
         """
         stream = self._new_stream()
         stream.restore(RecordState.from_dict(state), allow_change)
-        self._stream, self._ended = stream, False
+        with self._lock:
+            self._stream, self._ended = stream, False
 
     def _new_stream(self) -> BatchStream:
         return BatchStream(self._sources, self._settings, self._share.world_size)
