@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -84,3 +86,20 @@ def test_unmasked_padding_is_not_scored_as_a_mistake():
         metric.update(scores, target)
     metric.update(scores, target, seq_len=[1])
     assert metric.get_metric() == {"acc": 1}
+
+
+@pytest.mark.parametrize("aggregate", [None, True, False])
+@pytest.mark.parametrize("backend", ["auto", "torch", None])
+def test_metrics_take_fastnlps_backend_and_aggregation(backend, aggregate):
+    options = {"backend": backend, "aggregate_when_get_metric": aggregate}
+    for metric, scores in (
+        (tm.Accuracy(**options), {"acc": 0.5}),
+        (tm.ClassifyFPreRecMetric(**options), {"f": 0.5, "pre": 0.5, "rec": 0.5}),
+        (tm.SpanFPreRecMetric(["O", "B-X"], **options), {"f": 0.666667, "pre": 0.5, "rec": 1}),
+    ):
+        twin = copy.deepcopy(metric.to("cpu"))
+        twin.update([[1, 1]], [[1, 0]])
+        assert twin.get_metric() == scores
+        assert not any(metric.get_metric().values())
+    with pytest.raises(tm.TokenmillError, match="Did you mean torch"):
+        tm.Accuracy(backend="troch")

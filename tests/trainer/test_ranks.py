@@ -45,7 +45,7 @@ class Losses(tm.Callback):
         self.values.append(trainer.loss)
 
 
-def train(batch_size, epochs, folder, resume=False, seed=0, size=24):
+def train(batch_size, epochs, folder, resume=False, seed=0, size=24, aggregate=None):
     torch.manual_seed(seed)
     rows = tm.DataSet(
         {"word": [n % 9 for n in range(size)], "target": [n % 9 % 2 for n in range(size)]}
@@ -57,7 +57,7 @@ def train(batch_size, epochs, folder, resume=False, seed=0, size=24):
         torch.optim.SGD(model.parameters(), lr=0.3),
         n_epochs=epochs,
         evaluate_dataloaders=tm.TorchDataLoader(rows[:11], batch_size=2),
-        metrics={"acc": tm.Accuracy(), "seen": Seen()},
+        metrics={"acc": tm.Accuracy(), "seen": Seen(aggregate_when_get_metric=aggregate)},
         callbacks=[losses, tm.CheckpointCallback(folder, last=True), tm.GradClipCallback(0.5)],
     )
     trainer.run(resume_from=folder if resume else None)
@@ -72,20 +72,33 @@ def test_two_ranks_train_as_one_process_and_it_resumes_their_checkpoint(tmp_path
         [*launch, __file__, tmp_path / "two"], capture_output=True, text=True, env=env
     )
     assert result.returncode == 0, result.stderr
-    (losses, history), *uneven = json.loads(result.stdout.splitlines()[-1])
+    merged, (losses, history), *uneven = json.loads(result.stdout.splitlines()[-1])
     rest, _ = train(4, 4, tmp_path / "two", resume=True)
     expected, scores = train(4, 4, tmp_path / "one")
     assert losses + rest == pytest.approx(expected, abs=1e-5)
     assert history == scores[:3]
     assert history[-1]["samples#seen"] == 11
-    for size, (losses, _) in zip(UNEVEN_SIZES, uneven, strict=True):  # Repeats add no loss.
+    assert merged == [{"samples": 3}, {"samples": 3}, {"samples": 1}]
+    for size, (losses, history) in zip(UNEVEN_SIZES, uneven, strict=True):  # Repeats add no loss.
         alone, _ = train(4, 6, tmp_path / f"alone{size}", size=size)
         assert losses == pytest.approx(alone, abs=1e-5)
+        assert history[-1]["samples#seen"] == size  # Whether it aggregates or not.
+
+
+def seen_by_hand(rank):
+    """Asked twice with aggregation, then once without."""
+    merging, alone = Seen(aggregate_when_get_metric=True), Seen()
+    for metric in merging, alone:
+        metric.update([0] * (rank + 1))
+    return [merging.get_metric(), merging.get_metric(), alone.get_metric()]
 
 
 if __name__ == "__main__":
     rank = int(os.environ["RANK"])
     outcome = [train(2, 3, sys.argv[1], seed=rank)]
-    outcome += [train(2, 6, f"{sys.argv[1]}{size}", seed=rank, size=size) for size in UNEVEN_SIZES]
+    for size, aggregate in zip(UNEVEN_SIZES, (True, False), strict=True):
+        folder = f"{sys.argv[1]}{size}"
+        outcome.append(train(2, 6, folder, seed=rank, size=size, aggregate=aggregate))
+    outcome.insert(0, seen_by_hand(rank))
     if rank == 0:
         print(json.dumps(outcome))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -27,7 +26,7 @@ from tokenmill.trainer.matching import (
     loss_weight,
     numbered,
 )
-from tokenmill.trainer.metrics import Metric
+from tokenmill.trainer.metrics import Metric, scores_of, summed
 
 Show = Callable[[str, int, int | None], None]  # As `Bar.show`.
 
@@ -126,15 +125,13 @@ class Evaluator:
             for metric, tallies in zip(
                 self.metrics.values(), zip(*counts, strict=True), strict=True
             ):
-                metric.counts = Counter()
-                for tally in tallies:
-                    metric.counts.update(tally)
+                metric.counts = summed(tallies)
         if not losses:
             raise DataError(f"No batch came from {title}. Check its data set and drop_last.")
         if not self.metrics:
             yield "loss", weighted_means(losses)["loss"]
         for name, metric in self.metrics.items():
-            values = metric.get_metric()
+            values = scores_of(metric)
             if not isinstance(values, Mapping):
                 raise ConfigError(f"get_metric of {name!r} returned {values!r}. Return a dict.")
             for key, value in values.items():
@@ -152,7 +149,7 @@ class Evaluator:
                 )
             return loader, False
         loader = loader.for_evaluation()  # A twin, so the loader keeps its place.
-        if several and not all(map(_only_counts, self.metrics.values())):
+        if several and not all(map(_can_merge, self.metrics.values())):
             loader.rank, loader.world_size = 0, 1
             return loader, False
         return loader, several
@@ -168,9 +165,10 @@ class Evaluator:
         return {"loss": (output["loss"].item() * weight, weight)}
 
 
-def _only_counts(metric: Any) -> bool:
-    """Whether its state is its `counts`. One that resets anything else cannot be merged."""
-    return isinstance(metric, Metric) and type(metric).reset is Metric.reset
+def _can_merge(metric: Any) -> bool:
+    """Whether ranks may add up its `counts`. One that resets anything else has further state."""
+    only_counts = isinstance(metric, Metric) and type(metric).reset is Metric.reset
+    return only_counts and metric.aggregate_when_get_metric is not False
 
 
 def _title(name: str | None) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,18 +12,42 @@ from numpy.typing import NDArray
 
 from tokenmill.collate.backends import to_numpy
 from tokenmill.core.errors import ConfigError, DataError, did_you_mean
+from tokenmill.core.ranks import Ranks
 
 _ENCODINGS = ("bio", "bmes", "bmeso", "bioes")
+_BACKENDS = ("auto", "numpy", "torch", "paddle", "jittor", "oneflow", "jax")
 
 
 class Metric:
     """The base of a metric: add to `counts` in `update`, and divide only in `get_metric`.
 
-    Then the counts of several ranks can be merged.
+    Then the counts of several ranks can be merged: by `Evaluator`, unless
+    `aggregate_when_get_metric` is False. If it is True, each call of `get_metric` merges them too,
+    and every rank must make that call.
+    Counts are plain numbers on the host, so every `backend` takes every framework's tensors.
     """
 
-    def __init__(self) -> None:
+    backend: str | None = "auto"
+    aggregate_when_get_metric: bool | None = None
+
+    def __init__(
+        self, backend: str | None = "auto", aggregate_when_get_metric: bool | None = None
+    ) -> None:
+        if backend is not None and backend not in _BACKENDS:
+            raise ConfigError(f"backend is {backend!r}. {did_you_mean(str(backend), _BACKENDS)}")
+        if aggregate_when_get_metric not in (None, True, False):
+            raise ConfigError(
+                f"aggregate_when_get_metric is {aggregate_when_get_metric!r}. Give True, False "
+                "or None."
+            )
+        self.backend, self.aggregate_when_get_metric = backend, aggregate_when_get_metric
         self.counts: Counter[Any] = Counter()
+        if aggregate_when_get_metric:  # On the instance, so that it comes before a subclass's.
+            self.get_metric = self._get_metric_of_all_ranks  # type: ignore[method-assign]
+
+    def to(self, device: Any) -> Metric:
+        """Itself: its counts are on no device."""
+        return self
 
     def reset(self) -> None:
         """Forget what was counted."""
@@ -31,6 +56,36 @@ class Metric:
     def get_metric(self) -> Mapping[str, float]:
         """The scores by name."""
         raise ConfigError(f"{type(self).__name__} has no get_metric. Define it, returning a dict.")
+
+    def _get_metric_of_all_ranks(self) -> Mapping[str, float]:
+        ranks, own = Ranks(), self.counts
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            ranks = Ranks(rank=distributed.get_rank(), size=distributed.get_world_size())
+        if ranks.size > 1 and type(self).reset is not Metric.reset:
+            raise ConfigError(
+                f"{type(self).__name__} has its own reset, so its state cannot be merged over "
+                "ranks. Keep it all in counts, or leave aggregate_when_get_metric out."
+            )
+        self.counts = summed(ranks.gather(own))
+        try:
+            return scores_of(self)
+        finally:
+            self.counts = own
+
+
+def scores_of(metric: Any) -> Any:
+    """What `get_metric` makes of the counts that the metric holds, without asking other ranks."""
+    if isinstance(metric, Metric) and metric.aggregate_when_get_metric:
+        return type(metric).get_metric(metric)
+    return metric.get_metric()
+
+
+def summed(tallies: Iterable[Counter[Any]]) -> Counter[Any]:
+    total: Counter[Any] = Counter()
+    for tally in tallies:
+        total.update(tally)  # Unlike `+`, this keeps counts that are not positive.
+    return total
 
 
 class Accuracy(Metric):
@@ -54,8 +109,10 @@ class _FScore(Metric):
         only_gross: bool,
         f_type: str,
         beta: float,
+        backend: str | None,
+        aggregate_when_get_metric: bool | None,
     ) -> None:
-        super().__init__()
+        super().__init__(backend, aggregate_when_get_metric)
         if f_type not in ("micro", "macro"):
             raise ConfigError(f"f_type is {f_type!r}. Give 'micro' or 'macro'.")
         self.tag_vocab, self.ignore_labels = tag_vocab, set(ignore_labels or ())
@@ -100,8 +157,12 @@ class ClassifyFPreRecMetric(_FScore):
         only_gross: bool = True,
         f_type: str = "micro",
         beta: float = 1,
+        backend: str | None = "auto",
+        aggregate_when_get_metric: bool | None = None,
     ) -> None:
-        super().__init__(tag_vocab, ignore_labels, only_gross, f_type, beta)
+        super().__init__(
+            tag_vocab, ignore_labels, only_gross, f_type, beta, backend, aggregate_when_get_metric
+        )
 
     def update(self, pred: Any, target: Any, seq_len: Any = None) -> None:
         guesses, truths, counted = _aligned(pred, target, seq_len)
@@ -126,8 +187,12 @@ class SpanFPreRecMetric(_FScore):
         only_gross: bool = True,
         f_type: str = "micro",
         beta: float = 1,
+        backend: str | None = "auto",
+        aggregate_when_get_metric: bool | None = None,
     ) -> None:
-        super().__init__(tag_vocab, ignore_labels, only_gross, f_type, beta)
+        super().__init__(
+            tag_vocab, ignore_labels, only_gross, f_type, beta, backend, aggregate_when_get_metric
+        )
         if encoding_type is not None and encoding_type not in _ENCODINGS:
             raise ConfigError(
                 f"encoding_type is {encoding_type!r}. {did_you_mean(encoding_type, _ENCODINGS)}"
