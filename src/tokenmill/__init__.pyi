@@ -59,6 +59,7 @@ from tokenmill.tables.loading.preparing import (
 )
 from tokenmill.tables.loading.preparing import prepare_torch_dataloader as prepare_torch_dataloader
 from tokenmill.tables.loading.samplers import BucketedBatchSampler as BucketedBatchSampler
+from tokenmill.tables.loading.samplers import RandomBatchSampler as RandomBatchSampler
 from tokenmill.tables.loading.samplers import RandomSampler as RandomSampler
 from tokenmill.tables.loading.samplers import SequentialSampler as SequentialSampler
 from tokenmill.tables.loading.samplers import SortedSampler as SortedSampler

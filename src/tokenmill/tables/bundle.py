@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, TypeVar
 
 from tokenmill.core.errors import ConfigError, DataError
@@ -20,15 +20,16 @@ class DataBundle(Tabular):
 
     A change goes to every data set that has the field, and after an error to none. A field that no
     data set has is an error; with `ignore_miss_dataset=False`, so is one that any of them lacks.
+    A member may also be another library's data set, such as torch's, for `prepare_dataloader`.
     """
 
     def __init__(
         self,
         vocabs: Mapping[str, Vocabulary] | None = None,
-        datasets: Mapping[str, DataSet] | None = None,
+        datasets: Mapping[str, Any] | None = None,
     ) -> None:
         self.vocabs: dict[str, Vocabulary] = {}
-        self.datasets: dict[str, DataSet] = {}
+        self.datasets: dict[str, Any] = {}
         for what, given in (("vocabs", vocabs), ("datasets", datasets)):
             if not isinstance(given, Mapping | None):
                 raise ConfigError(f"{what} is of type {type(given).__name__}. Give {{name: ...}}.")
@@ -44,13 +45,14 @@ class DataBundle(Tabular):
             raise ConfigError("Give {name: split}, or call DataSet.from_datasets for one split.")
         return cls(datasets={str(name): DataSet.from_datasets(splits[name]) for name in splits})
 
-    def set_dataset(self, dataset: DataSet, name: str) -> DataBundle:
-        require_dataset(dataset)
+    def set_dataset(self, dataset: Any, name: str) -> DataBundle:
+        if not _has_rows(dataset):
+            require_dataset(dataset)
         require_name(name, "data set")
         self.datasets[name] = dataset
         return self
 
-    def get_dataset(self, name: str) -> DataSet:
+    def get_dataset(self, name: str) -> Any:
         require_known(name, self.datasets, "data set")
         return self.datasets[name]
 
@@ -59,7 +61,7 @@ class DataBundle(Tabular):
         del self.datasets[name]
         return self
 
-    def iter_datasets(self) -> Iterator[tuple[str, DataSet]]:
+    def iter_datasets(self) -> Iterator[tuple[str, Any]]:
         """Pairs of a name and its data set."""
         return iter(list(self.datasets.items()))
 
@@ -129,6 +131,7 @@ class DataBundle(Tabular):
         return self._apply("apply_field_more", names, *how, **bar)
 
     def drop(self, func: Function, inplace: bool = True) -> DataBundle:
+        self._require_tables()
         bundle = self
         if not inplace:
             bundle = DataBundle(self.vocabs, {name: d[:] for name, d in self.datasets.items()})
@@ -186,7 +189,17 @@ class DataBundle(Tabular):
         self._each(lambda d, name: d.set_ignore(*(f for f in having if name in having[f])))
         return self
 
+    def _require_tables(self) -> None:
+        for name, dataset in self.datasets.items():
+            if not isinstance(dataset, DataSet):
+                raise ConfigError(
+                    f"The data set {name!r} is a {type(dataset).__name__}, whose fields a bundle "
+                    "cannot change. Make it a DataSet first, with DataSet(rows) or "
+                    "DataSet.from_datasets, or call set_pad and set_ignore on its loader."
+                )
+
     def _having(self, field: str, ignore_missing: bool = True) -> list[str]:
+        self._require_tables()
         require_known(field, {name for d in self.datasets.values() for name in d.get_field_names()})
         if not ignore_missing:
             for name, dataset in self.datasets.items():
@@ -206,6 +219,7 @@ class DataBundle(Tabular):
         self, change: Callable[[DataSet, str], T], names: list[str] | None = None
     ) -> dict[str, T]:
         """A data set that goes by two names is changed once."""
+        self._require_tables()
         members = {
             name: self.datasets[name] for name in (self.datasets if names is None else names)
         }
@@ -228,7 +242,7 @@ class DataBundle(Tabular):
     def _grid(self) -> Grid:
         rows = [
             *(
-                ["data set", name, len(dataset), ", ".join(dataset.get_field_names())]
+                ["data set", name, len(dataset), _fields(dataset)]
                 for name, dataset in self.datasets.items()
             ),
             *(["vocabulary", name, vocab._grid().size, ""] for name, vocab in self.vocabs.items()),
@@ -236,3 +250,16 @@ class DataBundle(Tabular):
         sets = counted(len(self.datasets), "data set")
         caption = f"DataBundle: {sets}, {counted(len(self.vocabs), 'vocabulary', 'vocabularies')}"
         return Grid(caption, ["kind", "name", "size", "fields"], len(rows), rows.__getitem__)
+
+
+def _has_rows(dataset: Any) -> bool:
+    """Whether an index gives a row. With pandas and mappings it gives a column."""
+    if isinstance(dataset, str | bytes | Mapping) or hasattr(dataset, "iloc"):
+        return False
+    return isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+
+
+def _fields(dataset: Any) -> str:
+    if isinstance(dataset, DataSet):
+        return ", ".join(dataset.get_field_names())
+    return f"({type(dataset).__name__})"

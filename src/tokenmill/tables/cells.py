@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -67,6 +67,49 @@ def copied(cell: Any) -> Any:
 
 def copies(cells: Iterable[Any]) -> list[Any]:
     return [cell if type(cell) in _IMMUTABLE else copied(cell) for cell in cells]
+
+
+def _refuse_change(*args: Any, **options: Any) -> NoReturn:
+    raise ConfigError(
+        "content is a copy, so changing it would not change the data set. Assign to "
+        "data[field][row] or data[field], or take list(data[field]) for a list of your own."
+    )
+
+
+class _FixedList(list[Any]):
+    """A list that refuses changes. Its copies are plain lists."""
+
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse_change
+    append = extend = insert = pop = remove = clear = sort = reverse = _refuse_change
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+class _FixedDict(dict[Any, Any]):
+    """A dict that refuses changes. Its copies are plain dicts."""
+
+    __setitem__ = __delitem__ = __ior__ = _refuse_change
+    update = setdefault = pop = popitem = clear = _refuse_change
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def read_only(cell: Any) -> Any:
+    """A copy whose lists, dicts and arrays raise on a change, which would otherwise be lost."""
+    kind = type(cell)
+    if kind is list:
+        flat = _IMMUTABLE.issuperset(map(type, cell))
+        return _FixedList(cell if flat else map(read_only, cell))
+    if kind is tuple:
+        return tuple(map(read_only, cell))
+    if kind is dict:
+        return _FixedDict({key: read_only(value) for key, value in cell.items()})
+    cell = copied(cell)
+    if kind is np.ndarray:
+        cell.flags.writeable = False
+    return cell
 
 
 def column_of(name: str, values: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, overload
 
 import numpy as np
@@ -24,6 +25,7 @@ from tokenmill.tables.cells import (
     copied,
     copies,
     flattened,
+    read_only,
     require_fields,
     require_known,
     require_name,
@@ -147,6 +149,17 @@ class DataSet(Tabular):
         """A view of a column, as `data[field_name]`."""
         require_known(field_name, self._columns)
         return Column(self, field_name)
+
+    @property
+    def field_arrays(self) -> Mapping[str, Column]:
+        """Every column's view, by name. To add or remove one, use `add_field` or `delete_field`."""
+        return MappingProxyType({name: Column(self, name) for name in self._columns})
+
+    def get_all_fields(self) -> Mapping[str, Column]:
+        return self.field_arrays
+
+    def get_length(self) -> int:
+        return len(self)
 
     def flat_column(self, name: str) -> Flat | None:
         """For loaders: a read-only flat form of a column of numbers, or of lists of them."""
@@ -393,8 +406,12 @@ class Column(Sequence[Any]):
 
     @property
     def content(self) -> list[Any]:
-        """The values, as a list."""
-        return list(self)
+        """The values, as a list that refuses changes. Assigning a list replaces the column."""
+        return read_only(self._dataset._cells(self.name))
+
+    @content.setter
+    def content(self, values: Iterable[Any]) -> None:
+        self._dataset.add_field(self.name, values)
 
     def __len__(self) -> int:
         return len(self._dataset)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenmill.collate.collator import Collator, Column, Staged
 from tokenmill.core.arrays import Ints
-from tokenmill.core.errors import ConfigError
+from tokenmill.core.errors import ConfigError, import_extra
 from tokenmill.loader.prefetch import pinned, require_pinning
 from tokenmill.tables.cells import copies
 from tokenmill.tables.dataset import DataSet
@@ -19,12 +19,18 @@ _log = logging.getLogger(__name__)
 
 
 def choose_collate_fn(dataset: Any, given: Any, backend: str | None) -> Any:
-    """The user's function, or for "auto" a copy of the data set's collator."""
+    """The user's function, for "auto" a copy of the data set's collator, for None the default."""
     default = Collator(backend)  # Refuses an unknown backend, whatever collates.
     if callable(given):
         return given
+    if given is None and not isinstance(dataset, DataSet):  # A table has its own collator.
+        torch = backend == "torch"
+        return import_extra("torch.utils.data", "train").default_collate if torch else default
     if not isinstance(given, str) or given != "auto":
-        raise ConfigError(f'collate_fn is {given!r}. Give "auto", or a function of a list of rows.')
+        raise ConfigError(
+            f'collate_fn is {given!r} for a {type(dataset).__name__}. Give "auto", or a function '
+            "of a list of rows."
+        )
     own = getattr(dataset, "collator", None)
     return own.copy().set_backend(backend) if isinstance(own, Collator) else default
 

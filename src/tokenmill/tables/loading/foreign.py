@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import random
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any
 
@@ -20,7 +23,7 @@ from tokenmill.tables.loading.passes import (
     PlannedStep,
     Saved,
 )
-from tokenmill.tables.loading.samplers import Sampler, step_sizes
+from tokenmill.tables.loading.samplers import Sampler
 
 
 class Listed(Sampler):
@@ -31,15 +34,77 @@ class Listed(Sampler):
     def __init__(self, dataset: Any, indices: Iterable[int]) -> None:
         super().__init__(dataset)
         self._indices = _checked(indices, self._length)
+        self._digest = digest(self._indices)
 
     def _fingerprint(self) -> str:
-        return digest(self._indices)
+        return self._digest
 
     def _rows(self, epoch: int) -> Ints:
         return self._indices
 
-    def _sizes(self, step_samples: int) -> Ints:
-        return step_sizes(len(self._indices), step_samples)
+    def _totals(self) -> list[int]:
+        return [len(self._indices)]
+
+
+class Seeded(Listed):
+    """Another library's sampler, run whole for each epoch under seeded generators.
+
+    So its order is a function of the epoch, which ranks can share and a state can go back to.
+    """
+
+    _kind = "seeded"
+
+    def __init__(self, dataset: Any, sampler: Iterable[int], seed: int, title: str) -> None:
+        if (ranks := _replicas(sampler)) > 1:
+            raise ConfigError(
+                f"{title} gives the share of one of {ranks} ranks, and the loader shares the rows "
+                "out itself. Give a sampler of the whole data set."
+            )
+        self._sampler, self._key, self._title = sampler, seed, title
+        super().__init__(dataset, self._draw(0))
+        self.shuffle = not np.array_equal(self._rows(1), self._indices)
+        if not np.array_equal(self._draw(0), self._indices):
+            raise ConfigError(
+                f"{title} does not repeat its order, so it could not be resumed or shared among "
+                "ranks. Give it a set_epoch method that seeds it, or give a list of indices."
+            )
+
+    def _rows(self, epoch: int) -> Ints:
+        rows = _checked(self._draw(epoch), self._length) if epoch else self._indices
+        if len(rows) != len(self._indices):
+            raise ConfigError(
+                f"{self._title} gave {len(self._indices)} indices in one pass and {len(rows)} in "
+                "another. Give a sampler whose passes are equally long, or a list of indices."
+            )
+        return rows
+
+    def _draw(self, epoch: int) -> list[int]:
+        if hasattr(self._sampler, "set_epoch"):
+            self._sampler.set_epoch(epoch)
+        with _seeded(derive_key(self._key, epoch), getattr(self._sampler, "generator", None)):
+            return list(self._sampler)
+
+
+@contextmanager
+def _seeded(key: int, own: Any) -> Iterator[None]:
+    """Seed Python's, NumPy's and torch's generators and a sampler's `own`, then put them back."""
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        random.seed(key)
+        np.random.seed(key % 2**32)
+        if torch := sys.modules.get("torch"):
+            generator = torch.default_generator
+            if isinstance(own, torch.Generator):
+                generator, key = own, derive_key(key, own.initial_seed())
+            restore.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(key)
+        yield
+
+
+def _replicas(sampler: Any) -> int:
+    """Among how many ranks a sampler shares the data itself, by torch's or Paddle's name."""
+    return getattr(sampler, "num_replicas", getattr(sampler, "nranks", 1))
 
 
 class Foreign(Passes):
@@ -63,8 +128,7 @@ class Foreign(Passes):
 
     @property
     def _replicas(self) -> int:
-        """Among how many ranks the sampler shares the data itself, by torch's or Paddle's name."""
-        return getattr(self._inner, "num_replicas", getattr(self._inner, "nranks", 1))
+        return _replicas(self._inner)
 
     def _check(self, saved: Saved) -> None:
         if len(saved.stretches) > 1:

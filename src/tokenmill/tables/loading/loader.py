@@ -16,6 +16,7 @@ from tokenmill.collate.collator import Collator
 from tokenmill.core.errors import ConfigError, DataError, did_you_mean, require_whole
 from tokenmill.core.keys import derive_key
 from tokenmill.core.ranks import find_share
+from tokenmill.loader.locking import LoaderLock
 from tokenmill.tables.loading.fetching import (
     Fetcher,
     choose_collate_fn,
@@ -27,7 +28,7 @@ from tokenmill.tables.loading.fetching import (
 from tokenmill.tables.loading.foreign import Foreign, Listed
 from tokenmill.tables.loading.passes import Dealing, Passes, PlannedStep, deliver
 from tokenmill.tables.loading.samplers import (
-    BucketedBatchSampler,
+    BatchSampler,
     RandomSampler,
     Sampler,
     length_of,
@@ -55,7 +56,7 @@ class DataLoader:
         sampler: Iterable[int] | None = None,
         batch_sampler: Iterable[Iterable[int]] | None = None,
         num_workers: int = 0,
-        collate_fn: str | Callable[[list[Any]], Any] = "auto",
+        collate_fn: str | Callable[[list[Any]], Any] | None = "auto",
         pin_memory: bool = False,
         drop_last: bool = False,
         timeout: float = 0,
@@ -119,7 +120,7 @@ class DataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         self._pass += 1
-        return self._iterate(self._pass)
+        return _Pass(self._iterate(self._pass))
 
     def get_batch_indices(self) -> list[int] | None:
         """The row numbers of the batch last yielded."""
@@ -131,7 +132,7 @@ class DataLoader:
         return self._passes.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's order. A state just loaded for that epoch keeps its position."""
+        """Choose the order until a pass ends. A loaded position is left only for a later epoch."""
         self._passes.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -179,7 +180,7 @@ class DataLoader:
     def _choose_passes(self) -> Passes:
         length = length_of(self.dataset)
         given = self.sampler if self.batch_sampler is None else self.batch_sampler
-        if isinstance(given, BucketedBatchSampler):
+        if isinstance(given, BatchSampler):
             self.batch_size, self.drop_last = given.batch_size, given.drop_last or self.drop_last
         elif isinstance(given, Sampler) and given is self.batch_sampler:
             raise ConfigError(f"{type(given).__name__} gives single indices. Pass it as sampler.")
@@ -225,7 +226,7 @@ class DataLoader:
     def _fetcher(self) -> Any:
         return Fetcher(self.dataset, self.collate_fn)
 
-    def _iterate(self, number: int) -> Iterator[Any]:
+    def _iterate(self, number: int) -> Generator[Any]:
         while True:
             self._require_current(number)
             passes, dealing = self._current_passes(), self._dealing()
@@ -297,6 +298,21 @@ class DataLoader:
         flatten_columns(self.dataset)
         job = BatchJob(fetcher.build, self.worker_init_fn)
         return Workers(job, seeds, _context(self.multiprocessing_context))
+
+
+class _Pass(Iterator[Any]):
+    """A loader's iterator. Threads may share it, as they may not share a generator."""
+
+    def __init__(self, batches: Generator[Any]) -> None:
+        self._batches, self._lock = batches, LoaderLock()
+
+    def __next__(self) -> Any:
+        with self._lock:
+            return next(self._batches)
+
+    def close(self) -> None:
+        with self._lock:
+            self._batches.close()
 
 
 def _context(given: Any) -> Any:

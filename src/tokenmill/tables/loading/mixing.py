@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sized
 from numbers import Real
 from typing import Any
 
@@ -16,11 +16,10 @@ from tokenmill.core.errors import ConfigError, DataError, did_you_mean
 from tokenmill.core.keys import derive_key, digest
 from tokenmill.order.interleave import Interleave
 from tokenmill.tables.loading.fetching import Fetcher, choose_collate_fn
-from tokenmill.tables.loading.foreign import Listed
+from tokenmill.tables.loading.foreign import Listed, Seeded
 from tokenmill.tables.loading.loader import DataLoader
 from tokenmill.tables.loading.passes import EpochStretch
 from tokenmill.tables.loading.samplers import (
-    BucketedBatchSampler,
     RandomSampler,
     Sampler,
     length_of,
@@ -162,9 +161,8 @@ class _Mixed(Sampler):
         turns = np.argsort(np.concatenate([np.arange(len(part)) for part in each]), kind="stable")
         return rows[ranges_of(offsets_of(sizes)[turns], sizes[turns])], sizes[turns]
 
-    def _sizes(self, step_samples: int) -> Ints:
-        counts = [sum(self._quotas)] if self._mode == "mix" else self._quotas
-        return np.concatenate([step_sizes(count, step_samples) for count in counts])
+    def _totals(self) -> list[int]:
+        return [sum(self._quotas)] if self._mode == "mix" else self._quotas
 
 
 def _drawn(order: Sampler, epoch: int, quota: int) -> Ints:
@@ -185,21 +183,31 @@ def _each(argument: str, given: Any, datasets: Mapping[str, Any], default: Any) 
 
 
 def _sampler(dataset: Any, given: Any, seed: int, name: str) -> Sampler:
+    key = derive_key(seed, "mixed set", name)
     if isinstance(given, str) and given in ("seq", "rand"):
-        return RandomSampler(dataset, given == "rand", derive_key(seed, "mixed set", name))
+        return RandomSampler(dataset, given == "rand", key)
     if isinstance(given, list | tuple | range | np.ndarray):
         return Listed(dataset, given)
-    if not isinstance(given, Sampler) or isinstance(given, BucketedBatchSampler):
+    batched = hasattr(given, "batch_size")
+    if batched or isinstance(given, str) or not isinstance(given, Iterable):
         raise ConfigError(
             f'The sampler of {name!r} is {given!r}. Give "seq", "rand", a list of indices, or a '
-            "RandomSampler, SequentialSampler or SortedSampler."
+            "sampler of single indices, such as tokenmill's or torch's RandomSampler."
         )
-    if given._length != len(dataset):
+    if not isinstance(given, Sampler):
+        source = getattr(given, "data_source", dataset)  # Of torch's samplers.
+        _require_rows(len(source) if isinstance(source, Sized) else len(dataset), dataset, name)
+        return Seeded(dataset, given, key, f"The sampler of {name!r}")
+    _require_rows(given._length, dataset, name)
+    return given
+
+
+def _require_rows(rows: int, dataset: Any, name: str) -> None:
+    if rows != len(dataset):
         raise DataError(
-            f"The sampler of {name!r} was made for {given._length} rows, and the data set has "
+            f"The sampler of {name!r} was made for {rows} rows, and the data set has "
             f"{len(dataset)}. Give each data set its own, as {{name: sampler}}."
         )
-    return given
 
 
 def _quotas(ratio: Any, datasets: Mapping[str, Any], orders: list[Sampler]) -> list[int]:

@@ -78,6 +78,7 @@ class Passes(ABC):
         self._length = length
         self._position = EpochPosition()
         self._begun = False
+        self._chosen = False  # Whether `set_epoch` named the epoch under way.
         self._ranks: tuple[Share, bool | None] | None = None  # If chosen by `set_distributed`.
 
     @property
@@ -86,10 +87,13 @@ class Passes(ABC):
         return self._position.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's order. A state just loaded for that epoch keeps its position."""
+        """Choose the order until a pass ends. A loaded position is left only for a later epoch."""
         require_whole(0, epoch=epoch)
-        if self._begun or epoch != self.epoch:
+        # A saved epoch is ahead of the user's count if they ran a pass without `set_epoch`.
+        resuming = not self._begun and self._position.samples > 0 and epoch <= self.epoch
+        if not resuming and (self._begun or epoch != self.epoch):
             self._move(EpochPosition(epoch=int(epoch)))
+        self._chosen = True
 
     def state_dict(self) -> dict[str, Any]:
         """The order in use and what all ranks were given of it, as JSON values."""
@@ -124,7 +128,7 @@ class Passes(ABC):
         )
 
     def _move(self, position: EpochPosition) -> None:
-        self._position, self._begun = position, False
+        self._position, self._begun, self._chosen = position, False, False
 
     def _restart(self) -> None:
         """Go back to the first epoch, for a pass that shares the samples without repeats."""
@@ -135,12 +139,17 @@ class Passes(ABC):
     def _resize(self, length: int) -> None:
         """Follow a data set that gained or lost rows."""
         self._length = length
-        self._move(EpochPosition(epoch=self.epoch + self._begun))
+        self._abandon()
+
+    def _abandon(self) -> None:
+        """Go to the start of an epoch: the next, if a pass was begun that nobody chose."""
+        moves_on = self._begun and not self._chosen
+        self._position, self._begun = EpochPosition(epoch=self.epoch + moves_on), False
 
     def _begin(self, dealing: Dealing) -> tuple[EpochPosition, Iterator[PlannedStep]]:
         """Start a pass. One that is unfinished is abandoned."""
         if self._begun:
-            self._move(EpochPosition(epoch=self.epoch + 1))
+            self._abandon()
         steps = self._steps(self._position, dealing)
         self._begun = True
         return self._position, steps

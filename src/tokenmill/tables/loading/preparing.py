@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -16,6 +17,9 @@ from tokenmill.tables.loading.loader import (
     TorchDataLoader,
 )
 
+_log = logging.getLogger(__name__)
+
+_HELD_OUT = re.compile(r"(dev|test|val|valid|validation|eval|evaluation)(ing)?(set|data|dataset)?")
 _NAMED: dict[str | None, type[DataLoader]] = {
     kind._backend: kind
     for kind in (TorchDataLoader, PaddleDataLoader, JittorDataLoader, OneflowDataLoader)
@@ -34,7 +38,7 @@ def prepare_dataloader(
 ) -> Any:
     """A loader for a data set, or `{name: loader}` for a bundle or a mapping of data sets.
 
-    A split with the word `train` in its name is for training. Only those shuffle, unless `shuffle`
+    A split with `train` in its name is for training. Only those shuffle, unless `shuffle`
     lists names, and only they take `drop_last` and `endless`. `options` are `DataLoader`'s; for
     several splits, a sampler is given as `{name: sampler}`.
     """
@@ -54,9 +58,16 @@ def prepare_dataloader(
         shuffled = training if shuffle is None or shuffle else []
         if shuffle and not training:
             raise ConfigError(
-                "shuffle=True shuffles the splits with the word train in their name, and there is "
+                "shuffle=True shuffles the splits with train in their name, and there is "
                 f"none among {others}. Give shuffle a list of names."
             )
+        for name in others:
+            if shuffled is training and "train" in str(name).lower():
+                _log.warning(
+                    "The split %r is taken for evaluation, and is not shuffled. To shuffle it, "
+                    "give shuffle a list of names.",
+                    name,
+                )
     samplers = _per_split("sampler", options.pop("sampler", None), splits, list(splits))
     samplers |= _per_split("non_train_sampler", non_train_sampler, splits, others)
     given = options.pop("batch_sampler", None)
@@ -75,7 +86,12 @@ def prepare_dataloader(
 
 
 def _is_training(name: object) -> bool:
-    return "train" in re.findall(r"[^\W\d_]+", str(name).lower())
+    """`train` as a word decides. As part of a word it yields to one such as `dev` or `test`."""
+    letters = r"[^\W\d_]+"
+    if "train" in re.findall(letters, str(name).lower()):
+        return True
+    words = re.findall(letters, re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name)).lower())
+    return any("train" in word for word in words) and not any(map(_HELD_OUT.fullmatch, words))
 
 
 def _require_known(argument: str, names: Collection[str], splits: Mapping[str, Any]) -> None:

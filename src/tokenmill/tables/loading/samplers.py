@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -26,6 +26,8 @@ from tokenmill.tables.loading.passes import (
     Saved,
     deliver,
 )
+
+AnySampler = TypeVar("AnySampler", bound="Sampler")
 
 
 def length_of(dataset: Any) -> int:
@@ -59,12 +61,15 @@ class Sampler(Passes):
         require_whole(0, seed=seed)
         self.dataset, self.shuffle, self.seed = dataset, bool(shuffle), int(seed)
 
-    def set_distributed(self, num_replicas: int, rank: int, pad: bool | None = True) -> None:
+    def set_distributed(
+        self: AnySampler, num_replicas: int, rank: int, pad: bool | None = True
+    ) -> AnySampler:
         """Take one rank's share. `pad` evens ranks out by repeating, or if False by dropping.
 
         With None, which is for evaluation, each sample comes once and ranks may differ by one.
         """
         self._ranks = find_share(rank, num_replicas), pad
+        return self
 
     def __len__(self) -> int:
         return self._count(self._alone())
@@ -95,9 +100,9 @@ class Sampler(Passes):
         """`rows` in the order of their steps, and each step's size."""
         return rows, step_sizes(len(rows), stretch.step_samples)
 
-    def _sizes(self, step_samples: int) -> Ints:
-        """The sizes of a whole epoch's steps, in any order."""
-        return step_sizes(self._length, step_samples)
+    def _totals(self) -> list[int]:
+        """The samples in each part of an epoch that is cut into steps on its own."""
+        return [self._length]
 
     def _replay(self, position: EpochPosition) -> tuple[Ints, Ints, int]:
         """The last stretch's rows, the bounds of its steps, and the first that is undelivered."""
@@ -130,8 +135,11 @@ class Sampler(Passes):
         rank, world_size = dealing.share
         step_samples = dealing.batch_size * world_size
         fewest = {True: 1, False: world_size, None: rank + 1}[dealing.pad]
-        sizes = self._sizes(step_samples)
-        return int((sizes >= (step_samples if dealing.drop_last else fewest)).sum())
+        steps = 0
+        for total in self._totals():
+            full, rest = divmod(total, step_samples)
+            steps += full + (rest >= fewest and not dealing.drop_last)
+        return steps
 
 
 def _dealt(rows: Ints, bounds: Ints, first: int, dealing: Dealing) -> Iterator[PlannedStep]:
@@ -146,6 +154,19 @@ def _dealt(rows: Ints, bounds: Ints, first: int, dealing: Dealing) -> Iterator[P
             yield PlannedStep(step[rank::world_size], stop, repeats=int(repeats))
 
 
+class BatchSampler(Sampler):
+    """A sampler that yields lists of indices, and so decides the batch size."""
+
+    batch_size: int
+    drop_last: bool
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self._batches()
+
+    def _alone(self) -> Dealing:
+        return super()._alone()._replace(batch_size=self.batch_size, drop_last=self.drop_last)
+
+
 class RandomSampler(Sampler):
     """Row numbers in an order that the seed and the epoch choose."""
 
@@ -158,6 +179,24 @@ class RandomSampler(Sampler):
         if not self.shuffle:
             return super()._rows(epoch)
         return shuffled(self._length, derive_key(self.seed, "sampler rows", epoch))
+
+
+class RandomBatchSampler(RandomSampler, BatchSampler):
+    """`RandomSampler`'s order, cut into batches."""
+
+    _kind = "random batches"
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        seed: int = 0,
+    ) -> None:
+        require_whole(1, batch_size=batch_size)
+        super().__init__(dataset, shuffle, seed)
+        self.batch_size, self.drop_last = int(batch_size), bool(drop_last)
 
 
 class SequentialSampler(Sampler):
@@ -175,9 +214,13 @@ class _ByLength(Sampler):
     ) -> None:
         super().__init__(dataset, shuffle, seed)
         self.length = _lengths(dataset, length)
+        self._hashed: tuple[Ints, str] | None = None
 
     def _fingerprint(self) -> str:
-        return digest(self.length)
+        """Hashed once, since `Trainer` asks for a state at every step."""
+        if self._hashed is None or self._hashed[0] is not self.length:
+            self._hashed = self.length, digest(self.length)
+        return self._hashed[1]
 
     def _longest_first(self, rows: Ints) -> Ints:
         return rows[np.lexsort((rows, -self.length[rows]))]
@@ -195,7 +238,7 @@ class SortedSampler(_ByLength):
         return self._longest_first(super()._rows(epoch))
 
 
-class BucketedBatchSampler(_ByLength):
+class BucketedBatchSampler(_ByLength, BatchSampler):
     """Batches of similar lengths, in random order. The one that may be short comes last."""
 
     _kind = "bucketed"
@@ -214,12 +257,6 @@ class BucketedBatchSampler(_ByLength):
         super().__init__(dataset, length, shuffle, seed)
         self.batch_size, self.num_batch_per_bucket = int(batch_size), int(num_batch_per_bucket)
         self.drop_last = bool(drop_last)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return self._batches()
-
-    def _alone(self) -> Dealing:
-        return super()._alone()._replace(batch_size=self.batch_size, drop_last=self.drop_last)
 
     def _stretch(self, dealing: Dealing) -> EpochStretch:
         plain = super()._stretch(dealing)
