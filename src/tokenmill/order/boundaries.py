@@ -6,7 +6,9 @@ import numpy as np
 
 from tokenmill.core.arrays import Ints, offsets_of, ranges_of
 from tokenmill.corpus.corpus import Corpus
+from tokenmill.order.look_ahead import LookAhead
 from tokenmill.order.pieces import Pieces, RowOrder
+from tokenmill.order.stream import StreamOrder
 from tokenmill.order.windows import cut
 
 _LOOKAHEAD_SAMPLES = 512  # Searching the index for this many costs little more than for one batch.
@@ -58,22 +60,18 @@ def cut_at_documents(
 class CutOrder:
     """Another order's rows, with one piece for each document or stored sequence."""
 
-    def __init__(self, order: RowOrder, corpus: Corpus, *, sequences: bool) -> None:
+    def __init__(self, order: StreamOrder, corpus: Corpus, *, sequences: bool) -> None:
         self.inner, self._corpus, self._sequences = order, corpus, sequences
         self.samples_per_epoch = order.samples_per_epoch
         self.tokens_left_out = order.tokens_left_out
-        self._ahead: tuple[int, Pieces] | None = None
+        self._ahead = LookAhead(_LOOKAHEAD_SAMPLES)
 
     def refine(self, pieces: Pieces) -> Pieces:
         return cut_at_documents(self._corpus, pieces, sequences=self._sequences)[0]
 
     def pieces(self, samples: range) -> Pieces:
-        ahead = self._ahead  # Read once: another thread may replace it.
-        if ahead is None or not 0 <= samples.start - ahead[0] <= len(ahead[1].keys) - len(samples):
-            wanted = range(samples.start, samples.start + max(len(samples), _LOOKAHEAD_SAMPLES))
-            self._ahead = ahead = samples.start, self.refine(self.inner.pieces(wanted))
-        first, planned = samples.start - ahead[0], ahead[1]
-        return cut(planned, first, first + len(samples), planned.keys)
+        rows, first = self._ahead.rows(samples, lambda at: self.refine(self.inner.pieces_at(at)))
+        return cut(rows, first, first + len(samples), rows.keys)
 
 
 def uncut(order: RowOrder) -> RowOrder:

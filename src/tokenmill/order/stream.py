@@ -4,15 +4,15 @@ import numpy as np
 
 from tokenmill.core.arrays import Ints, ranges_of
 from tokenmill.core.keys import derive_key
-from tokenmill.order.permutation import Keys, subkeys
+from tokenmill.order.look_ahead import LookAhead
+from tokenmill.order.permutation import subkeys
 from tokenmill.order.pieces import Pieces
 from tokenmill.order.shuffle import ORDER_VERSION, WindowShuffle
 from tokenmill.order.windows import Ranges, Rows, Unread, merged
 
 _MAX_BLOCK_TOKENS = 2**18  # Half a megabyte of 16-bit ids: worth a seek or a request.
 _WINDOW_BLOCKS = 512
-_MIN_LOOKAHEAD_SAMPLES = 128
-_MAX_LOOKAHEAD_SAMPLES = 8192  # Shuffling this many costs little more than shuffling one batch.
+_LOOKAHEAD_SAMPLES = 8192  # Shuffling this many costs little more than shuffling one batch.
 
 
 class StreamOrder:
@@ -33,23 +33,21 @@ class StreamOrder:
             # The size tells the sources of a run apart, and is the same however they are stored.
             key=derive_key("stream", ORDER_VERSION, seed, num_tokens),
         )
-        self._ahead: tuple[int, Ints, Keys] = (0, np.empty(0, np.int64), np.empty(0, np.uint64))
+        self._ahead = LookAhead(_LOOKAHEAD_SAMPLES)
 
     def pieces(self, samples: range) -> Pieces:
-        first, starts, keys = self._ahead  # Read once: another thread may replace it.
-        if samples.start < first or samples.stop > first + len(starts):
-            # It grows with use, so that thousands of rarely drawn sources stay small.
-            count = min(max(8 * len(starts), _MIN_LOOKAHEAD_SAMPLES), _MAX_LOOKAHEAD_SAMPLES)
-            first = samples.start
-            positions = np.arange(first, first + max(len(samples), count), dtype=np.int64)
-            starts = self._shuffle.items_at(positions) * self._seq_length
-            keys = subkeys(self._shuffle.key, positions)
-            self._ahead = first, starts, keys
-        own = slice(samples.start - first, samples.stop - first)
-        starts = starts[own]
+        rows, first = self._ahead.rows(samples, self.pieces_at)
+        own = slice(first, first + len(samples))
+        row_offsets = np.arange(len(samples) + 1, dtype=np.int64)
+        return Pieces(
+            rows.starts[own], rows.stops[own], row_offsets, rows.keys[own], rows.flags[own]
+        )
+
+    def pieces_at(self, samples: Ints) -> Pieces:
+        starts = self._shuffle.items_at(samples) * self._seq_length
         row_offsets = np.arange(len(starts) + 1, dtype=np.int64)
-        flags = np.zeros(len(starts), np.int64)
-        return Pieces(starts, starts + (self._seq_length + 1), row_offsets, keys[own], flags)
+        keys, flags = subkeys(self._shuffle.key, samples), np.zeros_like(starts)
+        return Pieces(starts, starts + (self._seq_length + 1), row_offsets, keys, flags)
 
     def unread(self, samples: int) -> Unread:
         epoch, position = divmod(samples - 1, self.samples_per_epoch)
