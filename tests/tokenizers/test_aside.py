@@ -78,6 +78,16 @@ def test_memory_that_a_huge_document_takes_is_no_growth(monkeypatch, longest, re
     assert [growth.too_large(1 << 30) for _ in range(2)] == [False, reloads]
 
 
+@pytest.mark.parametrize(("threads", "reloads"), [("1", True), ("64", False)])
+def test_a_process_may_grow_by_its_own_threads_not_by_the_nodes(monkeypatch, threads, reloads):
+    sizes = iter([100 << 20, 400 << 20])
+    monkeypatch.setattr("tokenmill.tokenizers.gigatoken_engine._resident_bytes", sizes.__next__)
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    monkeypatch.setenv("RAYON_NUM_THREADS", threads)  # A worker on Ray sets it to 1.
+    growth = _Growth()
+    assert [growth.too_large(1 << 30) for _ in range(2)] == [False, reloads]
+
+
 def test_a_site_that_prints_a_greeting_does_not_garble_the_answers(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("print('Welcome to the cluster')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

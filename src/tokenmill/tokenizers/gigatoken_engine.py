@@ -203,12 +203,19 @@ class _Growth:
             if self._chars < _STRETCH_CHARS:
                 return False
             self._start = min(self._start, self._least)
-            allowed = _CACHE_BYTES_PER_CORE * (os.cpu_count() or 1) + 8 * self._longest
+            allowed = _CACHE_BYTES_PER_CORE * _cores_in_use() + 8 * self._longest
             grown = self._least - self._start > allowed
             self._chars, self._stretches, self._least = 0, self._stretches + 1, math.inf
             if grown:
                 self._start, self._longest = math.inf, 0
             return grown
+
+
+def _cores_in_use() -> int:
+    """The size of gigatoken's pool, whose threads have a cache each. On Ray, a worker has one."""
+    if (given := os.environ.get("RAYON_NUM_THREADS", "")).isdecimal() and int(given):
+        return int(given)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _resident_bytes() -> int | None:
