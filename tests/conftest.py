@@ -1,6 +1,7 @@
 """Keeps tests apart, and skips those that import what has no wheel for this Python."""
 
 import logging
+import os
 import sys
 
 import pytest
@@ -25,6 +26,8 @@ def logging_as_in_a_new_process():
 def no_launcher(monkeypatch):
     monkeypatch.delenv("RANK", raising=False)
     monkeypatch.delenv("WORLD_SIZE", raising=False)
+    for name in [name for name in os.environ if name.startswith(("SLURM_", "OMPI_", "PMI"))]:
+        monkeypatch.delenv(name)
 
 
 def skip_if_left_out(error):

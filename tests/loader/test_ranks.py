@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tokenmill as tm
+from tokenmill.order.shuffle import WindowShuffle
 
 
 def loaders(corpus, world_size, **options):
@@ -99,3 +100,69 @@ def test_an_impossible_layout_is_refused(counting, monkeypatch, environment, giv
         monkeypatch.setenv(name, value)
     with pytest.raises(tm.TokenmillError, match=message):
         tm.Loader(counting(385), tm.Causal(4), batch_size=8, **given)
+
+
+ALLOCATION = "SLURM_JOB_ID=7 SLURM_NTASKS=4 SLURM_PROCID=0 "
+SRUN = ALLOCATION + "SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 "
+
+
+def launch(monkeypatch, variables):
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+
+
+@pytest.mark.parametrize(
+    ("variables", "rows"),
+    [
+        (SRUN, slice(0, 2)),
+        (SRUN + "SLURM_PROCID=3", slice(6, 8)),
+        (SRUN + "SLURM_PROCID=3 WORLD_SIZE=4", slice(6, 8)),
+        (SRUN + "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2", slice(4, 8)),
+        (SRUN + "SLURM_PROCID=3 RANK=1 WORLD_SIZE=8", slice(1, 2)),  # srun torchrun
+        (SRUN + "SLURM_PROCID=3 OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=8", slice(2, 3)),
+        ("PMI_RANK=1 PMI_SIZE=2", slice(4, 8)),
+        (ALLOCATION, slice(0, 8)),
+        (SRUN + "SLURM_STEP_NUM_TASKS=1", slice(0, 8)),
+        (SRUN + "SLURM_STEP_ID=4294967290 SLURM_PTY_PORT=1", slice(0, 8)),  # salloc's shell
+        (SRUN + "SLURM_PROCID=3 WORLD_SIZE=1", slice(0, 8)),
+    ],
+)
+def test_a_task_of_srun_or_mpirun_knows_its_rank(counting, monkeypatch, variables, rows):
+    corpus = counting(385)
+    whole = next(tm.Loader(corpus, tm.Causal(4), batch_size=8))
+    launch(monkeypatch, variables)
+    part = next(tm.Loader(corpus, tm.Causal(4), batch_size=8))
+    assert part.targets.tolist() == whole.targets[rows].tolist()
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        SRUN + "SLURM_PTY_PORT=1",
+        ALLOCATION + "SLURM_STEP_ID=0",
+        ALLOCATION + "SLURM_PROCID=2",
+        "PMIX_RANK=1",
+    ],
+)
+def test_a_rank_is_not_guessed(counting, monkeypatch, variables):
+    corpus = counting(385)
+    launch(monkeypatch, variables)
+    with pytest.raises(tm.TokenmillError, match="Set RANK and WORLD_SIZE"):
+        tm.Loader(corpus, tm.Causal(4), batch_size=8)
+    assert len(next(tm.Loader(corpus, tm.Causal(4), batch_size=8, world_size=1)).targets) == 8
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_rank_plans_few_rows_of_other_ranks(counting, monkeypatch, isolate):
+    corpus, objective = counting(40_001), tm.Causal(4, isolate_documents=isolate)
+    whole = tm.Loader(corpus, objective, batch_size=2048).batch_at(60).targets
+    planned, items_at = [], WindowShuffle.items_at
+
+    def counted(shuffle, positions):
+        planned.append(len(positions))
+        return items_at(shuffle, positions)
+
+    monkeypatch.setattr(WindowShuffle, "items_at", counted)
+    loader = tm.Loader(corpus, objective, batch_size=2048, rank=5, world_size=1024)
+    assert [next(loader) for _ in range(60)][-1].targets.tolist() == whole[10:12].tolist()
+    assert len(planned) <= 5 and sum(planned) <= 1000

@@ -70,14 +70,82 @@ def _launched() -> Share:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return Share(distributed.get_rank(), distributed.get_world_size())
+    task = _cluster_task()
+    if not os.environ.get("WORLD_SIZE") and task is not None:
+        return _share_of_task(task)
     world_size = _variable("WORLD_SIZE", 1)
     if world_size > 1 and not os.environ.get("RANK"):
+        if task is not None and _variable(task.size, 0) == world_size:
+            return _share_of_task(task)
         raise ConfigError(
             f"The environment sets WORLD_SIZE={world_size} but no RANK, so every process would "
             "read the same rows. Set RANK, or give rank and world_size."
         )
     rank = _variable("RANK", 0)  # Importing OneFlow sets it to -1 in a lone process.
     return Share(0 if (rank, world_size) == (-1, 1) else rank, world_size)
+
+
+class _TaskVariables(NamedTuple):
+    """The names under which a launcher tells a task its place."""
+
+    rank: str
+    size: str
+    local_rank: str
+
+
+# MPI comes first: inside an allocation, its tasks inherit Slurm's values for its own daemons.
+# SLURM_NTASKS is not used: it counts what was allocated, and a lone process sees it too.
+_SRUN = _TaskVariables("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+_LAUNCHERS = (
+    _TaskVariables("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    _TaskVariables("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"),
+    _TaskVariables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+    _SRUN,
+)
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # From here on: the batch script, salloc's shell and the like.
+_SAY_THE_RANK = (
+    "Set RANK and WORLD_SIZE, or give rank and world_size. A process that works alone needs "
+    "only WORLD_SIZE=1."
+)
+
+
+def _cluster_task() -> _TaskVariables | None:
+    """The variables of `srun` or `mpirun`, if one of them started this process."""
+    step = os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEPID", "")
+    in_step = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+    launchers = _LAUNCHERS if in_step or not step else _LAUNCHERS[:-1]
+    for names in launchers:
+        if os.environ.get(names.rank) and os.environ.get(names.size):
+            return names
+    if in_step and _variable("SLURM_NTASKS", 1) > 1:
+        return _SRUN
+    for name in (*(names.rank for names in launchers), "PMIX_RANK", "PALS_RANKID"):
+        if _variable(name, 0) > 0:
+            return _TaskVariables(name, size="", local_rank="")
+    return None
+
+
+def _share_of_task(task: _TaskVariables) -> Share:
+    rank, world_size = _variable(task.rank, 0), _variable(task.size, 0)
+    if not world_size:
+        raise ConfigError(
+            f"The environment sets {task.rank}={rank}, but not how many tasks were started, so "
+            f"every task would read the same rows. {_SAY_THE_RANK}"
+        )
+    if world_size > 1 and task is _SRUN and os.environ.get("SLURM_PTY_PORT"):
+        raise ConfigError(
+            f"srun --pty started {world_size} tasks, and this process may be one of them or be "
+            f"alone in that shell. {_SAY_THE_RANK}"
+        )
+    return Share(rank, world_size)
+
+
+def local_rank() -> int:
+    """This process's number among the ranks on its node."""
+    task = _cluster_task()
+    if os.environ.get("LOCAL_RANK") or task is None or _launched().world_size == 1:
+        return _variable("LOCAL_RANK", 0)
+    return _variable(task.local_rank, _variable(_SRUN.local_rank, 0))
 
 
 def _variable(name: str, default: int) -> int:
@@ -180,12 +248,14 @@ def joined() -> Iterator[Ranks]:
 
 def connect(distributed: Any) -> None:
     """Start torch's default process group, from the launcher's variables."""
+    rank, world_size = _launched()
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise ConfigError(
-            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {missing[0]} is not set, so the ranks "
-            "cannot find each other. Start them with torchrun, or unset WORLD_SIZE."
+            f"{world_size} processes were launched, but {missing[0]} is not set, so they cannot "
+            "find each other. Start them with torchrun, or set MASTER_ADDR and MASTER_PORT. For a "
+            "process that works alone, set WORLD_SIZE=1."
         )
-    distributed.init_process_group(_backends(distributed))
+    distributed.init_process_group(_backends(distributed), rank=rank, world_size=world_size)
 
 
 def _backends(distributed: Any) -> str:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.keys import derive_key
+from tokenmill.core.ranks import local_rank
 
 CPU = torch.device("cpu")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -64,7 +65,7 @@ def _own_index(kind: str, count: int) -> int:
     """A launcher shows each process either all the devices of its node, or only its own."""
     if count == 1:
         return 0
-    index = torch.accelerator.current_device_index() or int(os.environ.get("LOCAL_RANK") or 0)
+    index = torch.accelerator.current_device_index() or local_rank()
     if index >= count:
         raise ConfigError(
             f"local rank {index} has no {kind} device: it sees {count}. Set --nproc-per-node to "
