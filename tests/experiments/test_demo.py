@@ -9,7 +9,7 @@ from support import TOKENMILL, run_cli
 
 import tokenmill as tm
 from tokenmill.core.errors import ConfigError, DataError
-from tokenmill.core.files import exclusive
+from tokenmill.core.locks import exclusive
 from tokenmill.experiments import demo
 from tokenmill.tokenizers.training import train_byte_level_bpe
 

@@ -26,6 +26,11 @@ _REMEDIES = {
     errno.ENOTDIR: "a part of the path is a file, not a folder. Use another path.",
     errno.EEXIST: "a file of that name is in the way. Use another path.",
 }
+# From file systems that flush no folders, and folders that may be written but not read.
+_CANNOT_SYNC = (
+    *(errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP),
+    *(errno.EBADF, errno.EACCES, errno.EPERM),
+)
 
 
 def explain(error: OSError, path: StrPath | None = None) -> str:
@@ -47,13 +52,18 @@ def storage_errors(path: StrPath) -> Iterator[None]:
 
 
 def sync_folder(folder: StrPath) -> None:
-    """Make the renames and removals in `folder` survive a power cut."""
-    if os.name == "posix":
+    """Make the renames and removals in `folder` survive a power cut, where the system can."""
+    if os.name != "posix":
+        return
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
 
 
 @contextmanager
@@ -121,35 +131,3 @@ def read_json(path: StrPath) -> Any:
         return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is not valid JSON: {error}. Restore or remake the file.") from None
-
-
-@contextmanager
-def exclusive(lock_file: StrPath, busy: str) -> Iterator[None]:
-    """Hold `lock_file`, or fail at once with the message `busy`. A kill releases it."""
-    with storage_errors(lock_file):
-        file = _locked(Path(lock_file))
-    if file is None:
-        raise TokenmillError(busy)
-    with file:
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                os.unlink(lock_file)
-
-
-def _locked(path: Path) -> BinaryIO | None:
-    import fcntl
-
-    while True:
-        file = open(path, "ab")  # noqa: SIM115 - the caller closes it, which unlocks.
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-            return None
-        # The last holder removes the file, so what we locked may no longer have this name.
-        with suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                return file
-        file.close()

@@ -14,8 +14,9 @@ from urllib.parse import quote
 
 from tokenmill.core.config import load_config, save_config, to_data
 from tokenmill.core.errors import ConfigError, TokenmillError, did_you_mean
-from tokenmill.core.files import exclusive, storage_errors
+from tokenmill.core.files import storage_errors
 from tokenmill.core.keys import derive_key
+from tokenmill.core.locks import exclusive
 from tokenmill.decoding.generation import decode_checkpoint
 from tokenmill.evaluate.rebuilding import other_working_folder, rebuilt_job, runs_own_code
 from tokenmill.runs.checkpoints import Position

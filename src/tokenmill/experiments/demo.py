@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenmill.core.errors import DataError
-from tokenmill.core.files import StrPath, atomic_folder, atomic_write, exclusive, storage_errors
+from tokenmill.core.files import StrPath, atomic_folder, atomic_write, storage_errors
 from tokenmill.core.keys import derive_key
+from tokenmill.core.locks import exclusive
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.decoding.generation import generate
 from tokenmill.experiments.registry import run_experiment

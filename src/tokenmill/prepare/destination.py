@@ -15,7 +15,8 @@ from msgspec.structs import replace
 
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError, TokenmillError
-from tokenmill.core.files import exclusive, storage_errors
+from tokenmill.core.files import storage_errors
+from tokenmill.core.locks import exclusive
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.manifest import manifest_stamp, read_manifest
 from tokenmill.corpus.multipart import UploadLost

@@ -10,7 +10,8 @@ from typing import Any
 
 from tokenmill.core.config import load_config, save_config
 from tokenmill.core.errors import ConfigError, DataError
-from tokenmill.core.files import StrPath, atomic_folder, discard_folder, exclusive, storage_errors
+from tokenmill.core.files import StrPath, atomic_folder, discard_folder, storage_errors
+from tokenmill.core.locks import exclusive
 from tokenmill.runs.checkpoints import Checkpoints, require_mounted
 from tokenmill.runs.metrics import last_step, read_losses
 from tokenmill.tokenizers.base import Tokenizer

@@ -6,7 +6,6 @@ each checkpoint, on one rank. For a local run, neither does anything.
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
 import shutil
@@ -21,6 +20,7 @@ from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError, TokenmillError
 from tokenmill.core.files import StrPath, atomic_write, storage_errors
 from tokenmill.core.formats import upgrade
+from tokenmill.core.locks import exclusive
 from tokenmill.runs.checksums import CHECKSUMS, MIRRORED_URL, file_hash, how_to_go_back
 
 _COMMIT = "mirror.json"  # At the URL. It goes up last, and only what it lists counts.
@@ -104,8 +104,7 @@ def _locked(folder: Path) -> Iterator[None]:
     """The ranks of one machine take turns."""
     with storage_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with open(folder / ".mirror.lock", "ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with exclusive(folder / ".mirror.lock", busy=None):
             yield
 
 
