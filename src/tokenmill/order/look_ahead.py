@@ -13,7 +13,7 @@ from tokenmill.order.pieces import Pieces
 _LEAST_SAMPLES = 128
 
 
-class _Planned(NamedTuple):
+class _RowsAhead(NamedTuple):
     """Runs of `length` consecutive samples, which start `stride` apart from `first` on."""
 
     first: int
@@ -34,7 +34,7 @@ class LookAhead:
 
     def __init__(self, most_samples: int) -> None:
         self._most = most_samples
-        self._planned: _Planned | None = None
+        self._planned: _RowsAhead | None = None
         self._last_start = self._last_gap = 0  # Threads may garble these, which only costs time.
 
     def rows(self, samples: range, plan: Callable[[Ints], Pieces]) -> tuple[Pieces, int]:
@@ -55,5 +55,5 @@ class LookAhead:
         stride = gap if runs > 1 else length
         starts = samples.start + stride * np.arange(runs, dtype=np.int64)
         rows = plan((starts[:, None] + np.arange(length)).ravel())
-        self._planned = _Planned(samples.start, length, stride, rows)
+        self._planned = _RowsAhead(samples.start, length, stride, rows)
         return rows, 0
