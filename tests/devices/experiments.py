@@ -123,5 +123,5 @@ def numbers(folder):
         (line["step"], line.get("set"), key): value
         for line in lines(folder)
         for key, value in line.items()
-        if key.startswith(("loss", "grad_norm", "penalty", "skipped"))
+        if key.startswith(("loss", "grad_norm", "penalty", "skipped")) and value is not None
     }

@@ -37,7 +37,8 @@ def steps(job, count):
 
 
 def figures(metrics):
-    return [each[key] for each in metrics for key in ("loss", "grad_norm")]
+    updates = [each for each in metrics if "no_targets" not in each]
+    return [each[key] for each in updates for key in ("loss", "grad_norm")]
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def cut_conversations(
     raise_it = f"raise {key} to {longest + length - room:,}"
     if not (isinstance(objective, Causal) and objective.packing == "stream" and masked):
         effect = "Each loses its start." if isinstance(objective, Cloze) else effect
-        line = f"{longer:,} {total} are cut: they {too_long}. {effect} To cut none, {raise_it}."
+        line = f"{longer:,} {total} are cut: they {too_long}. {effect} For all to fit, {raise_it}."
         return [line] if longer else []
     fix = "To cut none, set data.packing=whole"
     fix += " and data.order=tokenmill" if is_megatron else ""

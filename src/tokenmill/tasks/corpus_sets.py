@@ -179,7 +179,7 @@ class CorpusSets:
         if self._sampled:
             rows = batches * (self._data.eval_batch_size or self._data.batch_size)
             notes.append(
-                f"The scores of {' and '.join(self._sampled)} are of a sample, {rows:,} rows of a "
+                f"The scores of {', '.join(self._sampled)} are of a sample, {rows:,} rows of a "
                 "corpus. For more, raise train.eval_batches."
             )
         return notes
