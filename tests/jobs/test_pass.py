@@ -37,6 +37,7 @@ def run(paths, journal, stop_after):
     sink.add = lambda done: lines.extend(done.result.lines)
     sink.snapshot = lambda: (Seen(list(lines)), [])
     sink.worth_keeping, sink.report = lambda: True, report
+    sink.resumable = lambda hurried: True
     journal.begin(Nothing())
     stamps = [each.stamp() for each in inputs]
     reading = Pass(inputs, stamps, records.Wanted(("text",)), "fail", journal, entry)

@@ -49,6 +49,10 @@ def test_splits_are_not_mixed_without_a_word(tmp_path, saved, caplog):
         saved(ONE, f"hub/data/{name}.jsonl")
     assert len(read(tmp_path / "hub")) == 3
     assert "mixes the splits test" in caplog.text and "hub/data/train-*.jsonl" in caplog.text
+    for split in ("train", "validation"):
+        saved(ONE, f"c4/c4-{split}.00000-of-01024.json")
+    read(tmp_path / "c4")
+    assert "c4/c4-train.*.json" in caplog.text
 
 
 def test_a_hub_snapshot_gives_its_data_and_names_the_rest(tmp_path, saved, caplog):
@@ -61,6 +65,16 @@ def test_a_hub_snapshot_gives_its_data_and_names_the_rest(tmp_path, saved, caplo
         assert texts(name) == ["one"]
         assert all(other in caplog.text for other in others)
     assert texts(tmp_path / "hub/notes.py") == texts(f"{tmp_path}/hub/*.log") == ["not data"]
+
+
+def test_the_hubs_cache_is_read_by_snapshot(tmp_path, saved, caplog):
+    blob = saved(ONE, "cache/blobs/0a1b")
+    saved("https://a.example/x.gz", "cache/snapshots/f00/urls/v1.txt")
+    (tmp_path / "cache/snapshots/f00/a.jsonl").symlink_to(blob)
+    with pytest.raises(tm.TokenmillError, match=r"Name one folder in .*cache/snapshots"):
+        read(tmp_path / "cache")
+    assert texts(tmp_path / "cache/snapshots/f00") == texts(f"{tmp_path}/cache/s*/**/*") == ["one"]
+    assert "urls/v1.txt" in caplog.text and "another name" not in caplog.text
 
 
 def test_code_is_data_where_it_is_alone_or_asked_for(tmp_path, saved):
@@ -149,7 +163,8 @@ def test_a_wide_header_is_read_up_to_its_limit(saved, name):
 def test_a_quoted_cell_may_follow_spaces(saved):
     rows = ['id, "text"', '1, "a, ""b"""', '2,  "c\nd"', '3, "Hi" he said', '4,"e, "', "5, f"]
     found = texts(saved("\n".join(rows), "a.csv"))
-    assert found == ['a, "b"', "c\nd", ' "Hi" he said', "e, ", " f"]
+    assert found == ['a, "b"', "c\nd", '"Hi" he said', "e, ", "f"]
+    assert texts(saved('id,text\n1, "a"\n2, b\n', "a.csv")) == ["a", " b"]
     assert texts(saved('id\ttext\n1\t "a"\n', "a.tsv")) == [' "a"']
 
 

@@ -13,7 +13,6 @@ from typing import IO, Literal, NamedTuple, cast
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.files import storage_errors
 from tokenmill.readers import jsonl, plain
-from tokenmill.readers.formats import described
 from tokenmill.readers.inputs import FileInput
 from tokenmill.readers.records import Input, InputBlock, InputPosition, Records, Wanted
 from tokenmill.readers.streams import HEAD_BYTES, Stream, as_utf8, open_bytes
@@ -108,8 +107,8 @@ def _line_blocks(
     stream = as_utf8(Stream(source.name, cast(IO[bytes], window)), None)
     position = InputPosition(max(start - stream.bytes_read, 0), lines)  # Less a byte order mark.
     tally = Tally()
-    if start == 0:
-        tally.read_as(described(span.kind), source.name)
+    if start == 0:  # Only the input's own first block says how it is read.
+        tally.add(next(source.blocks(wanted.keys, InputPosition(), wanted.optional)).tally)
     if span.kind == "jsonl":
         blocks = jsonl.read_jsonl(stream, wanted, position)
     else:

@@ -116,6 +116,7 @@ class Header(NamedTuple):
     delimiter: str
     names: list[str]
     stop: InputPosition
+    spaced: bool = False  # A space follows each delimiter, and is then no part of a cell.
 
 
 def _first_rows(head: bytes, delimiter: str) -> Iterator[Header]:
@@ -126,7 +127,9 @@ def _first_rows(head: bytes, delimiter: str) -> Iterator[Header]:
         if any(map(str.strip, names)) and (row.end < len(head) or len(head) not in _HEAD_SIZES):
             lines = int(np.searchsorted(rows.breaks, row.end, "right"))
             names = [re.sub(r'^\s+"(.*)"\s*$', r"\1", name).lstrip("\ufeff") for name in names]
-            yield Header(delimiter, names, InputPosition(row.end, lines))
+            spaces = [cell.startswith(b" ") for cell in rows.cells(row)]
+            spaced = delimiter != "\t" and not spaces[0] and all(spaces[1:])
+            yield Header(delimiter, names, InputPosition(row.end, lines), spaced)
             if (count := count + 1) > TITLE_ROWS:
                 return
 
@@ -262,9 +265,12 @@ def _decode(
     named = max((place + 1 for place, name in enumerate(header.names) if name.strip()), default=0)
     quotes = rows.quoting != "none"
     blank = re.compile(rb"(?:[ \t\x1a%s]%s)*" % (re.escape(rows.delimiter), b'|""(?!")' * quotes))
-    cell = rows.unquoted if quotes else bytes
     # Many TSV files know no quoting, and a quote in one would swallow the rows up to the next.
     doubtful = rows.quoting is None and rows.delimiter == b"\t" and width > 1
+
+    def text(cell: bytes, at: int, *, quoted: bool) -> str:
+        cell = cell.removeprefix(b" ") if at and header.spaced else cell
+        return utf8(rows.unquoted(cell) if quoted else cell)
 
     def read(row: _Row) -> dict[str, Any] | None:
         edges = row.edges
@@ -284,7 +290,7 @@ def _decode(
             as_text = rows.delimiter == b"\t" or not any(each.startswith(b'"') for each in typed)
             if as_text and len(typed) == width and len(line.splitlines()) == 1:
                 return {
-                    key: wanted.in_cell(key, inner, utf8(typed[at]))
+                    key: wanted.in_cell(key, inner, text(typed[at], at, quoted=False))
                     for key, (at, inner) in places.items()
                 }
             span = f" in these {n} lines" if (n := len(line.splitlines())) > 1 else ""
@@ -298,7 +304,9 @@ def _decode(
                 f"{width} (a cell that holds the delimiter needs quotes; --delimiter names another)"
             )
         return {
-            key: wanted.in_cell(key, inner, utf8(cell(content[edges[at] + 1 : edges[at + 1]])))
+            key: wanted.in_cell(
+                key, inner, text(content[edges[at] + 1 : edges[at + 1]], at, quoted=quotes)
+            )
             for key, (at, inner) in places.items()
             if at < count
         }

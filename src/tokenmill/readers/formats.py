@@ -40,6 +40,8 @@ _POINTER = re.compile(
 _HTML = re.compile(
     rb"\s*(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)?<(!doctype\s+html|html)[\s>]", re.IGNORECASE | re.DOTALL
 )
+_SEPARATOR_LINE = re.compile(rb"\n<\|endoftext\|>\r?\n")
+_WIKI = re.compile(rb'<doc id="\d+" (revid="\d*" )?url="')
 _CONTROLS = bytes([*range(8), *range(14, 27)])  # 8% of random bytes, and next to none of text.
 _JSON_START = re.compile(rb'\s*(\{\s*["}]|\[\s*(\{\s*["}]|\]\s*$))')
 _JSON_TEXTS = re.compile(rb'\s*\[\s*"')
@@ -88,7 +90,7 @@ def read_opened(
 ) -> Iterator[InputBlock]:
     """The blocks of a file that is no container. The first of all says how it is read."""
     stream, suffix = opened.stream, format_of(suffix_of(opened.stream.name))
-    kind, blocks = "empty", iter(list[InputBlock]())
+    kind, blocks, separated = "empty", iter(list[InputBlock]()), False
     try:
         if stream.peek(1) or stream.damage or suffix in ("parquet", "arrow"):
             stated = options.input_format or opened.kind
@@ -97,11 +99,21 @@ def read_opened(
             kind = stated or _text_format(stream, wanted, suffix, options)
             if not stated:
                 _require_promised(opened._replace(stream=stream), kind)
+            if kind == "text" and options.document_per is None:
+                separated = bool(_SEPARATOR_LINE.search(stream.peek(HEAD_BYTES)))
             blocks = _reader(kind, stream, wanted, start, options, suffix)
         if start == InputPosition():
             nothing = InputBlock(InputPosition(1, 0), 0, 0, lambda: wanted.gather([], wanted.pick))
             first, tally = next(blocks, nothing), Tally()
-            tally.read_as(described(first.line_format or kind, options.document_per), stream.name)
+            tally.read_as(
+                _described(first.line_format or kind, stream.name, options.document_per),
+                stream.name,
+            )
+            if separated:
+                tally.warnings.append(
+                    f"{stream.name} has <|endoftext|> on lines of its own, and each line was read "
+                    "as a document. If it ends the documents, pass --document-per endoftext."
+                )
             tally.add(first.tally)
             yield dataclasses.replace(first, tally=tally)
             del first
@@ -112,10 +124,11 @@ def read_opened(
         raise
 
 
-def described(kind: str, document_per: str | None = None) -> str:
+def _described(kind: str, name: str, document_per: str | None = None) -> str:
     """How a file is read, for a summary."""
     if kind == "text":
-        return f"text (--document-per {document_per or 'line'})"
+        kind += "" if format_of(suffix_of(name)) == "text" else " of no known format"
+        return f"{kind} (--document-per {document_per or 'line'})"
     return "html (main content)" if kind == "html" else kind
 
 
@@ -158,6 +171,10 @@ def _reader(
         from tokenmill.readers.warc import read_warc
 
         return read_warc(stream, wanted, start)
+    if kind == "wikiextractor":
+        from tokenmill.readers.wiki import read_articles
+
+        return read_articles(stream, wanted, start)
     if kind == "html":
         from tokenmill.readers.pages import read_html
 
@@ -216,6 +233,14 @@ def _text_format(stream: Stream, wanted: Wanted, suffix: str | None, options: Re
         )
     if suffix == "html" or (suffix != "text" and _HTML.match(head)):
         return "html"
+    if options.document_per is None and _WIKI.match(head):
+        return "wikiextractor"
+    is_xml = suffix_of(stream.name) == "xml" or (not suffix and head.startswith(b"<?xml "))
+    if is_xml and options.document_per is None:
+        raise DataError(
+            f"{stream.name} is XML, which cannot be read as records. Extract its text first (for "
+            "Wikipedia, with WikiExtractor), or pass --document-per to keep the markup."
+        )
     if suffix in ("csv", "tsv"):
         return suffix
     like_json = _JSON_TEXTS.match(head) or _JSON_LINE.search(head[:4096])

@@ -21,7 +21,8 @@ _HIDDEN = re.compile(r"[._].*|~\$.*", re.DOTALL)
 _ABOUT_DATA = re.compile(
     r"(?i:(readme|licen[cs]e|copying|notice|citation|changelog|authors|contributing)"
     r"(\.(md|txt|rst|cff|bib|html))?"
-    r"|(md5|sha\d+|check)sums?(\.txt)?|requirements\.txt|thumbs\.db|desktop\.ini)"
+    r"|(md5|sha\d+|check)sums?(\.txt)?|requirements\.txt|thumbs\.db|desktop\.ini"
+    r"|licen[cs]es\.json|(.*[-_])?urls([-_]\w+)?\.txt)"
     r"|(README|LICEN[CS]E)[-_.][\w.-]*(?<!\.jsonl)"
     r"|.*\.(partial|incomplete|crdownload|lock|crc|md5|sha\d+)",
     re.DOTALL,
@@ -29,6 +30,8 @@ _ABOUT_DATA = re.compile(
 _OF_DATASETS = re.compile(
     r"(dataset_infos?|dataset_dict|state|croissant)\.json|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow"
 )
+_URL_LIST = re.compile(r"(^|/)urls/[^/]*\.txt$")  # Where Dolma and RedPajama say what to fetch.
+_SHARD_NUMBER = re.compile(r"(?<![^-_./])\d+(-of-\d+(-[0-9a-f]+)?)?(?=\.[^/]*$|$)")
 _SPLIT = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|(test)|(valid(?:ation)?|val|dev))(?![a-z])")
 
 
@@ -54,10 +57,15 @@ def without_side_files(paths: list[str], tally: Tally) -> list[str]:
     if not likely:
         return paths
     side = SIDE | PROSE if {format_of(each) for each in likely} - {"text", "html"} else SIDE
+    kept = []
     for path in paths:
         if suffixes[path] in side:
             tally.leave_out(SIDE_FILE, path)
-    return [path for path in paths if suffixes[path] not in side]
+        elif side != SIDE and _URL_LIST.search(path):
+            tally.leave_out(NOT_DATA, path)
+        else:
+            kept.append(path)
+    return kept
 
 
 def _json_object(path: str) -> dict[str, object]:
@@ -124,5 +132,5 @@ def warn_of_mixed_splits(name: str, paths: list[str]) -> None:
     splits = splits_of(path[len(shared) :].lstrip("/") for path in paths)
     if len(splits) > 1:
         example = splits.get("train") or splits["test"]
-        pattern = re.sub(r"\d+(-of-\d+(-[0-9a-f]+)?)?(?=[^/]*$)", "*", example, count=1)
+        pattern = _SHARD_NUMBER.sub("*", example, count=1)
         _log.warning("%s", mixed_splits(name, splits, os.path.join(shared, pattern)))

@@ -9,7 +9,7 @@ from tokenmill.core.errors import ConfigError, did_you_mean
 from tokenmill.core.options import flag, option
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow", "text", "tfrecord", "html", "warc")
-DOCUMENT_UNITS = ("line", "paragraph", "file")
+DOCUMENT_UNITS = ("line", "paragraph", "file", "endoftext")
 QUOTINGS = ("csv", "none")
 READING = "reading (needed only where the content leaves a doubt)"
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}

@@ -1,4 +1,7 @@
-"""Plain text: a document for each line, paragraph or file. Every line end becomes LF."""
+"""Plain text: a document for each line, paragraph or file, or up to each `<|endoftext|>`.
+
+Every line end becomes LF.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,8 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.readers import records
 from tokenmill.readers.records import InputBlock, InputPosition, Records, Wanted, too_long, utf8
 from tokenmill.readers.streams import Stream
+
+SEPARATOR = b"<|endoftext|>"
 
 
 def read_plain(
@@ -58,7 +63,17 @@ def _whole_paragraphs(content: bytes) -> int:
     return 0
 
 
-_WHOLE = {"line": _whole_lines, "paragraph": _whole_paragraphs, "file": lambda content: 0}
+def _whole_stories(content: bytes) -> int:
+    last = content.rfind(SEPARATOR)
+    return last + len(SEPARATOR) if last >= 0 else 0
+
+
+_WHOLE = {
+    "line": _whole_lines,
+    "paragraph": _whole_paragraphs,
+    "file": lambda content: 0,
+    "endoftext": _whole_stories,
+}
 
 
 def _decode(content: bytes, first: int, unit: str, key: str, wanted: Wanted) -> Records:
@@ -66,6 +81,12 @@ def _decode(content: bytes, first: int, unit: str, key: str, wanted: Wanted) -> 
         content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if unit == "file":
         documents = [(first, content)]
+    elif unit == "endoftext":
+        documents = []
+        for part in content.split(SEPARATOR):
+            blank_lines = len(part) - len(part.lstrip(b"\n"))
+            documents.append((first + blank_lines, part.strip(b"\n")))
+            first += part.count(b"\n")
     else:
         documents = list(enumerate(content.split(b"\n"), first))
     if unit == "paragraph":

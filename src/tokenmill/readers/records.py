@@ -152,6 +152,9 @@ class Wanted:
             return found
         if key in self.optional:
             return None
+        for outer, _ in splits(key):
+            if isinstance(look_up(record, outer), list):
+                raise DataError(f"{outer!r} is a list, and the key {key!r} cannot reach into one")
         raise DataError(missing_key(key, keys_near(record, key)))
 
     def in_cell(self, key: str, inner: str | None, cell: Any) -> Any:

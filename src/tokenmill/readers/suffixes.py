@@ -9,7 +9,7 @@ COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz|zlib|zz))+$", re.IGNORECAS
 PROSE = frozenset(["md", "markdown", "rst"])
 # Neither set has pl, pt or so, which name the languages of parallel texts.
 SIDE = frozenset(
-    "py ipynb sh bash bat ps1 r js css yaml yml toml cfg ini conf cff bib log out err".split()  # noqa: SIM905
+    "py ipynb sh bash bat ps1 r js css yaml yml toml cfg ini conf cff bib log out err cls".split()  # noqa: SIM905
 )
 FOREIGN = frozenset(
     "png jpg jpeg gif webp bmp tif tiff ico svg mp3 wav flac ogg opus mp4 mkv webm mov avi "  # noqa: SIM905

@@ -10,6 +10,7 @@ from tokenmill.core.text import printable
 
 _log = logging.getLogger(__name__)
 _NAMES_KEPT = 8
+_OF_RECORDS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow", "tfrecord", "warc")
 
 
 class Counted(msgspec.Struct):
@@ -22,7 +23,8 @@ class Counted(msgspec.Struct):
 
     def listed(self) -> str:
         more = self.count - len(self.names)
-        return printable(", ".join(self.names)) + (f" and {more:,} more" if more else "")
+        names = printable(", ".join(self.names)) + (f" and {more:,} more" if more else "")
+        return f": {names}" if self.names else ""
 
 
 class Tally(msgspec.Struct):
@@ -33,8 +35,8 @@ class Tally(msgspec.Struct):
     def read_as(self, kind: str, name: str) -> None:
         self.formats.setdefault(kind, Counted()).add(1, [name])
 
-    def leave_out(self, cause: str, name: str) -> None:
-        self.left_out.setdefault(cause, Counted()).add(1, [name])
+    def leave_out(self, cause: str, name: str | None) -> None:
+        self.left_out.setdefault(cause, Counted()).add(1, [name] if name else [])
 
     def add(self, other: Tally | None) -> None:
         if other is None:
@@ -55,21 +57,31 @@ class Tally(msgspec.Struct):
         most = max((each.count for each in self.formats.values()), default=0)
         clear_majority = sum(each.count == most for each in self.formats.values()) == 1
         for kind, files in sorted(self.formats.items(), key=lambda item: -item[1].count):
-            named = "" if clear_majority and files.count == most else f": {files.listed()}"
+            named = "" if clear_majority and files.count == most else files.listed()
             lines.append(f"Read {files.count:,} file{'s' * (files.count != 1)} as {kind}{named}.")
         return lines
 
     def left_out_lines(self) -> list[str]:
         return [
-            f"Left out {each.count:,} ({cause}): {each.listed()}."
+            f"Left out {each.count:,} ({cause}){each.listed()}."
             for cause, each in self.left_out.items()
         ]
+
+    def warning_lines(self) -> list[str]:
+        lines = list(map(printable, self.warnings))
+        kinds = {kind.split()[0] for kind in self.formats}
+        if "text" in kinds and not kinds.isdisjoint(_OF_RECORDS):
+            lines.append(
+                "Plain text was read beside records. If it is not data, name the others with a "
+                "glob, such as 'data/*.jsonl' or 'shard.tar::*.json'."
+            )
+        return lines
 
     def log(self) -> None:
         for line in self.format_lines():
             _log.info("%s", line)
-        for line in (*self.left_out_lines(), *map(printable, self.warnings)):
+        for line in (*self.left_out_lines(), *self.warning_lines()):
             _log.warning("%s", line)
 
     def lines(self) -> list[str]:
-        return [*self.format_lines(), *self.left_out_lines(), *map(printable, self.warnings)]
+        return [*self.format_lines(), *self.left_out_lines(), *self.warning_lines()]

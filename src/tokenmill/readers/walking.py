@@ -27,7 +27,7 @@ class _Entered:
 
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
-        self._seen: set[str] = set()
+        self._seen: dict[str, str] = {}  # The first name of each.
 
     def entries(self, folder: str) -> list[os.DirEntry[str]]:
         """Sorted by name. A folder gives them only once."""
@@ -37,9 +37,10 @@ class _Entered:
             if os.path.commonpath([real, holder]) == real:
                 raise ConfigError(f"{folder} links back to a folder above it. Remove the link.")
         if real in self._seen:
-            self._tally.leave_out("a folder that is read under another name", folder)
+            if self._seen[real] != os.path.normpath(folder):  # `**/*` matches it at each level.
+                self._tally.leave_out("a folder that is read under another name", folder)
             return []
-        self._seen.add(real)
+        self._seen[real] = os.path.normpath(folder)
         with storage_errors(folder), os.scandir(folder or ".") as listing:
             return sorted(listing, key=lambda entry: entry.name)
 
@@ -73,8 +74,14 @@ def files_below(matches: list[str], tally: Tally) -> Iterator[str]:
         path = waiting.pop()
         if os.path.isdir(path):
             entries = entered.entries(path)
-            if any(entry.name == "dataset_dict.json" for entry in entries):
+            names = {entry.name for entry in entries}
+            if "dataset_dict.json" in names:
                 require_one_split(path)
+            if {"blobs", "snapshots"} <= names:
+                raise ConfigError(
+                    f"{path} is a cache of the Hugging Face hub, which holds each file under "
+                    f"several names. Name one folder in {os.path.join(path, 'snapshots')}."
+                )
             kept = []
             for entry in entries:
                 if not could_be_data(entry.path):

@@ -26,6 +26,7 @@ from tokenmill.readers.tally import Tally
 _HEADER_END = re.compile(rb"\r?\n\r?\n")
 _CHARSET = re.compile(r"""charset\s*=\s*["']?([\w.:-]+)""", re.IGNORECASE)
 _HTML = ("text/html", "application/xhtml+xml")
+_ABOUT_CRAWL = "requests and metadata of a crawl"
 _FIELDS = {
     "date": "WARC-Date",
     "id": "WARC-Record-ID",
@@ -58,9 +59,9 @@ def read_warc(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterator[
         offset = stream.restart_offset(at)
         if number <= start.lines:
             continue
-        page, place = _page(fields, content, parser), _url(fields) or f"{stream.name}:{number}"
+        page, place = _page(fields, content, parser), _url(fields)
         if isinstance(page, str):
-            tally.leave_out(page, place)
+            tally.leave_out(page, None if page == _ABOUT_CRAWL else place)
         else:
             held.append((number, page))
             if fields.get_header("WARC-Truncated"):
@@ -120,8 +121,9 @@ def _page(fields: Any, content: bytes, parser: Any) -> _Page | str:
     """The page, or a phrase for why the record is none."""
     kind, http = fields.get_header("WARC-Type", "").lower(), fields
     if kind not in ("response", "resource", "conversion"):
-        known = kind in ("warcinfo", "request", "metadata", "revisit", "continuation")
-        return f"WARC records of type {kind}" if known else "WARC records of unknown type"
+        if kind in ("warcinfo", "request", "metadata"):
+            return _ABOUT_CRAWL
+        return "revisits of a page" if kind == "revisit" else "WARC records of other types"
     if kind == "response" and content.startswith(b"HTTP/"):
         reader = io.BytesIO(content)
         http, content = parser.parse(reader), reader.read()
