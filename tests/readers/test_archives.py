@@ -171,6 +171,16 @@ def test_members_and_nesting_have_limits(saved, monkeypatch, kind):
             read(saved(content))
 
 
+def test_a_tar_of_too_many_tiny_members_is_refused_before_any_is_read(saved, monkeypatch):
+    path = saved(as_tar({f"é{number}.parquet": "damaged" for number in range(2000)}, "gz"))
+    monkeypatch.setattr(archives, "MAX_MEMBERS", 2000)
+    with pytest.raises(tm.TokenmillError, match=r"é0\.parquet"):
+        read(path)
+    monkeypatch.setattr(archives, "MAX_MEMBERS", 1000)
+    with pytest.raises(tm.TokenmillError, match="limit of 1,000 members"):
+        read(path)
+
+
 def test_small_members_share_blocks(saved):
     (source,) = find_inputs(saved(as_tar({f"{n}.txt": "a" for n in range(300)})))
     assert len(list(source.blocks(["text"], InputPosition()))) == 1

@@ -17,6 +17,8 @@ from collections.abc import Iterator
 from lzma import LZMAError
 from typing import IO, NamedTuple
 
+import numpy as np
+
 from tokenmill.core.errors import DataError, TokenmillError
 from tokenmill.readers.records import Damage
 from tokenmill.readers.streams import Stream
@@ -43,6 +45,26 @@ def too_many_members(name: str) -> DataError:
         f"{name} has more than the limit of {MAX_MEMBERS:,} members, counting those of archives "
         "inside it. Unpack it, and name the folder."
     )
+
+
+def refuse_crowded_tar(top: Stream) -> None:
+    """Counts headers while members are tiny: reading a million of those takes minutes.
+
+    It gives up at the first part with members of over 4 KiB, where counting would cost much.
+    """
+    with top.second_reading() as stream:
+        count = 0
+        while stream and (chunk := stream.peek(_CHUNK_BYTES)):
+            stream.skip(len(chunk))
+            blocks = np.frombuffer(chunk, np.uint8, len(chunk) // _BLOCK * _BLOCK).reshape(
+                -1, _BLOCK
+            )
+            kinds = blocks[(blocks[:, 257:262] == list(b"ustar")).all(axis=1), 156].tobytes()
+            count += len(kinds.translate(None, b"".join(_HEADERS)))
+            if count > MAX_MEMBERS:
+                raise too_many_members(top.name)
+            if len(kinds) < _CHUNK_BYTES // 4096:
+                return
 
 
 def tar_members(stream: Stream) -> Iterator[ArchiveMember]:

@@ -60,6 +60,8 @@ class MemberReader:
     def blocks(self, start: InputPosition) -> Iterator[InputBlock]:
         self._first, line = divmod(start.lines, 1 << LINE_BITS)
         self._start = InputPosition(start.offset, line)
+        if self._top.kind == "tar" and not self._first:
+            archives.refuse_crowded_tar(self._top.stream)
         yield from self._container(self._top, "", 1)
         name = self._top.stream.name
         if self._pattern is not None and not self._matched:

@@ -93,6 +93,18 @@ class Stream:
         stream._first_byte = stream._taken = self._file.seek(offset)
         return stream.unpacked()
 
+    @contextmanager
+    def second_reading(self) -> Iterator[Stream | None]:
+        """The whole file again, unpacked, while this stream waits. None for a pipe."""
+        if not self._seekable:
+            yield None
+            return
+        position = self._file.tell()
+        try:
+            yield self.restarted(0)
+        finally:
+            self._file.seek(position)
+
     def stored_position(self) -> int:
         """Like `bytes_read`, but true also while a library reads the `seekable` file."""
         return self._file.tell() if self._seekable else self.bytes_read
