@@ -6,6 +6,7 @@ import json
 import random
 import shutil
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -142,6 +143,21 @@ BREST = call("tide", {"port": "Brest"})
         ({"conversations": [turn("Human", "q"), turn("chatgpt", "a")]}, QA),
         ({"prompt": [USER], "completion": [ANSWER]}, QA),
         ({"prompt": "q", "completion": "a"}, QA),
+        ({"prompt": "q", "completion": [USER, ANSWER]}, QA),
+        ({"prompt": "q", "completion": json.dumps(turn("gpt", "a"))}, QA),
+        (
+            {"prompt": "q", "completion": '[{"from": "Oslo"}]'},
+            QA.replace("[a", '[[{"from": "Oslo"}]'),
+        ),
+        ({"messages": ["q", "a"]}, QA),
+        ({"messages": {"role": ["user", "assistant"], "content": ["q", "a"]}}, QA),
+        ({"messages": [USER, {"role": "assistant", "content": "", "refusal": "a"}]}, QA),
+        ({"messages": [USER, ANSWER], "system": {"os": "linux"}, "functions": "none"}, QA),
+        ({"messages": [USER, ANSWER], "system_prompt": "s"}, "system:s$" + QA),
+        (
+            {"messages": [USER, {"role": "observation", "content": "o"}, ANSWER]},
+            "user:q$observation:o$assistant:[a$]",
+        ),
         ({"prompt": "ignored", "messages": [USER, ANSWER]}, QA),
         ({"prompt": talk("x", "y", "q"), "completion": [ANSWER]}, "user:x$assistant:y$" + QA),
         ({"messages": talk(*([{"type": "text", "text": x}] for x in "qa"))}, QA),
@@ -165,6 +181,7 @@ BREST = call("tide", {"port": "Brest"})
                 {"content": "", "tool_calls": [call("tide", '{"port":"Brest"}')]},
                 {"tool_calls": json.dumps([BREST])},
                 {"tool_calls": [BREST["function"]]},
+                {"tool_calls": [{"name": "tide", "args": {"port": "Brest"}, "type": "tool_call"}]},
                 {"content": None, "function_call": BREST["function"]},
             )
         ),
@@ -189,6 +206,23 @@ def test_alpaca_becomes_a_conversation(tmp_path):
     assert found == [QA, "user:q\n\nin$assistant:[a$]"]
 
 
+def test_history_and_keys_beside_nested_messages_are_read(tmp_path):
+    record = {"history": [["x", "y"]], "in": {"ask": "q", "system": "s"}, "text": "a"}
+    found = shown(tmp_path, record, prompt_key="in.ask", json_keys="text")
+    assert found == ["system:s$user:x$assistant:[y$]" + QA]
+
+
+def test_a_long_conversation_is_not_rendered_for_each_turn(tmp_path, monkeypatch):
+    renderings, render = [], template_module.ChatTemplate.render
+    monkeypatch.setattr(
+        template_module.ChatTemplate,
+        "render",
+        lambda *a, **k: renderings.append(1) or render(*a, **k),
+    )
+    shown(tmp_path, {"messages": [USER, *[{**ANSWER, "tool_calls": [BREST]}, RESULT] * 200]})
+    assert len(renderings) < 50
+
+
 ONLY_TWO = PLAIN.replace(TURNS, "{% for m in messages if m.role in ('user', 'assistant') %}")
 
 
@@ -206,9 +240,20 @@ ONLY_TWO = PLAIN.replace(TURNS, "{% for m in messages if m.role in ('user', 'ass
             TURNS + "{{ m.content | trim }}{{ eos_token }}{% endfor %}",
             "leaves out a tool call of message 2",
         ),
+        (
+            {"messages": [USER, {"role": "tool", "content": {"t": 21}}, ANSWER]},
+            ONLY_TWO,
+            "is 'tool'",
+        ),
+        ({"messages": [USER, {**ANSWER, "function_calls": "tide()"}]}, PLAIN, "a call's arguments"),
+        (
+            {"messages": [USER, {**ANSWER, "tool_calls": [call("tide", {"n": 3})]}]},
+            PLAIN.replace("c.function.arguments", "0"),
+            "a call's arguments",
+        ),
         ({"messages": talk("q", "long")}, PLAIN.replace("m.content", "m.content[:2]"), "checked"),
         ({"messages": talk([{"type": "image"}], "a")}, PLAIN, "part of type 'image'"),
-        ({"messages": [USER, {**ANSWER, "weight": 0.5}]}, PLAIN, "not 0 or 1"),
+        ({"messages": [USER, {**ANSWER, "weight": "no"}]}, PLAIN, "not 0 or 1"),
         ({"messages": [USER, {**ANSWER, "weight": 0}]}, PLAIN, "weight 0"),
         ({"messages": str([USER, ANSWER])}, PLAIN, "json.dumps"),
         ({"tools": "tide", "messages": [USER, ANSWER]}, PLAIN, "'tools' is text, and not JSON"),
@@ -245,6 +290,13 @@ def test_parquet_and_csv_give_the_corpus_of_json_lines(tmp_path):
     for name in ("in.parquet", "in.csv"):
         options = {"chat": True, "chat_template": PLAIN}
         built = tm.preprocess(tmp_path / name, tmp_path / name[3:], tiny_tokenizer(), **options)
+        assert built.corpora[0].fingerprint == expected.fingerprint
+    loaded = datasets.load_dataset(
+        "json", data_files=str(tmp_path / "corpus.jsonl"), cache_dir=tmp_path
+    )
+    padded = pa.Table.from_pylist(records).to_pylist()
+    for number, data in enumerate([loaded["train"], loaded["train"].to_iterable_dataset(), padded]):
+        built = tm.preprocess(data, tmp_path / f"data{number}", tiny_tokenizer(), **options)
         assert built.corpora[0].fingerprint == expected.fingerprint
 
 

@@ -4,6 +4,7 @@ import datetime
 import random
 from contextlib import suppress
 
+import numpy as np
 import pytest
 from support import make_corpus, run_cli, tiny_tokenizer
 
@@ -29,6 +30,9 @@ from tokenmill.readers.conditions import Condition
         ("""lang in ["a,b", 'c', 4]""", ["a,b", "c", 4], ["a"]),
         ("set not in (Github, Enron Emails)", ["ArXiv", None], ["Github", "Enron Emails"]),
         ("day >= 2024-01-01", ["2024-06-01", datetime.date(2024, 1, 1)], ["2023-12-31"]),
+        ("t >= 2024-01-01 12:00", [datetime.datetime(2024, 1, 1, 12)], ["2024-01-01T00:00:00Z"]),
+        ("t == 2024-01-01", [datetime.datetime(2024, 1, 1)], ["2024-01-01T00:00:01"]),
+        ("s >= 0.9", [float(np.float32(0.9))], [0.89999]),
         ("a == __import__('os')", ["__import__('os')"], ["os"]),
     ],
 )

@@ -66,6 +66,8 @@ def find_filter(name: str | Filter) -> Filter:
             ) from None
     if not callable(found):
         raise ConfigError(f"The filter {name!r} is no function. Give one that takes a text.")
+    if inspect.iscoroutinefunction(found) or inspect.isgeneratorfunction(found):
+        raise ConfigError(f"The filter {name!r} gives no verdict when called. Make it a plain def.")
     return found
 
 

@@ -27,6 +27,7 @@ _COUNTS = {
     "empty_documents": "documents without tokens",
     "spelled_special_tokens": "special tokens spelled out in the text",
     "spelled_blanks": "[MASK] taken as letters (--no-literal-special-tokens makes it a blank)",
+    "odd_weights": "answers whose weight is neither 0 nor 1, taken as 1",
     "reasoning_cut": "answers whose reasoning the chat template cuts",
     "tool_lists_left_out": "conversations whose list of tools the chat template leaves out",
 }

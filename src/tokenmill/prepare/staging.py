@@ -67,6 +67,9 @@ def member_runs(documents: Documents, path: str, members: MemberNames) -> list[I
 
 
 def finish(job: BuildJob, writer: CorpusWriter, counts: Counter[str]) -> None:
+    for condition in job.recipe.where:
+        if not counts[WHERE + condition]:
+            _log.warning("--where %r has left out no record.", condition)
     writer.finish(
         job.tokenizer,
         special_ids=special_ids(job.recipe, job.tokenizer),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from tokenmill.readers.records import (
 from tokenmill.readers.streams import Stream
 
 _MOST_ROWS = 1024  # Sizes in a Parquet footer are averages, and understate repeated values.
+_JSON = "extension<arrow.json>"
 
 
 @contextmanager
@@ -230,6 +232,12 @@ def _decode(parts: list[dict[str, _Cells]], numbers: range, wanted: Wanted) -> R
                         cause = "is not UTF-8" if isinstance(error, UnicodeError) else "is invalid"
                         bad[len(values) + len(listed)] = f"{key!r} {cause}"
                         listed.append(None)
+            if pa.types.is_nested(array.type) and _JSON in str(array.type):
+                for row, cell in enumerate(listed):
+                    try:
+                        listed[row] = _with_json(cell, array.type)
+                    except (ValueError, RecursionError):
+                        bad.setdefault(len(values) + row, f"{key!r} holds JSON that is not valid")
             if inner is not None:
                 for row, cell in enumerate(listed):
                     cell = dict(cell or ()) if pa.types.is_map(array.type) else cell
@@ -240,3 +248,15 @@ def _decode(parts: list[dict[str, _Cells]], numbers: range, wanted: Wanted) -> R
             values += map(text_if_possible, listed) if "binary" in str(array.type) else listed
         del values[len(numbers) :]
     return Records(list(numbers), found, columnar=True).without(bad)
+
+
+def _with_json(value: Any, kind: Any) -> Any:
+    """Hugging Face's `datasets` keeps the parts of a value whose types differ by row as JSON."""
+    if value is None or _JSON not in str(kind):
+        return value
+    if pa.types.is_struct(kind):
+        return {field.name: _with_json(value[field.name], field.type) for field in kind}
+    if isinstance(value, str):
+        return json.loads(value)
+    is_list = isinstance(value, list) and not pa.types.is_map(kind)
+    return [_with_json(item, kind.value_type) for item in value] if is_list else value

@@ -12,6 +12,8 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.text import excerpt
 
@@ -39,12 +41,13 @@ class _Operand:
     text: str
     quoted: bool
     number: int | float | None
+    time: datetime.datetime | None
 
     @classmethod
     def of(cls, typed: str) -> _Operand:
         if re.fullmatch(_QUOTED, typed):
-            return cls(_unquoted(typed), True, None)
-        return cls(typed, False, _number(typed))
+            return cls(_unquoted(typed), True, None, _time(_unquoted(typed)))
+        return cls(typed, False, _number(typed), _time(typed))
 
     def equals(self, value: Any) -> bool:
         if value is None or isinstance(value, bool):
@@ -52,6 +55,8 @@ class _Operand:
                 return value == self.number
             return not self.quoted and _WORDS.get(self.text.lower(), self.text) is value
         if isinstance(value, str):
+            if self.time and _time(value) == self.time:
+                return True
             if value == self.text or self.quoted:
                 return value == self.text
             if self.text.lower() in ("true", "false"):  # As a CSV file holds them.
@@ -93,6 +98,8 @@ class Condition:
         """A null is neither above nor below. A `DataError` says why a value cannot be compared."""
         if isinstance(value, datetime.date | datetime.time):
             value = value.isoformat()
+        elif isinstance(value, float) and abs(value) < 1e38 and float(np.float32(value)) == value:
+            value = float(str(np.float32(value)))  # A float32 of 0.9 is read as 0.8999999761.
         if not (value is None or isinstance(value, str | Real | Decimal)):
             raise self._bad(f"is of type {type(value).__name__}")
         first = self.operands[0]
@@ -106,6 +113,8 @@ class Condition:
         if first.number is None:
             if not isinstance(value, str):
                 raise self._bad("is a number, not text")
+            if first.time and (time := _time(value)):
+                return _ORDERS[self.comparison](time, first.time)
             return _ORDERS[self.comparison](value, first.text)
         if (number := _number(value)) is None:
             raise self._bad(f"is {excerpt(str(value))}, not a number")
@@ -127,6 +136,15 @@ def _number(value: Any) -> int | float | None:
             return None
         return int(value) if value.strip().lstrip("+-").isdigit() else float(value)
     return value if isinstance(value, int) else float(value)
+
+
+def _time(text: str) -> datetime.datetime | None:
+    """An ISO date or time, in UTC if it names no zone."""
+    try:
+        found = datetime.datetime.fromisoformat(text.replace("Z", "+00:00"))
+    except ValueError:
+        return None
+    return found.replace(tzinfo=found.tzinfo or datetime.timezone.utc) if "-" in text else None
 
 
 def _unquoted(typed: str) -> str:

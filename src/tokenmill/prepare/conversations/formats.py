@@ -62,7 +62,8 @@ class ChatFormat:
         """The templates with the variables as their defaults, and with `before` as first text."""
         head = f"{{{{- {before!r} }}}}{{# The corpus's begin token. #}}\n" if before else ""
         for name, value in self.variables.items():
-            head += f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"
+            unless = "" if name.endswith("_token") else f"{name} if {name} is defined else "
+            head += f"{{% set {name} = {unless}{value!r} %}}\n"  # A tokenizer defines its tokens.
         return {name: head + source for name, source in self.templates.items()}
 
 

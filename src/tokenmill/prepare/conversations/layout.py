@@ -34,12 +34,20 @@ class Chat(RecordLayout):
         self._finds_key = recipe.json_keys == MESSAGE_KEYS[:1] and not recipe.prompt_key
         self.keys = () if self._finds_key else (*recipe.prompt_key, *recipe.json_keys)
         usual = (*MESSAGE_KEYS, *_PAIR) if self._finds_key else ()
-        self._side_keys = [key for key in SIDE_KEYS if key not in self.keys]
-        self.optional_keys = (*usual, *self._side_keys)
+        # Beside messages under a nested key, such as `input.messages`, or else at the top.
+        parents = dict.fromkeys([*(key[: key.rfind(".") + 1] for key in self.keys), ""])
+        self._side_keys = {
+            name: [parent + name for parent in parents if parent + name not in self.keys]
+            for name in SIDE_KEYS
+        }
+        self.optional_keys = (*usual, *(key for keys in self._side_keys.values() for key in keys))
 
         chat = ChatFormat(recipe.chat_templates(tokenizer), recipe.chat_variables or {})
         if not chat.templates:
             raise ConfigError("The tokenizer has no chat template. Give one with --chat-template.")
+        if recipe.chat_template and "{" not in recipe.chat_template:
+            raise ConfigError("chat_template is no template. Give its text, not a file's name.")
+        self._begins_twice = recipe.prepend_bos and bool(chat.start_ids(tokenizer))
         day = date.fromisoformat(recipe.chat_date) if recipe.chat_date else None
         self._finders = chat.finders(tokenizer, day)
         spellings = sorted(special_spellings(tokenizer), reverse=True)
@@ -49,6 +57,8 @@ class Chat(RecordLayout):
         self._end_tokens, self._adds_end = list(ends), recipe.append_eod
 
     def warn(self) -> None:
+        if self._begins_twice:
+            _log.warning("The chat template writes a begin token, and --prepend-bos adds another.")
         if self._end_ids or (self._adds_end and not self._end_tokens):
             return
         if self._end_tokens:
@@ -82,6 +92,7 @@ class Chat(RecordLayout):
             parts.append(DraftPart(turns.text[done:], loss=False))
         counts = {
             "spelled_special_tokens": spelled,
+            "odd_weights": conversation.odd_weights,
             "reasoning_cut": turns.cut_reasoning,
             "tool_lists_left_out": int(turns.leaves_out_tools),
         }
@@ -90,7 +101,10 @@ class Chat(RecordLayout):
     def _conversation(self, record: Mapping[str, Any], name: str, columnar: bool) -> Conversation:
         if columnar:
             record = {key: without_nulls(value) for key, value in record.items()}
-        side = {key: record[key] if key in self._side_keys else None for key in SIDE_KEYS}
+        side = {
+            name: next((record[key] for key in keys if record[key] is not None), None)
+            for name, keys in self._side_keys.items()
+        }
         if not self._finds_key:
             return conversation_of(record, name, self._prompt_keys, side)
         for key in MESSAGE_KEYS:

@@ -9,14 +9,17 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, Literal, NamedTuple
 
 from tokenmill.core.errors import DataError
 from tokenmill.prepare.conversations.messages import (
+    CALL_TEXT,
     REASONING_KEYS,
+    RESULT,
+    TOOL_ROLES,
     Conversation,
     Message,
     Parts,
@@ -68,8 +71,12 @@ class _Refused(DataError):
 
 
 class Locator:
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, special_tokens: Container[str]) -> None:
         self.template = template
+        # GLM-4's template writes any role as a token, and the one that it has is this.
+        observes = "<|observation|>" in special_tokens and "<|{{" in template.source
+        usual = _renaming((RESULT,), "observation" if observes else "tool")
+        self._roles = [usual, _renaming(TOOL_ROLES, "tool")]
         self.keep_in_texts(())
         self._contents = self._probe_contents()
 
@@ -97,7 +104,7 @@ class Locator:
     def locate(self, conversation: Conversation) -> Located:
         """In the first form of the messages that reaches the text whole."""
         errors: list[DataError] = []
-        for messages in _forms(conversation.messages, self._contents):
+        for messages in _forms(conversation.messages, self._contents, self._roles):
             try:
                 return self._locate(replace(conversation, messages=messages))
             except DataError as error:
@@ -122,8 +129,29 @@ class Locator:
         for number in missing:
             if not self._is_cut_by_design(marked, texts, number):
                 raise _Refused(_left_out(texts[number], messages))
+        self._check_values_without_text(conversation, text, set(texts))
         cut = frozenset(texts[number].message for number in missing)
         return Located(conversation, marked, texts, rendering, cut)
+
+    def _check_values_without_text(
+        self, conversation: Conversation, text: str, marked: set[MarkedText]
+    ) -> None:
+        """Numbers take no marks. They reach the text if others in their place would change it."""
+        messages = conversation.messages
+        for index, message in enumerate(messages):
+            others: dict[Kind, Message] = {}
+            if message["role"] in TOOL_ROLES and not isinstance(message["content"], str):
+                others["content"] = {**message, "content": _PREFIX}
+            if any(call["function"]["arguments"] for call in message.get("tool_calls", ())):
+                others["arguments"] = _with_arguments(message, lambda _: {"other": _PREFIX})
+            for kind, other in others.items():
+                if (what := MarkedText(index, kind)) in marked:
+                    continue
+                changed = replace(
+                    conversation, messages=[*messages[:index], other, *messages[index + 1 :]]
+                )
+                if self.template.render(changed) == text:
+                    raise _Refused(_left_out(what, messages))
 
     def _is_cut_by_design(self, marked: Conversation, texts: list[MarkedText], number: int) -> bool:
         """Reasoning is. So are the words beside a call, if they show until the next answer."""
@@ -195,6 +223,8 @@ class _Marker:
             marked["content"] = _ListedParts.of(texts)
         elif content is not None:
             marked["content"] = self._json(content, MarkedText(index, "content"))
+        if CALL_TEXT in message:
+            marked[CALL_TEXT] = self._json(message[CALL_TEXT], MarkedText(index, "arguments"))
         if "tool_calls" in message:
             marked["tool_calls"] = [self._call(call, index) for call in message["tool_calls"]]
         return marked
@@ -237,17 +267,25 @@ class _ListedParts(list[dict[str, str]]):
 _Change = Callable[[Message], Message]
 
 
-def _forms(messages: list[Message], contents: list[_Change]) -> Iterator[list[Message]]:
+def _forms(
+    messages: list[Message], contents: list[_Change], roles: list[_Change]
+) -> Iterator[list[Message]]:
     """The ways to hand `messages` to a template, the usual one first. Templates differ in whether
     they want parts or a text, JSON as an object or as text, and what content beside a call.
     """
     beside: list[_Change] = [dict, _empty_as(""), _empty_as(None)]
     tried: list[list[Message]] = []
-    for content, values, empty in product(contents, (_as_objects, _as_json_texts), beside):
-        form = [content(values(empty(message))) for message in messages]
+    for role, content, values, empty in product(
+        roles, contents, (_as_objects, _as_json_texts), beside
+    ):
+        form = [role(content(values(empty(message)))) for message in messages]
         if form not in tried:
             tried.append(form)
             yield form
+
+
+def _renaming(old: tuple[str, ...], role: str) -> _Change:
+    return lambda message: {**message, "role": role} if message["role"] in old else message
 
 
 def _as_one_text(message: Message) -> Message:
@@ -294,7 +332,7 @@ def _as_objects(message: Message) -> Message:
 
 
 def _as_json_texts(message: Message) -> Message:
-    if message["role"] == "tool" and not isinstance(message["content"], Parts):
+    if message["role"] in TOOL_ROLES and not isinstance(message["content"], Parts):
         message = {**message, "content": _json_text(message["content"])}
     return _with_arguments(message, _json_text)
 

@@ -10,7 +10,7 @@ import os
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -50,6 +50,8 @@ class _Text:
         self.messages = located.conversation.messages
         self.extents = located.rendering.extents
         self._starts = [extent.start for extent in self.extents]
+        # What prompting has shown, so that a long conversation is not rendered for each turn.
+        self.starts: dict[tuple[str, str], int] = {}
         self.of: dict[int, list[Extent]] = defaultdict(list)
         for extent in self.extents:
             self.of[self.owner(extent)].append(extent)
@@ -78,8 +80,8 @@ class _Text:
 
 
 class TurnFinder:
-    def __init__(self, template: ChatTemplate, special_tokens: Iterable[str]) -> None:
-        self._template, self._locator = template, Locator(template)
+    def __init__(self, template: ChatTemplate, special_tokens: Collection[str]) -> None:
+        self._template, self._locator = template, Locator(template, special_tokens)
         self._tag = re.compile(f"{_any_of(special_tokens)}|{_TAG}")
         self._openers: set[str] = set()
         self._answer_end: str | None = None  # Where more follows.
@@ -229,9 +231,10 @@ class TurnFinder:
         before = next(earlier, None)
         origin = before.stop if before else 0
         gap = text.text[origin:limit]
-        known = self._known_starts.get((text.messages[index - 1]["role"], gap))
-        if known is None:
-            known = len(self._shared(gap, self._prompt_after(text, index, before)))
+        key = text.messages[index - 1]["role"], gap
+        if (known := self._known_starts.get(key, text.starts.get(key))) is None:
+            prompt = self._prompt_after(text, index, before)
+            known = text.starts[key] = len(self._shared(gap, prompt))
         content = text.messages[index].get("content")
         switch = isinstance(content, str) and self._locator.switches.match(content.lstrip())
         # The prompt may write `<think>` too, but here it is part of the answer.
