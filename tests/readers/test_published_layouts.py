@@ -1,6 +1,8 @@
 """Small samples in the layouts of well-known data sets."""
 
 import json
+import random
+from contextlib import suppress
 
 import pytest
 from reading import as_tar, assert_cuts_do_not_matter, read, texts
@@ -31,6 +33,15 @@ def test_wikiextractor_gives_articles(saved, monkeypatch, end):
     with pytest.raises(tm.TokenmillError, match="no </doc>"):
         read(saved(ARTICLES[:-9]))
     assert "between one" in read(saved(ARTICLES.replace("</doc>", "", 1)))[0].cause
+
+
+def test_changed_articles_raise_only_our_errors(saved):
+    rng = random.Random(0)
+    for _ in range(300):
+        changed = bytearray(ARTICLES.encode())
+        changed[rng.randrange(len(changed))] = rng.randrange(256)
+        with suppress(tm.TokenmillError):
+            assert read(saved(changed))
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n"])

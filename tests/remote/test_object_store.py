@@ -11,6 +11,7 @@ from itertools import count, islice
 
 import numpy as np
 import pytest
+from reading import as_tar, as_zip, read
 from s3_server import KEY, SECRET, s3, s3_server  # noqa: F401
 from support import corpus_bytes, make_corpus, run_cli, tiny_tokenizer, write_corpus, write_jsonl
 
@@ -93,11 +94,17 @@ def test_names_mean_what_they_mean_on_a_disk(s3, tmp_path):
     remote.write(f"{s3}/inner", b"x")
     for pattern in ("in", "in/", "in/*.jsonl", "in/**/*.txt", "in/a*", "in/?.txt", "in/b.txt"):
         local = [
-            path.removeprefix(str(tmp_path)) for path, _ in files_named(f"{tmp_path}/{pattern}")
+            path.removeprefix(str(tmp_path)) for path, *_ in files_named(f"{tmp_path}/{pattern}")
         ]
-        assert [url.removeprefix(s3) for url, _ in files_named(f"{s3}/{pattern}")] == local
+        assert [url.removeprefix(s3) for url, *_ in files_named(f"{s3}/{pattern}")] == local
     with pytest.raises(StorageError, match="no object matches"):
         files_named(f"{s3}/in/*.csv")
+
+
+def test_archives_are_read_from_objects(s3):
+    remote.write(f"{s3}/a.zip", as_zip({"inner.tgz": as_tar({"a.txt": "a", "b.txt": "b"}, "gz")}))
+    assert read(s3) == read(f"{s3}/a.zip::*.txt") and len(read(f"{s3}/*.zip::*b.txt")) == 1
+    assert [text for _, text in read(s3)] == ["a", "b"]
 
 
 def test_a_listing_has_all_its_pages(s3, s3_server):
@@ -106,7 +113,7 @@ def test_a_listing_has_all_its_pages(s3, s3_server):
     s3_server.touch(f"{path}/{name}" for name in names)
     bucket, folder = path.split("/")
     assert fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{folder}/")["IsTruncated"]
-    assert [url for url, _ in files_named(s3)] == [f"{s3}/{name}" for name in names]
+    assert [url for url, *_ in files_named(s3)] == [f"{s3}/{name}" for name in names]
     assert sorted(remote.listing(s3)) == names
 
 
