@@ -21,6 +21,7 @@ from support import missing_tool
 
 from tokenmill.core import remote
 from tokenmill.core.errors import StorageError
+from tokenmill.core.retries import retried
 
 PREFIX = Path.home() / ".cache" / "tokenmill-tests" / "seaweedfs"
 WEED = PREFIX / "bin" / "weed"
@@ -128,7 +129,7 @@ class S3Server:
                 self.start()
                 fs, bucket = remote.filesystem("s3://bucket")
                 with contextlib.suppress(StorageError):  # The write below tells.
-                    remote.retried("s3://bucket", lambda: fs.makedirs(bucket, exist_ok=True))
+                    retried("s3://bucket", lambda: fs.makedirs(bucket, exist_ok=True))
                 remote.write("s3://bucket/ready", b"yes")
                 yield self
             finally:

@@ -58,12 +58,13 @@ def test_a_journal_of_version_1_is_continued_and_a_later_one_is_refused(tmp_path
     assert [ids.tolist() for ids in corpus] == [[1, 2, 9], [3, 9], [4, 5, 6, 9], [7, 9]]
 
 
-def test_a_mirror_of_version_1_is_fetched_and_a_later_one_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize("sample", ["mirror-v1", "mirror-v2"])
+def test_a_mirror_is_fetched_and_a_later_version_is_refused(tmp_path, monkeypatch, sample):
     monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / "cache"))
-    folder = shutil.copytree(FROZEN / "mirror-v1", tmp_path / "run")
+    folder = shutil.copytree(FROZEN / sample, tmp_path / "run")
     local = fetch_run(f"file://{folder}")
     assert (local / "best/state.json").read_text() == '{"step": 2}\n'
     assert json.loads((local / "metrics.jsonl").read_text()) == {"step": 2, "loss": 1.5}
-    set_keys(folder / "mirror.json", version=2)
+    set_keys(folder / "mirror.json", version=3)
     with pytest.raises(tm.TokenmillError, match=r"(?i)upgrade tokenmill"):
         fetch_run(f"file://{folder}")

@@ -19,7 +19,8 @@ from support import TOKENMILL, corpus_bytes, tiny_tokenizer, write_jsonl
 import tokenmill as tm
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError
-from tokenmill.corpus import multipart
+from tokenmill.core.stores import s3_request
+from tokenmill.core.uploads import Upload
 from tokenmill.jobs import connection, readiness, spans
 from tokenmill.jobs.connection import connect
 from tokenmill.prepare.cluster import assembly, driver
@@ -144,11 +145,11 @@ def test_a_dropped_upload_blocks_no_rerun(address, s3, tmp_path, monkeypatch):  
     call = write_jsonl(tmp_path / "in.jsonl", texts(20)), f"{s3}/c", tiny_tokenizer()
 
     def killed_and_expired(upload):
-        multipart._request(upload.url, "abort_multipart_upload", UploadId=upload.id)
+        s3_request(upload.url, "abort_multipart_upload", UploadId=upload.id)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(multipart.Upload, "complete", killed_and_expired)
+        patch.setattr(Upload, "complete", killed_and_expired)
         tm.preprocess(*call, ray_address=address)
     with pytest.raises(tm.TokenmillError, match="dropped its unfinished upload"):
         tm.preprocess(*call, ray_address=address)
@@ -163,7 +164,7 @@ def test_threads_use_nothing_that_ray_staged(address, s3, tmp_path, monkeypatch)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(driver, "finish", lambda *_: 1 / 0)
         tm.preprocess(*call, ray_address=address)
-    monkeypatch.setattr(multipart.Upload, "complete", pytest.fail)
+    monkeypatch.setattr(Upload, "complete", pytest.fail)
     assert tm.preprocess(*call).corpora[0].verify()
     assert not remote.listing(f"{s3}/c.partial", deep=True)
 

@@ -16,7 +16,7 @@ from s3_server import KEY, SECRET, s3, s3_server  # noqa: F401
 from support import corpus_bytes, make_corpus, run_cli, tiny_tokenizer, write_corpus, write_jsonl
 
 import tokenmill as tm
-from tokenmill.core import remote
+from tokenmill.core import remote, retries
 from tokenmill.core.errors import ConfigError, DataError, StorageError, TokenmillError
 from tokenmill.corpus import remote_shards
 from tokenmill.corpus.chunk_cache import chunk_cache
@@ -48,13 +48,13 @@ def machine(s3, tmp_path, monkeypatch):
 @pytest.fixture
 def reads(monkeypatch):
     """The URL and the first byte of each request for content."""
-    seen, read = [], remote.read
+    seen, read = [], remote._read
 
-    def watched(url, start=None, stop=None):
+    def watched(fs, path, url, found, start, stop):
         seen.append((url, start))
-        return read(url, start, stop)
+        return read(fs, path, url, found, start, stop)
 
-    monkeypatch.setattr(remote, "read", watched)
+    monkeypatch.setattr(remote, "_read", watched)
     return seen
 
 
@@ -181,15 +181,17 @@ def test_a_replaced_corpus_never_opens_mixed(s3, tmp_path, monkeypatch):
 
     def rationed(change):
         def call(*arguments):
+            if str(arguments[0]).endswith(".publishing"):
+                return change(*arguments)
             with lock:
                 if not allowed:
                     raise StorageError("broken")
                 allowed.pop()
-            change(*arguments)
+            return change(*arguments)
 
         return call
 
-    for name in ("upload", "remove", "write"):
+    for name in ("upload", "remove", "replace"):
         monkeypatch.setattr(remote, name, rationed(getattr(remote, name)))
     for changes in [0] + [1] * 20:
         allowed[:] = [1] * changes
@@ -227,10 +229,10 @@ def test_the_loader_fetches_coming_batches_side_by_side(big, monkeypatch):
     together = threading.Barrier(6, timeout=20)  # More than the one row of a batch can need.
     turns = count()
 
-    def meeting(url, start=None, stop=None):
+    def meeting(*arguments):
         if next(turns) < together.parties:
             together.wait()
-        return read(url, start, stop)
+        return read(*arguments)
 
     monkeypatch.setattr(remote, "read", meeting)
     next(tm.Loader(corpus, tm.Causal(64), batch_size=1, seed=1, prefetch=0))
@@ -320,7 +322,8 @@ def test_a_server_that_stops_is_waited_for_and_then_named(big, s3_server, monkey
     monkeypatch.setenv("TOKENMILL_RETRY_SECONDS", "60")
     chunk_cache.cache_clear()  # Requests that are under way still have the short patience.
     failed = threading.Event()
-    monkeypatch.setattr(remote._log, "filters", [lambda _: failed.set() or True])
+    monkeypatch.setattr(retries, "_quiet_until", 0.0)
+    monkeypatch.setattr(retries._log, "filters", [lambda _: failed.set() or True])
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(corpus.__getitem__, -1)
         assert failed.wait(20)
@@ -355,7 +358,7 @@ def test_a_mirror_counts_only_once_committed(s3, machine, monkeypatch):
     mirror_run(first)
     add_checkpoint(first, 2)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(remote, "write", lambda *_: 1 / 0)
+        patch.setattr(remote, "replace", lambda *_: 1 / 0)
         mirror_run(first)
     with monkeypatch.context() as patch:
         patch.setenv("TOKENMILL_CACHE", str(first.parents[3] / "second"))

@@ -1,54 +1,35 @@
-"""Objects at fsspec URLs. Every request is retried for a bounded time, then fails in plain words.
-
-Keys come from the environment or the store's own config files, never from a URL, because URLs
-are written into manifests and logs.
-"""
+"""Objects at fsspec URLs. Each request is retried for a bounded time, then fails in plain words."""
 
 from __future__ import annotations
 
-import errno
-import io
-import logging
-import math
+import fnmatch
 import os
 import re
-import time
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import compress
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar, cast
 
-from tokenmill.core.errors import ConfigError, StorageError, TokenmillError, import_extra
-from tokenmill.core.files import StrPath
+from tokenmill.core.errors import StorageError
+from tokenmill.core.files import StrPath, storage_errors
 from tokenmill.core.keys import digest
+from tokenmill.core.read_ahead import ReadAhead
+from tokenmill.core.retries import ObjectChanged, is_missing, retried, side_by_side, status_of
+from tokenmill.core.stores import filesystem as filesystem
+from tokenmill.core.stores import is_s3, s3_request
+from tokenmill.core.stores import is_url as is_url
 
-_log = logging.getLogger(__name__)
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_KEYS = re.compile(
-    r"://[^/]*@|://[^/:]*:(?!\d*(/|$))[^@]*@|[?&][\w-]*(key|secret|sig|token|credential)[\w-]*=",
-    re.IGNORECASE,
-)
-_PART_BYTES = 16 << 20
-_MAX_PARTS = 10_000  # S3's limit for one object.
 _Result = TypeVar("_Result")
-_filesystems: dict[tuple[Any, ...], Any] = {}
+_FEW_FOLDERS = 16  # More are listed together with all else that starts as they do.
+_hub_commits: dict[tuple[str, str, str], str | None] = {}
 
 
 class Stat(NamedTuple):
-    size: int
+    size: int | None  # A web server need not say.
     version: str  # The ETag, or what the store has in its place.
-
-
-def is_url(path: object) -> bool:
-    """Whether `path` is a URL. One that holds keys is refused, and not repeated."""
-    if not isinstance(path, str) or not (scheme := _URL.match(path)):
-        return False
-    if _KEYS.search(path):
-        raise ConfigError(
-            f"A URL that starts with {scheme[0]} holds a user name or a key, which would end up in "
-            "manifests and logs. Take it out, and set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY "
-            "or fsspec's settings."
-        )
-    return True
 
 
 def absolute(path: StrPath) -> str:
@@ -59,6 +40,12 @@ def absolute(path: StrPath) -> str:
 def exists(path: str) -> bool:
     """For a URL, whether an object has that name; else whether anything local has."""
     return stat(path) is not None if is_url(path) else os.path.lexists(path)
+
+
+def existing(paths: list[str]) -> list[str]:
+    """Those of `paths` that exist. Objects are asked for side by side."""
+    found = side_by_side(exists, paths, 8) if any(map(is_url, paths)) else map(exists, paths)
+    return list(compress(paths, found))
 
 
 def is_file(path: str) -> bool:
@@ -79,111 +66,11 @@ def working_path(path: str) -> Path:
     return cache_folder() / "work" / digest(endpoint, folder) / name
 
 
-def setting(name: str, default: float) -> float:
-    """A number from the environment."""
-    text = os.environ.get(name) or default
+def _unless_missing(request: Callable[[], _Result]) -> _Result | None:
     try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise ConfigError(f"{name} is {text!r}. Set it to a number of 0 or more, or unset it.")
-
-
-def filesystem(url: str) -> tuple[Any, str]:
-    """This process's fsspec file system for `url`, and the path in it. See `retried`."""
-    import fsspec
-
-    if not is_url(url):
-        raise ConfigError(f"{url} is not a URL. Write it like s3://bucket/name.")
-    protocol = url.partition("://")[0]
-    if protocol in ("s3", "s3a"):
-        # A client does not survive a fork, and reads the environment only once.
-        key = os.getpid(), *sorted(x for x in os.environ.items() if x[0].startswith("AWS_"))
-        if key not in _filesystems:
-            _filesystems.setdefault(key, _s3(fsspec.config.conf.get("s3", {})))
-        return _filesystems[key], _filesystems[key]._strip_protocol(url)
-    try:
-        return fsspec.core.url_to_fs(url, use_listings_cache=False)
-    except (ImportError, ValueError) as error:
-        raise ConfigError(f"{url} cannot be opened: {error}. Check its scheme.") from None
-
-
-def _s3(configured: dict[str, Any]) -> Any:
-    client = {
-        "connect_timeout": 5,
-        "read_timeout": 30,
-        "max_pool_connections": 32,
-        "retries": {"mode": "standard", "total_max_attempts": 1},
-    }
-    fs = import_extra("s3fs", "s3").S3FileSystem(
-        config_kwargs=client | configured.get("config_kwargs", {}),
-        use_listings_cache=False,
-        skip_instance_cache=True,
-    )
-    fs.retries = 2  # Enough for a stale connection. `retried` waits out the rest.
-    retried("s3://", fs.connect)
-    return fs
-
-
-def retried(url: str, request: Callable[[], _Result]) -> _Result:
-    """The result of `request`, which is repeated while the store at `url` may yet recover."""
-    patience, pause, since = setting("TOKENMILL_RETRY_SECONDS", 60), 0.1, None
-    while True:
-        try:
-            return request()
-        except TokenmillError:
-            raise
-        except Exception as error:  # Each store's library has exceptions of its own.
-            if cause := _lasting(error):
-                raise StorageError(f"{url}: {cause}") from error
-            if since is None:
-                since = time.monotonic()
-                _log.warning("%s: %s. Trying again for %g s.", url, _plain(error), patience)
-            if (left := since + patience - time.monotonic()) <= 0:
-                raise StorageError(
-                    f"{url}: the store still fails after {patience:g} s of retries "
-                    f"({_plain(error)}). Check the server and AWS_ENDPOINT_URL, or raise "
-                    "TOKENMILL_RETRY_SECONDS, then run this again."
-                ) from error
-            time.sleep(min(pause, left))
-            pause = min(2 * pause, 5)
-
-
-def _lasting(error: Exception) -> str | None:
-    """The cause and the fix, if another try cannot help."""
-    if isinstance(error, FileNotFoundError):
-        return "no such object or bucket. Check the URL."
-    if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
-        return (
-            "access is denied, or there are no keys. Check AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and the permissions."
-        )
-    response = getattr(error.__cause__, "response", None)
-    details = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
-    if (
-        details.get("HTTPStatusCode") in (301, 400, 405, 416, 501)
-        or getattr(error, "errno", None) in (errno.ENOSPC, errno.EISDIR, errno.ENOTDIR)
-        or isinstance(error, ValueError | TypeError | NotImplementedError)
-        or type(error).__name__ in ("ParamValidationError", "ProfileNotFound", "FileExpired")
-    ) and "RequestTimeout" not in str(response):
-        return f"{_plain(error)}. Check the URL and the store's settings."
-    return None
-
-
-def _plain(error: Exception) -> str:
-    text = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
-        if secret := os.environ.get(name):
-            text = text.replace(secret, f"${name}")
-    return re.sub(r"://[^/\s]*@", "://", text)
-
-
-def _unless_missing(url: str, request: Callable[[], _Result]) -> _Result | None:
-    try:
-        return retried(url, request)
+        return request()
     except StorageError as error:
-        if isinstance(error.__cause__, FileNotFoundError):
+        if is_missing(error.__cause__):
             return None
         raise
 
@@ -191,13 +78,21 @@ def _unless_missing(url: str, request: Callable[[], _Result]) -> _Result | None:
 def _stat(info: dict[str, Any]) -> Stat:
     names = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "created")
     version = next((info[name] for name in names if info.get(name)), "")
-    return Stat(int(info.get("size") or 0), str(version).strip('"'))
+    size = next((info[name] for name in ("size", "Size", "ContentLength") if name in info), None)
+    return Stat(None if size is None else int(size), str(version).strip('"'))
 
 
 def stat(url: str) -> Stat | None:
     """None if no object has this name. (A folder is none.)"""
-    fs, path = filesystem(url)
-    info = _unless_missing(url, lambda: fs.info(path))
+    return _stat_in(*filesystem(url), url)
+
+
+def _stat_in(fs: Any, path: str, url: str) -> Stat | None:
+    if is_s3(url):
+        if url.endswith("/") or not fs.split_path(path)[1]:
+            return None
+        return _unless_missing(lambda: _stat(s3_request(url, "head_object")))
+    info = _unless_missing(lambda: retried(url, lambda: fs.info(path)))
     return _stat(info) if info and info["type"] == "file" else None
 
 
@@ -209,48 +104,153 @@ def require_object(url: str) -> Stat:
 
 def require_folder(url: str) -> None:
     """Fail if an object store has no such bucket. Other file systems make folders as needed."""
-    fs, path = filesystem(url)
-    if "s3" in fs.protocol:
-        retried(url, lambda: fs.call_s3("list_objects_v2", Bucket=path, MaxKeys=1))
+    filesystem(url)
+    if is_s3(url):
+        s3_request(url, "list_objects_v2", MaxKeys=1)
 
 
-def listing(folder: str, *, deep: bool = False) -> dict[str, Stat]:
-    """The objects in `folder` by their names in it, from all pages; if `deep`, at any depth."""
-    fs, path = filesystem(folder)
-    path = path.rstrip("/") + "/"
-    found = _unless_missing(
-        folder,
-        lambda: list(fs.find(path, detail=True).values()) if deep else fs.ls(path, detail=True),
-    )
+def listing(folder: str, *, deep: bool = False, matching: str = "*") -> dict[str, Stat]:
+    """The objects in `folder` by their names in it; if `deep`, at any depth.
+
+    The first part of each name fits the glob `matching`. S3 is asked for no more than that needs.
+    """
+    lister = _s3_listing if is_s3(folder) else _other_listing
+    found = _unless_missing(lambda: dict(lister(folder, deep, matching))) or {}
     return {
-        info["name"][len(path) :]: _stat(info)
-        for info in found or ()
-        if info["type"] == "file" and info["name"].startswith(path) and info["name"][-1] != "/"
+        name: each
+        for name, each in found.items()
+        if name and name[-1] != "/" and fnmatch.fnmatchcase(name.partition("/")[0], matching)
     }
 
 
-def read(url: str, start: int | None = None, stop: int | None = None) -> bytes:
-    fs, path = filesystem(url)
-    return retried(url, lambda: fs.cat_file(path, start=start, end=stop))
+def _other_listing(folder: str, deep: bool, matching: str) -> Iterator[tuple[str, Stat]]:
+    fs, path = filesystem(folder)
+    path = path.rstrip("/") + "/"
+    for info in retried(
+        folder,
+        lambda: list(fs.find(path, detail=True).values()) if deep else fs.ls(path, detail=True),
+    ):
+        if info["type"] == "file" and info["name"].startswith(path):
+            yield info["name"][len(path) :], _stat(info)
+
+
+def _s3_listing(folder: str, deep: bool, matching: str) -> Iterator[tuple[str, Stat]]:
+    fs, path = filesystem(folder)
+    bucket, key, _ = fs.split_path(path)
+    base = key.rstrip("/") + "/" if key else ""
+
+    def listed(start: str, **options: str) -> tuple[list[tuple[str, Stat]], list[str]]:
+        """The objects and the folders whose names begin with `start`, from all pages."""
+        objects, folders = [], []
+        while True:
+            page = s3_request(f"s3://{bucket}", "list_objects_v2", Prefix=base + start, **options)
+            objects += [(x["Key"][len(base) :], _stat(x)) for x in page.get("Contents", ())]
+            folders += [x["Prefix"][len(base) : -1] for x in page.get("CommonPrefixes", ())]
+            if not page.get("IsTruncated"):
+                return objects, folders
+            options["ContinuationToken"] = page["NextContinuationToken"]
+
+    start = re.split(r"[*?[]", matching)[0]
+    if not deep or matching != f"{start}*":
+        objects, folders = listed(start, Delimiter="/")
+        folders = [name for name in folders if deep and fnmatch.fnmatchcase(name, matching)]
+        if len(folders) <= _FEW_FOLDERS:
+            yield from objects
+            for name in folders:
+                yield from listed(f"{name}/")[0]
+            return
+    yield from listed(start)[0]
+
+
+def read(
+    url: str, start: int | None = None, stop: int | None = None, found: Stat | None = None
+) -> bytes:
+    """The object, or a range that lies within it. With `found`, only if it is still that one."""
+    return _read(*filesystem(url), url, found, start, stop)
+
+
+def _read(
+    fs: Any, path: str, url: str, found: Stat | None, start: int | None, stop: int | None
+) -> bytes:
+    if start is not None and start == stop:  # HTTP has no empty range.
+        return b""
+    try:
+        if is_s3(url):
+            options = {} if stop is None else {"Range": f"bytes={start or 0}-{stop - 1}"}
+            if found and found.version:
+                options["IfMatch"] = f'"{found.version}"'
+            answer = s3_request(url, "get_object", **options)
+            content: bytes = answer["Body"]
+            same = found is None or _stat(answer).version == found.version
+        else:
+            # A buffered file system would fetch 5 MiB more than it is asked for, and drop them.
+            exact = {} if fs.async_impl else {"cache_type": "none"}
+            content = retried(url, lambda: fs.cat_file(path, start=start, end=stop, **exact))
+            same = found is None or _stat_in(fs, path, url) == found
+    except StorageError as error:
+        if found is None or not (status_of(error) in (412, 416) or is_missing(error.__cause__)):
+            raise
+        same = False
+    if not same or (found and stop is not None and len(content) != stop - (start or 0)):
+        raise ObjectChanged(f"{url} changed while it was read. Run this again.")
+    return content
 
 
 def read_if_present(url: str) -> bytes | None:
+    if is_s3(url):
+        return _unless_missing(lambda: read(url))
     return read(url) if stat(url) else None
 
 
 def write(url: str, content: bytes) -> None:
-    fs, path = filesystem(url)
-    _make_parent(url)
-    retried(url, lambda: fs.pipe_file(path, content))
+    if is_s3(url):
+        s3_request(url, "put_object", Body=content)
+    else:
+        fs, path = filesystem(url)
+        _make_parent(url)
+        retried(url, lambda: fs.pipe_file(path, content))
 
 
-def upload(file: StrPath, url: str) -> None:
-    """In parts, if it is large. On S3 the object appears whole or not at all."""
-    fs, path = filesystem(url)
-    part = max(_PART_BYTES, -(-os.path.getsize(file) // _MAX_PARTS))
-    options = {"chunksize": part} if "s3" in fs.protocol else {}
-    _make_parent(url)
-    retried(url, lambda: fs.put_file(os.fspath(file), path, **options))
+def replace(url: str, old: bytes | None, new: bytes) -> bool:
+    """Write `new`, unless the object no longer holds `old`, where None stands for no object.
+
+    On S3, only one of two writers succeeds. Where a store has no conditional writes, a check
+    comes just before the write.
+    """
+    if is_s3(url):
+        answer = None if old is None else _unless_missing(lambda: s3_request(url, "get_object"))
+        if (content := answer and answer["Body"]) != old:
+            return bool(content == new)
+        condition = {"IfMatch": answer["ETag"]} if answer else {"IfNoneMatch": "*"}
+        try:
+            s3_request(url, "put_object", Body=new, **condition)  # A 409 is retried, as S3 asks.
+            return True
+        except StorageError as error:
+            if status_of(error) in (404, 412):
+                return read_if_present(url) == new  # A try whose answer was lost may have written.
+            too_old = type(error.__cause__).__name__ == "ParamValidationError"  # botocore is.
+            if status_of(error) != 501 and not too_old:
+                raise
+    if (content := read_if_present(url)) != old:
+        return content == new
+    write(url, new)
+    return True
+
+
+def upload(file: StrPath, url: str, progress: Path | None = None) -> None:
+    """Send the bytes that `file` has now: it may grow meanwhile. See `upload_in_parts`."""
+    from tokenmill.core import uploads
+
+    with storage_errors(file), open(file, "rb") as opened:
+        size = os.fstat(opened.fileno()).st_size
+        if size <= uploads.PART_BYTES:
+            write(url, opened.read(size))
+        elif is_s3(url):
+            uploads.upload_in_parts(opened.fileno(), size, url, progress)
+        else:
+            fs, path = filesystem(url)
+            _make_parent(url)
+            retried(url, lambda: fs.put_file(os.fspath(file), path))
 
 
 def _make_parent(url: str) -> None:
@@ -261,41 +261,91 @@ def _make_parent(url: str) -> None:
 
 def remove(url: str) -> None:
     fs, path = filesystem(url)
-    _unless_missing(url, lambda: fs.rm_file(path))
+    _unless_missing(lambda: retried(url, lambda: fs.rm_file(path)))
 
 
-def open_file(path: str) -> IO[bytes]:
-    """A local file, or an object: that is read by ranges, and fails if it is replaced meanwhile."""
-    return io.BufferedReader(_Ranges(path), 1 << 20) if is_url(path) else open(path, "rb")
+def open_file(path: str, found: Stat | None = None) -> IO[bytes]:
+    """A local file, or an object. Reading that fails if it is replaced, or is not as `found`."""
+    if not is_url(path):
+        return open(path, "rb")
+    found = found or require_object(path)
+    fs, inner = filesystem(path)
+    if found.size is None or (path.startswith("http") and not _serves_ranges(path, found.size)):
+        return _downloaded(path, found)
+    if path.startswith("hf://"):
+        inner = _at_one_commit(path, found)
+    return cast(IO[bytes], ReadAhead(found.size, partial(_read, fs, inner, path, found)))
 
 
-class _Ranges(io.RawIOBase):
-    def __init__(self, url: str) -> None:
-        self._url, self._position = url, 0
-        self._stat = require_object(url)
+def open_if_present(path: str) -> IO[bytes] | None:
+    if is_url(path):
+        return open_file(path, found) if (found := stat(path)) else None
+    with storage_errors(path):
+        return open(path, "rb") if os.path.isfile(path) else None
 
-    def readable(self) -> bool:
-        return True
 
-    def seekable(self) -> bool:
-        return True
+def will_read(file: IO[bytes], ranges: Iterable[tuple[int, int]]) -> None:
+    """Tell an open object which bytes to fetch ahead. For a local file, `ranges` is not used."""
+    if isinstance(file, ReadAhead):
+        file.expect(ranges)
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = (0, self._position, self._stat.size)[whence] + offset
-        return self._position
 
-    def readall(self) -> bytes:
-        content = bytearray(max(self._stat.size - self._position, 0))
-        self.readinto(content)
-        return bytes(content)
+def _serves_ranges(url: str, size: int) -> bool:
+    """A web server may answer a request for a range with the whole file."""
+    from fsspec.asyn import sync
 
-    def readinto(self, buffer: Any) -> int:
-        start, stop = self._position, min(self._position + len(buffer), self._stat.size)
-        if start >= stop:
-            return 0
-        content = read(self._url, start, stop)
-        if len(content) != stop - start or stat(self._url) != self._stat:
-            raise StorageError(f"{self._url} changed while it was read. Run this again.")
-        buffer[: len(content)] = content
-        self._position = stop
-        return len(content)
+    fs, path = filesystem(url)
+    headers = {**fs.kwargs.get("headers", {}), "Range": "bytes=0-0"}
+
+    async def ask() -> bool:
+        session = await fs.set_session()
+        async with session.get(fs.encode_url(path), **fs.kwargs | {"headers": headers}) as answer:
+            answer.raise_for_status()
+            return bool(answer.status == 206)
+
+    return size > 1 and retried(url, lambda: sync(fs.loop, ask))
+
+
+def _downloaded(url: str, found: Stat) -> IO[bytes]:
+    """A temporary copy, for what cannot be read by ranges."""
+    fs, path = filesystem(url)
+    with storage_errors(tempfile.gettempdir()), ExitStack() as held:
+        copy = held.enter_context(tempfile.TemporaryFile())
+
+        def download() -> None:
+            copy.seek(0)
+            copy.truncate()
+            with fs.open(path, "rb", block_size=0) as stream:
+                while chunk := stream.read(1 << 20):
+                    copy.write(chunk)
+
+        retried(url, download)
+        if found.size not in (None, copy.tell()) or stat(url) != found:
+            raise ObjectChanged(f"{url} changed while it was read. Run this again.")
+        copy.seek(0)
+        held.pop_all()
+        return copy
+
+
+def _at_one_commit(url: str, found: Stat) -> str:
+    """The file's path at the commit that its branch has now, which no later push changes."""
+    from huggingface_hub import HfApi
+
+    fs, path = filesystem(url)
+    file = retried(url, lambda: fs.resolve_path(path))
+    if not hasattr(file, "repo_id"):  # A bucket has no commits.
+        return path
+    repo = {"repo_id": file.repo_id, "repo_type": file.repo_type, "revision": file.revision}
+    key = file.repo_id, file.repo_type, file.revision
+    # The commit is remembered, since the hub limits requests and a repo has many files.
+    for ask in (key not in _hub_commits, True):
+        if ask:
+            api = HfApi(endpoint=fs.endpoint, token=fs.token)
+            _hub_commits[key] = retried(url, partial(api.repo_info, **repo)).sha
+        if (commit := _hub_commits[key]) is None:
+            return path
+        pinned = f"{file.repo_type}s/{file.repo_id}@{commit}/{file.path_in_repo}"
+        if _stat_in(fs, pinned := pinned.removeprefix("models/"), url) == found:
+            return pinned
+    fs.invalidate_cache()
+    raise ObjectChanged(f"{url} changed while it was read. Run this again.")

@@ -21,6 +21,7 @@ from tokenmill.core import remote
 from tokenmill.core.arrays import Bytes
 from tokenmill.core.errors import StorageError
 from tokenmill.core.files import storage_errors
+from tokenmill.core.retries import setting
 from tokenmill.corpus.manifest import CHUNK_BYTES
 from tokenmill.corpus.mapping import map_file
 
@@ -142,7 +143,7 @@ class ChunkCache:
 @functools.cache
 def chunk_cache() -> ChunkCache:
     """This process's."""
-    limit = int(remote.setting("TOKENMILL_CACHE_GB", 10) * 1e9)
+    limit = int(setting("TOKENMILL_CACHE_GB", 10) * 1e9)
     return ChunkCache(remote.cache_folder() / "chunks", limit)
 
 

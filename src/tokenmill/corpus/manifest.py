@@ -101,21 +101,21 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 def read_manifest(corpus_path: str) -> Manifest | None:
     """The manifest, or None for a bare pair, beside which `CORPUS.json` may be anyone's file."""
     path = f"{corpus_path}.json"
-    if not remote.is_file(path):
+    if (file := remote.open_if_present(path)) is None:
         return None
-    with storage_errors(path), remote.open_file(path) as file:
+    with storage_errors(path), file:
         head = file.read(128)
         if FORMAT.encode() not in head and not remote.exists(f"{corpus_path}.origins"):
             return None
         return parse_manifest(head + file.read(), path)
 
 
-def manifest_stamp(file: StrPath) -> str | None:
+def manifest_stamp(path: StrPath) -> str | None:
     """Tells one manifest from another, readable or not. None if there is none."""
-    if not remote.is_file(file := os.fspath(file)):
+    if (file := remote.open_if_present(os.fspath(path))) is None:
         return None
-    with storage_errors(file), remote.open_file(file) as opened:
-        return xxhash.xxh3_128_hexdigest(opened.read())
+    with storage_errors(path), file:
+        return xxhash.xxh3_128_hexdigest(file.read())
 
 
 def parse_manifest(content: bytes, path: str) -> Manifest:

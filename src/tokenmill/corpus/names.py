@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 
@@ -18,9 +19,10 @@ def _stems(files: list[str], extension: str) -> set[str]:
     return {file.removesuffix(extension) for file in files if file.endswith(extension)}
 
 
-def _listed(folder: str) -> list[str]:
+def _listed(folder: str, start: str = "") -> list[str]:
+    """At least the names that begin with `start`."""
     if remote.is_url(folder):
-        return list(remote.listing(folder))
+        return list(remote.listing(folder, matching=f"{glob.escape(start)}*"))
     return os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
 
 
@@ -36,13 +38,13 @@ def _suffixes(name: str, stems: set[str]) -> list[str]:
 def own_shard_suffixes(path: str) -> list[str]:
     """The shards of `path` that lie on disk, whatever has become of its manifest."""
     folder, name = os.path.split(path)
-    return _suffixes(name, _shards(_listed(folder)))
+    return _suffixes(name, _shards(_listed(folder, name)))
 
 
 def foreign_shard_suffixes(path: str) -> list[str]:
     """Other corpora that have the names which shards of `path` would take."""
     folder, name = os.path.split(path)
-    files = _listed(folder)
+    files = _listed(folder, name)
     return _suffixes(name, (_stems(files, ".idx") | _stems(files, ".bin")) - _shards(files))
 
 

@@ -14,6 +14,7 @@ from tokenmill.core import remote
 from tokenmill.core.arrays import Bytes, Ints, ranges_of
 from tokenmill.core.errors import DataError
 from tokenmill.core.keys import digest
+from tokenmill.core.retries import ObjectChanged
 from tokenmill.corpus.chunk_cache import DOWNLOADS, Chunk, chunk_cache
 from tokenmill.corpus.manifest import CHUNK_BYTES, FileSums
 
@@ -21,8 +22,8 @@ _TRIES = 2  # A chunk may have been damaged on its way.
 
 
 class RemoteFile:
-    def __init__(self, url: str, found: remote.Stat, sums: FileSums | None) -> None:
-        self.url, self.size, self._found, self._sums = url, found.size, found, sums
+    def __init__(self, url: str, size: int, found: remote.Stat, sums: FileSums | None) -> None:
+        self.url, self.size, self._found, self._sums = url, size, found, sums
         self._key = digest(url, sums.chunks if sums else found.version, found.size)
 
     def _described(self, number: int) -> Chunk:
@@ -32,12 +33,16 @@ class RemoteFile:
     def _download(self, number: int, checksum: str | None) -> bytes:
         start, stop = number * CHUNK_BYTES, min((number + 1) * CHUNK_BYTES, self.size)
         for _ in range(_TRIES):
-            content = remote.read(self.url, start, stop)
-            if checksum == xxhash.xxh3_64_hexdigest(content):
-                return content
-            if remote.stat(self.url) != self._found:
-                raise DataError(f"{self.url} was replaced while in use. Start this program again.")
-            if checksum is None and len(content) == stop - start:
+            try:
+                content = remote.read(self.url, start, stop, self._found)
+            except ObjectChanged:
+                message = f"{self.url} was replaced while in use. Start this program again."
+                if checksum is None:
+                    raise DataError(message) from None
+                content = remote.read(self.url, start, stop)  # It may be a copy of the same bytes.
+                if checksum != xxhash.xxh3_64_hexdigest(content):
+                    raise DataError(message) from None
+            if checksum in (None, xxhash.xxh3_64_hexdigest(content)):
                 return content
         raise DataError(
             f"{self.url} is damaged: chunk {number} (bytes {start:,} to {stop - 1:,}) fails its "

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 
 from tokenmill.core import remote
 from tokenmill.core.errors import DataError
+from tokenmill.core.retries import side_by_side
 from tokenmill.corpus.chunk_cache import DOWNLOADS
 from tokenmill.corpus.index import damaged
 from tokenmill.corpus.manifest import Manifest, ShardEntry, TokenizerEntry
@@ -44,25 +45,30 @@ def open_shards(url: str, manifest: Manifest | None, in_memory: bool) -> list[Sh
             path, sums = f"{folder}/{stem}.{end}", entry.files[end] if entry else None
             if (stat := found.get(f"{stem}.{end}")) is None:
                 raise DataError(f"{path} is missing. Copy it again, or rebuild the corpus.")
+            if stat.size is None:
+                raise DataError(
+                    f"{path}: its server gives no length, so it cannot be read by ranges. Copy the "
+                    "corpus to a disk or an object store."
+                )
             if sums and sums.size != stat.size:
                 cause = f"it has {stat.size:,} bytes, and the manifest says {sums.size:,}"
                 raise damaged(path, cause)
-            file = RemoteFile(path, stat, sums)
+            file = RemoteFile(path, stat.size, stat, sums)
             whole = in_memory or (end == "idx" and small and stat.size <= WHOLE_INDEX_BYTES)
             files[end] = np.array(file.read(0, stat.size)) if whole else RemoteBytes(file)
         return Shard(f"{folder}/{stem}", entry, files)
 
-    with ThreadPoolExecutor(DOWNLOADS) as pool:
-        return list(pool.map(opened, entries))
+    return side_by_side(opened, entries, DOWNLOADS)
 
 
 def _objects(folder: str, name: str, manifest: Manifest | None) -> dict[str, remote.Stat]:
     """Shards take one listing. A single pair takes none: thousands may share its folder."""
     if manifest and any(shard.suffix for shard in manifest.shards):
-        return remote.listing(folder)
+        return remote.listing(folder, matching=f"{glob.escape(name)}*")
     ends = manifest.shards[0].files if manifest else ("idx", "bin", "origins")
-    stats = {f"{name}.{end}": remote.stat(f"{folder}/{name}.{end}") for end in ends}
-    return {file: stat for file, stat in stats.items() if stat}
+    files = [f"{name}.{end}" for end in ends]
+    stats = side_by_side(remote.stat, [f"{folder}/{file}" for file in files], DOWNLOADS)
+    return {file: stat for file, stat in zip(files, stats, strict=True) if stat}
 
 
 @contextmanager

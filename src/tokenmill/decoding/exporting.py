@@ -21,6 +21,7 @@ from tokenmill.models.storage import (
     write_tensors,
 )
 from tokenmill.runs.folder import TextFormat
+from tokenmill.runs.mirror import fetch_more
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.vocab_files import post_processor, with_parts
@@ -82,6 +83,7 @@ def export(
 
 
 def _take_averages(model: Model, found: Pretrained) -> None:
+    fetch_more(found.run, found.path / "task.*")
     path = found.path / "task.safetensors"
     saved = read_tensors(path) if has_tensors(path) else {}
     averages = {k.removeprefix(AVERAGES): x for k, x in saved.items() if k.startswith(AVERAGES)}

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import pairwise
 from typing import IO, Literal, NamedTuple, cast
 
+from tokenmill.core import remote
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.files import storage_errors
 from tokenmill.readers import jsonl, plain
@@ -80,7 +81,12 @@ def blocks_of(source: Input, span: Span, wanted: Wanted, lines: int) -> Iterator
         yield from source.read_checked(partial(_line_blocks, source, span, wanted, lines))
         return
     last = span.bytes_read == source.size
-    for block in source.blocks(wanted.keys, InputPosition(span.start, span.start), wanted.optional):
+    start = InputPosition(span.start, span.start)
+    if isinstance(source, FileInput) and not last:
+        blocks = source.blocks(wanted.keys, start, wanted.optional, last_row=span.stop)
+    else:
+        blocks = source.blocks(wanted.keys, start, wanted.optional)
+    for block in blocks:
         if not last and block.stop.lines >= span.stop:
             decode = partial(_up_to, block, span.stop)
             stop = InputPosition(span.stop, span.stop)
@@ -103,7 +109,9 @@ def _line_blocks(
     start = _line_start(file, span.start, span.stop)
     if start >= span.stop:
         return
-    window = _Prefix(file, _line_start(file, span.stop, source.size or 0))
+    stop = _line_start(file, span.stop, source.size or 0)
+    remote.will_read(file, [(start, stop)])
+    window = _Prefix(file, stop)
     stream = as_utf8(Stream(source.name, cast(IO[bytes], window)), None)
     position = InputPosition(max(start - stream.bytes_read, 0), lines)  # Less a byte order mark.
     tally = Tally()

@@ -6,12 +6,12 @@ import os
 import re
 import uuid
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tokenmill.core import remote
 from tokenmill.core.files import storage_errors
-from tokenmill.corpus.multipart import Upload
+from tokenmill.core.retries import side_by_side
+from tokenmill.core.uploads import Upload
 
 _REMOVALS = 16
 
@@ -68,8 +68,7 @@ def remove_parts(folder: str, keep: str = "") -> None:
     """Remove the parts of every build in `folder`, a URL, but those of the build `keep`."""
     names = remote.listing(folder, deep=True)
     old = [n for n in names if re.match(r"parts-\w+/", n) and not n.startswith(f"{keep}/")]
-    with ThreadPoolExecutor(_REMOVALS) as pool:
-        list(pool.map(remote.remove, [f"{folder}/{name}" for name in old]))
+    side_by_side(remote.remove, [f"{folder}/{name}" for name in old], _REMOVALS)
 
 
 Storage = SharedDisk | ObjectStore

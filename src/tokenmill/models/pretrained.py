@@ -22,7 +22,7 @@ from tokenmill.models.storage import read_model, read_model_config, require_shap
 from tokenmill.runs.checkpoints import require_mounted
 from tokenmill.runs.checksums import CHECKSUMS, STATE, is_saved
 from tokenmill.runs.folder import RunFolder
-from tokenmill.runs.mirror import fetch_run
+from tokenmill.runs.mirror import fetch_more, fetch_run
 from tokenmill.tokenizers.base import MAIN_FILES, Tokenizer
 from tokenmill.tokenizers.commands import with_spelled_commands
 from tokenmill.tokenizers.loading import load_stored_tokenizer, load_tokenizer
@@ -85,6 +85,7 @@ class Pretrained:
 
     def tokenizer(self) -> Tokenizer | None:
         folder = self.run / "tokenizer" if self.run else self.path
+        fetch_more(self.run, folder / "*")
         if not any(any(folder.glob(name)) for name in (*MAIN_FILES, "*.model", "*.tiktoken")):
             return None
         ours = self.layout == "tokenmill" or (folder / DECODING_FILE).is_file()
@@ -96,7 +97,12 @@ class Pretrained:
 
 def find_pretrained(name_or_folder: StrPath, *, weights: bool = True) -> Pretrained:
     """A path that exists is never taken for a hub name. `weights` says what to download."""
-    name_or_folder = fetch_run(name_or_folder, existing=True)
+    name_or_folder = fetch_run(
+        name_or_folder,
+        existing=True,
+        files=("config.json", "data*.json"),
+        checkpoint_files=(CHECKSUMS, STATE, "tasks.json", "model.*" if weights else "model.json"),
+    )
     name = os.fspath(name_or_folder)
     path = Path(os.path.expanduser(name))
     require_mounted(path)

@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from typing import Annotated, Any
 
 import msgspec
@@ -17,11 +17,12 @@ from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError, TokenmillError
 from tokenmill.core.files import storage_errors
 from tokenmill.core.locks import exclusive
+from tokenmill.core.uploads import UploadLost
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.manifest import manifest_stamp, read_manifest
-from tokenmill.corpus.multipart import UploadLost
 from tokenmill.corpus.names import foreign_shard_suffixes
 from tokenmill.corpus.publish import publish
+from tokenmill.corpus.upload import sole_publisher
 from tokenmill.corpus.writer import STAGED_MANIFEST, WriterState
 from tokenmill.jobs.journal import Bookmark, Journal
 from tokenmill.prepare.calls import Call
@@ -121,9 +122,13 @@ class Destination:
         if self._earlier is None:
             journal.remove()  # A kill may have left files that no entry describes.
         elif self._earlier[1].state == "staged":
-            if self._swap(self._earlier[1]):
-                self.completed = self._earlier
+            replaced = self._swap(self._earlier[1])
+            for path in replaced:
+                _log.warning("%s was replaced after an interrupted build, which is dropped.", path)
+            self.completed = None if replaced else self._earlier
             self._earlier = None
+        # The locks are this machine's. Another may publish at a URL while this one builds.
+        self._found = {x: manifest_stamp(f"{x}.json") for x in paths if remote.is_url(x)}
 
     def matched(self, call: Call) -> Call:
         """`call` as an interrupted build recorded it, if they differ in form alone."""
@@ -178,36 +183,41 @@ class Destination:
         swaps = [
             Swap(
                 path.removeprefix(self.prefix),
-                manifest_stamp(f"{path}.json"),
+                self._found[path] if path in self._found else manifest_stamp(f"{path}.json"),
                 manifest_stamp(self.journal.stage(number) / STAGED_MANIFEST),
             )
             for number, path in enumerate(self.paths)
         ]
         entry = Entry([], [], engine, state="staged", swaps=swaps)
         self.journal.save(entry, [])
-        self._swap(entry)
+        if replaced := self._swap(entry):
+            raise TokenmillError(
+                f"Another machine wrote {replaced[0]} during this build, which is dropped. Run "
+                "this again, or use another prefix."
+            )
 
-    def _swap(self, entry: Entry) -> bool:
-        whole = True
+    def _swap(self, entry: Entry) -> list[str]:
+        """Returns the corpora that others have replaced meanwhile, which are left as they are."""
+        replaced = []
         for number, swap in enumerate(entry.swaps):
-            path = self.prefix + swap.name
-            if manifest_stamp(f"{path}.json") in (None, swap.old, swap.new):
+            path, stage = self.prefix + swap.name, self.journal.stage(number)
+            with sole_publisher(stage, path, swap.new) if remote.is_url(path) else nullcontext():
+                if manifest_stamp(f"{path}.json") not in (None, swap.old, swap.new):
+                    replaced.append(path)
+                    continue
                 try:
-                    publish(self.journal.stage(number), path)
+                    publish(stage, path)
                 except UploadLost:
                     self.journal.remove()  # Or every rerun would fail here again.
                     raise
-            else:
-                whole = False
-                _log.warning("%s was replaced after an interrupted build, which is dropped.", path)
         self.journal.remove()
-        return whole
+        return replaced
 
 
 def _up_to_date(path: str, call: Call) -> bool:
     """False if the place is free. Raises if anything else than this call's corpus is in it."""
     ends = (".idx", ".bin", ".json", ".tokenizer", ".origins", ".mask", "-00000.origins")
-    found = [path + end for end in ends if remote.exists(path + end)]
+    found = remote.existing([path + end for end in ends])
     if not found or (found == [path + ends[-1]] and foreign_shard_suffixes(path)):
         return False
     advice = "Pass --overwrite to replace it, or use another prefix."

@@ -6,11 +6,12 @@ import functools
 import io
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from tokenmill.core import remote
 from tokenmill.core.errors import DataError, TokenmillError
 from tokenmill.readers import records
 from tokenmill.readers.nested_keys import splits
@@ -84,12 +85,18 @@ def read_parquet(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterat
         names = column_names(stream.name, wanted, table.schema_arrow.names)
         size, total, before = file.seek(0, io.SEEK_END), table.metadata.num_rows, 0
         groups: list[int] = []
+        coming: list[int] = []
+        first_row = 0
         for number in range(table.num_row_groups):
             count = table.metadata.row_group(number).num_rows
             if groups or before + count > start.lines:
                 groups.append(number)
+                if wanted.last_row is None or first_row < wanted.last_row:
+                    coming.append(number)
             else:
                 before += count
+            first_row += count
+        remote.will_read(file, _column_ranges(table.metadata, size, coming, names))
 
         def batches() -> Iterator[Any]:
             for number in groups:
@@ -107,6 +114,41 @@ def read_parquet(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterat
             )
         if stop.lines != total:
             raise Damage(f"the Parquet footer promises {total:,} rows")
+
+
+def _column_ranges(
+    footer: Any, size: int, groups: list[int], names: list[str]
+) -> Iterator[tuple[int, int]]:
+    """The bytes of the columns `names` in the row `groups`.
+
+    `group.column` knows them, but aborts the process if the footer is damaged. So pyarrow is set
+    to read each column, from a file that only notes what is asked of it.
+    """
+    import pyarrow.parquet as pq
+
+    file = _NotingFile(size)
+    table = pq.ParquetFile(file, metadata=footer, pre_buffer=False)
+    inner = tuple(f"{name}." for name in names)
+    paths = [column.path for column in table.schema if f"{column.path}.".startswith(inner)]
+    for number in groups:
+        for path in paths:
+            with suppress(pa.ArrowException, OSError):
+                table.read_row_group(number, [path], use_threads=False)
+    yield from file.ranges
+
+
+class _NotingFile(io.RawIOBase):
+    def __init__(self, size: int) -> None:
+        self._size, self._position = size, 0
+        self.ranges: list[tuple[int, int]] = []
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = (0, self._position, self._size)[whence] + offset
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        self.ranges.append((self._position, self._position + size))
+        raise OSError("this file has no content")
 
 
 class _Reader(io.RawIOBase):

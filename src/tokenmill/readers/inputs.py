@@ -15,6 +15,7 @@ import xxhash
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError, StorageError
 from tokenmill.core.files import storage_errors
+from tokenmill.core.retries import ObjectChanged, side_by_side
 from tokenmill.core.text import excerpt
 from tokenmill.readers.formats import open_stream, read_opened
 from tokenmill.readers.names import NamedFile, files_named
@@ -28,6 +29,7 @@ from tokenmill.readers.walking import absolute_path
 
 _log = logging.getLogger(__name__)
 _PROBE_BYTES = 4096
+_LOOKUPS = 16  # Of objects, at a time.
 _BY_CONTENT = ReadOptions()
 
 
@@ -39,9 +41,11 @@ class FileInput:
         self.size: int | None = None
         self._options, self._members = options, members
         self._first_stamp: str | None = None
+        self._object: remote.Stat | None = None
         if remote.is_url(name):
             self.name = self.path = name
-            self.size = remote.require_object(name).size
+            self._object = remote.require_object(name)
+            self.size = self._object.size  # Without one it is read as a pipe is: once, to its end.
         elif name != "-":
             if os.path.islink(name) and not os.path.exists(name):
                 raise StorageError(
@@ -60,19 +64,20 @@ class FileInput:
         """
         if self.size is None:
             return None
-        if remote.is_url(self.path):
-            stamp = self._stamp_of(None)
+        if self._object:
+            stamp = self._stamp_of(
+                remote.require_object(self.path) if self._first_stamp else self._object
+            )
         else:
             with storage_errors(self.name), open_bytes(self.path) as file:
                 stamp = self._stamp_of(file)
         self._first_stamp = self._first_stamp or stamp
         return stamp
 
-    def _stamp_of(self, file: IO[bytes] | None) -> str:
+    def _stamp_of(self, file: IO[bytes] | remote.Stat) -> str:
         chosen = "" if self._members is None else f"-{self._members}"
-        if file is None:
-            found = remote.require_object(self.path)
-            return f"{found.size}-{found.version}{chosen}"
+        if isinstance(file, remote.Stat):
+            return f"{file.size}-{file.version}{chosen}"
         status = os.fstat(file.fileno())
         last = max(status.st_size - _PROBE_BYTES, 0)
         pages = [os.pread(file.fileno(), _PROBE_BYTES, at) for at in {0, last // 2, last}]
@@ -87,22 +92,28 @@ class FileInput:
         A check at the end is too late: the blocks before it are in the journal by then.
         """
 
-        def check(file: IO[bytes] | None) -> None:
-            if self._first_stamp and self._stamp_of(file) != self._first_stamp:
+        def check(file: IO[bytes]) -> None:
+            if self._first_stamp and not self._object and self._stamp_of(file) != self._first_stamp:
                 raise _changed(self)
 
-        far = remote.is_url(self.path)  # An open object notices a change by itself.
-        with storage_errors(self.name), open_bytes(self.path) as file:
-            check(None if far else file)
-            for block in read(file):
-                if not far:
+        try:  # An open object notices a change by itself.
+            with storage_errors(self.name), open_bytes(self.path, self._object) as file:
+                check(file)
+                for block in read(file):
                     check(file)
-                yield block
+                    yield block
+        except ObjectChanged:
+            raise _changed(self) from None
 
     def blocks(
-        self, keys: Sequence[str] | None, start: InputPosition, optional: Sequence[str] = ()
+        self,
+        keys: Sequence[str] | None,
+        start: InputPosition,
+        optional: Sequence[str] = (),
+        last_row: int | None = None,
     ) -> Iterator[InputBlock]:
-        wanted = Wanted.of(keys, optional)
+        """A caller that will stop at `last_row` of a Parquet file says so, to fetch no more."""
+        wanted = dataclasses.replace(Wanted.of(keys, optional), last_row=last_row)
         return self.read_checked(lambda file: self._blocks(file, wanted, start))
 
     def _blocks(
@@ -190,13 +201,17 @@ def _path(name: object) -> str:
 def _files(names: list[str], options: ReadOptions, tally: Tally | None) -> list[Input]:
     if names.count("-") > 1:
         raise ConfigError("The input - is given twice, but stdin can be read only once.")
+
+    def opened(file: NamedFile) -> Input:
+        stated = dataclasses.replace(options, input_format=file.kind) if file.kind else options
+        return FileInput(file.path, stated, file.members)
+
     inputs: list[Input] = []
     any_text = options.document_per is not None
     for name in names:
         if name.endswith(".arrow") and is_bookkeeping(os.path.basename(name)) and len(names) > 1:
             _log.warning("%s is a cache of `datasets`, and may repeat rows. Name the folder.", name)
         found = [NamedFile(name)] if name == "-" else files_named(name, tally, any_text=any_text)
-        for path, kind, members in found:
-            stated = dataclasses.replace(options, input_format=kind) if kind else options
-            inputs.append(FileInput(path, stated, members))
+        far = len(found) > 1 and remote.is_url(found[0].path)
+        inputs += side_by_side(opened, found, _LOOKUPS) if far else map(opened, found)
     return inputs

@@ -30,7 +30,8 @@ from tokenmill.readers.walking import could_be_data, files_below, glob_matches
 _log = logging.getLogger(__name__)
 _LINGVO_TYPES = {"text": "text", "tfrecord": "tfrecord", "tfrecord_gzip": "tfrecord"}
 _MEMBERS = re.compile(r"(\w+://[^/]*/.*?|(?!\w+://).+?)::(.+)", re.DOTALL)
-_SHARDS = re.compile(r"(.+)@(\d+|\*)([^/@]*)", re.DOTALL)
+# In hf://datasets/user/repo@1a2b, what follows the @ is a revision.
+_SHARDS = re.compile(r"(?!hf://(?:[^/]+/){1,2}[^/]+\Z)(.+)@(\d+|\*)([^/@]*)", re.DOTALL)
 
 
 class NamedFile(NamedTuple):
@@ -189,7 +190,9 @@ def _objects(url: str, tally: Tally) -> list[str]:
         raise ConfigError(f"{url} has a pattern in the name of its bucket. Name one bucket.")
     folder = "/".join(parts[:fixed])
     found: list[str] = []
-    for names in sorted(name.split("/") for name in remote.listing(folder, deep=True)):
+    first = parts[fixed].replace("**", "*") if fixed < len(parts) else "*"
+    listed = remote.listing(folder, deep=True, matching=first)
+    for names in sorted(name.split("/") for name in listed):
         if (below := _below_match(parts[fixed:], names)) is not None:
             path = "/".join([folder, *names])
             if below and below[-1] == "dataset_dict.json":

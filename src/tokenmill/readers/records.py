@@ -108,6 +108,7 @@ class Wanted:
 
     keys: tuple[str, ...] | None  # None for all.
     optional: tuple[str, ...] = ()
+    last_row: int | None = None  # Of a Parquet file: nothing after it is fetched ahead.
 
     @classmethod
     def of(cls, keys: Sequence[str] | None, optional: Sequence[str]) -> Wanted:

@@ -29,9 +29,9 @@ _MARKS = (
 )
 
 
-def open_bytes(path: str) -> AbstractContextManager[IO[bytes]]:
+def open_bytes(path: str, found: remote.Stat | None = None) -> AbstractContextManager[IO[bytes]]:
     if path != STDIN:
-        return remote.open_file(path)
+        return remote.open_file(path, found)
     if sys.stdin is None or sys.stdin.isatty():
         raise ConfigError(
             "The input - is stdin, but nothing is piped in. Pipe data or name a file."

@@ -27,7 +27,8 @@ _log = logging.getLogger(__name__)
 def trace(run_dir: StrPath, step: int) -> list[list[Piece]]:
     """For each row of the global batch of `step`, its pieces, as `Loader.trace` gives them."""
     require_whole(1, step=step)
-    run = RunFolder(fetch_run(run_dir, existing=True))
+    read = "config.json", "data*.json", "metrics.jsonl"
+    run = RunFolder(fetch_run(run_dir, existing=True, files=read, checkpoint_files=()))
     history, steps = _history_of(run, step)
     phases = [phase for phase in read_phases(history) if phase.first_step <= step]
     if not phases:

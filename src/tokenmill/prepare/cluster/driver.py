@@ -12,9 +12,10 @@ from msgspec.structs import replace
 
 from tokenmill.core import remote
 from tokenmill.core.keys import digest
+from tokenmill.core.uploads import Upload
 from tokenmill.corpus.index import dtype_for
 from tokenmill.corpus.manifest import InputEntry
-from tokenmill.corpus.multipart import Upload, stage_uploads
+from tokenmill.corpus.multipart import stage_uploads
 from tokenmill.corpus.names import shard_suffix
 from tokenmill.corpus.writer import CorpusWriter, WriterState, add_inputs, staged_file
 from tokenmill.jobs import spans
