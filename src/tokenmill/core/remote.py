@@ -24,7 +24,7 @@ from tokenmill.core.stores import is_url as is_url
 
 _Result = TypeVar("_Result")
 _FEW_FOLDERS = 16  # More are listed together with all else that starts as they do.
-_hub_commits: dict[tuple[str, str, str], str | None] = {}
+_hub_commits: dict[tuple[str, ...], str | None] = {}
 
 
 class Stat(NamedTuple):
@@ -336,7 +336,7 @@ def _at_one_commit(url: str, found: Stat) -> str:
     if not hasattr(file, "repo_id"):  # A bucket has no commits.
         return path
     repo = {"repo_id": file.repo_id, "repo_type": file.repo_type, "revision": file.revision}
-    key = file.repo_id, file.repo_type, file.revision
+    key = fs.endpoint, file.repo_id, file.repo_type, file.revision
     # The commit is remembered, since the hub limits requests and a repo has many files.
     for ask in (key not in _hub_commits, True):
         if ask:

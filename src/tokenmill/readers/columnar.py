@@ -142,6 +142,9 @@ class _NotingFile(io.RawIOBase):
         self._size, self._position = size, 0
         self.ranges: list[tuple[int, int]] = []
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = (0, self._position, self._size)[whence] + offset
         return self._position
