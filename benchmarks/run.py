@@ -38,6 +38,7 @@ BENCHMARKS = {
     "training": partial(alone, "training.py"),
     "learning": partial(alone, "learning.py"),
     "remote": partial(on_prose, "remote.py"),  # Needs the S3 server of `make test-tools`.
+    "ranks": partial(alone, "ranks.py"),
     "startup": partial(alone, "startup.py"),
     "scaling": partial(alone, "scaling.py"),
 }

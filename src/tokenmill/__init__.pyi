@@ -14,6 +14,7 @@ from tokenmill.decoding.exporting import export as export
 from tokenmill.decoding.generation import generate as generate
 from tokenmill.evaluate.checkpoints import evaluate_run as evaluate_run
 from tokenmill.experiments.demo import run_demo as run_demo
+from tokenmill.experiments.registry import describe_run as describe_run
 from tokenmill.experiments.registry import experiment as experiment
 from tokenmill.experiments.registry import get_experiment as get_experiment
 from tokenmill.experiments.registry import override as override

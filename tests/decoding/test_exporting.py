@@ -3,9 +3,16 @@
 import json
 
 import pytest
+import torch
+from safetensors.torch import load_file
 from support import make_corpus, tiny_tokenizer
 from tokenizers import Tokenizer, processors
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedTokenizerFast,
+)
 
 import tokenmill as tm
 
@@ -68,3 +75,29 @@ def test_a_chat_export_has_the_template_its_variables_and_its_ends(tmp_path, rec
     plain = make_corpus(tmp_path, ["a b"] * 99, "plain", options["tokenizer"])
     further = trained(tmp_path / "further", plain, **{"model.init_from": str(export)})
     assert end_tokens(tm.export(further, tmp_path / "again")) == ["</s>", "<|user|>", "<|tool|>"]
+
+
+@pytest.mark.parametrize(
+    ("family", "more", "for_transformers"),
+    [
+        ("gpt", {}, True),
+        ("llama", {}, True),
+        ("llama", {"model.heads": 3, "model.kv_heads": 3, "model.head_size": 4}, False),
+        ("xl", {}, False),
+    ],
+)
+def test_weights_are_written_in_shards_of_a_chosen_type(tmp_path, family, more, for_transformers):
+    settings = {**SMALL, "data.train": make_corpus(tmp_path, ["a b"] * 99).path, **more}
+    tm.run_experiment(f"lm.{family}.Tiny", tmp_path / "run", settings | {"data.split": "1,0,0"})
+    export = tm.export(tmp_path / "run", tmp_path / "out", dtype="bfloat16", shard_bytes=4000)
+    files = [load_file(path) for path in export.rglob("*.safetensors")]
+    assert len(files) > 2 and {x.dtype for each in files for x in each.values()} == {torch.bfloat16}
+    assert all(len(each) == 1 or sum(x.nbytes for x in each.values()) <= 4000 for each in files)
+    ours, rounded = tm.load_model(export), tm.load_model(tmp_path / "run", dtype=torch.bfloat16)
+    torch.testing.assert_close(ours.state_dict(), rounded.float().state_dict(), rtol=0, atol=0)
+    assert (export / "config.json").exists() == for_transformers
+    if for_transformers:
+        theirs = AutoModelForCausalLM.from_pretrained(export, dtype=torch.float32)
+        ids = torch.arange(9)[None]
+        torch.testing.assert_close(theirs(ids).logits, ours(ids), rtol=1e-4, atol=1e-4)
+        assert family != "gpt" or theirs.config.n_ctx == 32

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -44,14 +45,14 @@ def train_routed(corpus, folder):
 
 
 def kill_while_saving(step):
-    write = TorchDriver.save
+    take = TorchDriver.snapshot
 
-    def save(self, folder):
+    def write_or_die(write, folder):
         if f"step-{step:08d}" in folder.name and os.environ["RANK"] == "1":
             os.kill(os.getpid(), signal.SIGKILL)
-        write(self, folder)
+        write(folder)
 
-    TorchDriver.save = save
+    TorchDriver.snapshot = lambda self, copy: partial(write_or_die, take(self, copy=copy))
 
 
 def upset_rank_1(signal_step, error_step):

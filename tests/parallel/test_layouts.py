@@ -41,17 +41,26 @@ MODELS = {
 SHARD, TENSOR = {"parallel.shard": True}, {"parallel.tensor": 2}
 TWO = {"ddp": {}, "shard": SHARD, "tensor": TENSOR}
 FOUR = {"shard-tensor": SHARD | TENSOR, "ddp-tensor": TENSOR}
+FOUR["hybrid"] = {**SHARD, "parallel.shard_ranks": 2}
 LAYOUTS = TWO | FOUR
 CASES = [(family, layout) for family in MODELS for layout in TWO]
-CASES += [("glm", "shard-tensor"), ("llama", "shard-tensor"), ("xl", "ddp-tensor")]
+CASES += [
+    ("glm", "shard-tensor"),
+    ("llama", "shard-tensor"),
+    ("xl", "ddp-tensor"),
+    ("gpt", "hybrid"),
+]
+# Over 50 steps, as GLM is in every layout, and with moving averages.
+LONG = {"train.steps": 50, "train.checkpoint_every": 20, "theta.ema_decay": 0.9}
+LONG_CASES = {"gpt": TENSOR, "llama": SHARD, "xl": SHARD, "lstm": SHARD}
 # Each is laid over a stored run of Transformer-XL in fp16 with averaged weights.
-STORED = {"ddp": {}, "shard": {"theta.ema_decay": 0, **SHARD}}
+STORED = {"ddp": {}, "shard": SHARD}
 OTHER_CASES = [("tasks", "ddp"), ("images", "shard"), ("images", "tensor")]
 REFUSED = {
     "heads": ({"model.heads": 1, **TENSOR}, "model.heads (1). Set parallel.tensor to one of: 1."),
     "batch": ({"data.batch_size": 5}, "Set batch_size to 4 or 6."),
     "ranks": ({"parallel.tensor": 4}, "ranks (2). Set parallel.tensor to one of: 1, 2."),
-    "ema": ({"theta.ema_decay": 0.9, **SHARD}, "theta.ema_decay needs whole weights"),
+    "noise": ({"theta.noise_scale": 0.1, **SHARD}, "theta.noise_scale needs whole weights"),
 }
 
 
@@ -142,6 +151,8 @@ def runs(tmp_path_factory):
     runs = Runs(tmp_path_factory.mktemp("runs"))
     for family in MODELS:
         runs.alone(family, family)
+    for family in LONG_CASES:
+        runs.alone(family, f"{family}-long", LONG)
 
     masks = [[0] * 23 + [int(n % 6 == 0)] for n in range(60)]
     path = write_corpus(runs.root / "few", [range(24)] * 60, vocab_size=50, masks=masks).path
@@ -158,6 +169,9 @@ def runs(tmp_path_factory):
         runs.cut("xl", f"from-one-{layout}")
     two = cases(TWO) + [runs.case("xl", f"from-one-{x}", TWO[x]) for x in TWO]
     two += [runs.case("gpt", f"sparse-{x}", sparse | TWO[x]) for x in TWO]
+    two += [runs.case(f, f"{f}-long-ranks", LONG | x) for f, x in LONG_CASES.items()]
+    two.append(runs.case("llama", "compiled", {**SHARD, "train.compile": True}))
+    two.append(runs.case("llama", "bf16", {**SHARD, "train.precision": "bf16"}))
     two += [runs.case("glm", name, more) for name, (more, _) in REFUSED.items()]
     two += [runs.case("xl", "stopped", SHARD, signal=3), runs.case("xl", "stopped", TENSOR)]
     for name, layout in OTHER_CASES:
@@ -183,6 +197,20 @@ def test_a_layout_logs_the_numbers_of_one_process_and_goes_on_as_one(runs, famil
     runs.cut(f"{family}-{layout}", cut := f"{family}-{layout}-cut")
     runs.alone(family, cut)
     runs.assert_same(cut, family)
+
+
+@pytest.mark.parametrize("family", LONG_CASES)
+def test_split_weights_and_their_averages_stay_those_of_one_process(runs, family):
+    runs.assert_same(f"{family}-long-ranks", f"{family}-long")
+    runs.cut(f"{family}-long-ranks", cut := f"{family}-long-cut")
+    runs.alone(family, cut, LONG)
+    runs.assert_same(cut, f"{family}-long")
+
+
+def test_sharded_ranks_compile_and_compute_in_bf16(runs):
+    runs.assert_same("compiled", "llama")
+    found, plain = (dict(runs.numbers(name))[10, "valid", "loss"] for name in ("bf16", "llama"))
+    assert found != plain and found == pytest.approx(plain, abs=0.01)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

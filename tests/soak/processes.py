@@ -34,6 +34,7 @@ class Command:
     ranks: int = 1
     forked: bool = False
     constants: tuple[tuple[str, object], ...] = ()  # Dotted names in tokenmill, and other values.
+    variables: tuple[tuple[str, str], ...] = ()  # Of the environment.
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def _child(command, log, variables, strike, file_limit) -> None:
     output = os.open(log.with_suffix(".output"), os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
-    os.environ.update(variables)
+    os.environ.update(variables | dict(command.variables))
     for name, value in command.constants:
         mock.patch(name, value).start()
     if file_limit is None:

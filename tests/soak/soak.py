@@ -25,7 +25,7 @@ import processes
 from builds import Build
 from jobs import Job, file_sizes, succeed, write_records
 from processes import Ambush, Ended, Fault, Strike
-from trainings import Training
+from trainings import MirroredTraining, Training
 
 import tokenmill as tm
 
@@ -139,6 +139,7 @@ def plan(kills: int) -> dict[str, tuple[type[Job], int, int]]:
     jobs = {}
     for place in range(count):
         name, kind = (("build", Build), ("train", Training))[place % 2]
+        kind = MirroredTraining if place % 6 == 5 else kind
         jobs[f"{name}-{place // 2}"] = (kind, place // 2, len(range(place, kills, count)))
     return jobs
 
@@ -176,6 +177,7 @@ def soak(root: Path, jobs: dict, seed: int, mounted: bool) -> int:
 def _described(counts: Counter) -> str:
     return (
         f"{counts['kills']} kills ({counts['during a save']} during a save, "
+        f"{counts['during an upload']} during an upload, "
         f"{counts['during a swap']} during a swap), {counts['full disks']} full disks, "
         f"{counts['equal results']} equal results, {counts['faults']} faults"
     )

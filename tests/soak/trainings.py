@@ -1,14 +1,18 @@
-"""Jobs of `tokenmill train`."""
+"""Jobs of `tokenmill train`. All but a run's last checkpoint are saved in the background."""
 
 import json
+import os
 import random
+import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 from jobs import Job, digests, require_equal, succeed, write_records
 from processes import Command, Fault
 
 import tokenmill as tm
+from tokenmill.core import remote
 
 # The experiment, its ranks, and its own settings.
 KINDS = {
@@ -112,3 +116,46 @@ class Training(Job):
         self._newest = newest
         if (best := self.out / "best").is_symlink() and not best.exists():
             raise Fault("the link to the best checkpoint leads nowhere")
+
+
+class MirroredTraining(Training):
+    """A run at a URL, whose checkpoints are saved and then uploaded while the loop goes on."""
+
+    commits = r"/store/"
+
+    def __init__(self, folder: Path, number: int, draw: random.Random, tokenizer: Path) -> None:
+        super().__init__(folder, number, draw, tokenizer)
+        self.kind += ", at a URL"
+        self.store, cache = self.disk / "store", {"TOKENMILL_CACHE": str(self.disk / "cache")}
+        url = f"file://{self.store}/run"
+        arguments = [url if word == str(self.out) else word for word in self.command.arguments]
+        self.command = replace(self.command, arguments=arguments, variables=tuple(cache.items()))
+        with mock.patch.dict(os.environ, cache):
+            self.out = remote.working_path(url)
+
+    def reset(self) -> None:
+        shutil.rmtree(self.store, ignore_errors=True)
+        super().reset()
+        self.store.mkdir()
+
+    def _uploaded(self) -> dict[str, str]:
+        """The digests of the checkpoints' files that the last commit lists."""
+        commit = self.store / "run/mirror.json"
+        listed = json.loads(commit.read_text())["files"] if commit.exists() else ()
+        found = digests(commit.parent)
+        return {name: found.get(name) for name in listed if name.startswith("checkpoints/")}
+
+    def result(self) -> dict:
+        local = {name: x for name, x in super().result().items() if not name.startswith(".")}
+        return local | {f"uploaded {name}": x for name, x in self._uploaded().items()}
+
+    def place(self, operations: list[str], exact: bool) -> str:
+        uploading = operations and "/store/" in operations[-1]
+        return "during an upload" if uploading else super().place(operations, exact)
+
+    def check_remains(self) -> None:
+        super().check_remains()
+        for name, digest in self._uploaded().items():
+            _, step, within = name.split("/", 2)
+            if digest != self.checkpoints[step][within]:
+                raise Fault(f"the URL lists {name}, which is not whole there")

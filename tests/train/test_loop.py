@@ -55,8 +55,9 @@ class ScriptedDriver:
         layers = [Weight(f"layers.{index}.w", (30, 40), True) for index in range(3)]
         return [Weight("table", (5,), False), *layers]
 
-    def save(self, folder):
-        write_json(folder / "driver.json", [self.step, self.observed])
+    def snapshot(self, copy):
+        state = [self.step, list(self.observed)]
+        return lambda folder: write_json(folder / "driver.json", state)
 
     def load(self, folder):
         self.during_load(folder)

@@ -18,6 +18,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--heads", type=int, metavar="N", help="attention heads of an original GLM checkpoint"
     )
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        default="float32",
+        help="of the weights (default: float32)",
+    )
+    parser.add_argument(
+        "--shard-bytes",
+        type=int,
+        default=2 * 10**9,
+        metavar="N",
+        help="the most in one file (default: 2 GB)",
+    )
     add_import_flag(parser)
 
 
@@ -27,4 +40,5 @@ def run(args: argparse.Namespace) -> None:
 
     import_modules(args.modules)
     options = {"ema": args.ema, "tokenizer": args.tokenizer, "heads": args.heads}
+    options |= {"dtype": args.dtype, "shard_bytes": args.shard_bytes}
     show(str(export(args.source, args.output, **options)))

@@ -8,10 +8,11 @@ import itertools
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from tokenmill.core.errors import ConfigError, TokenmillError, import_extra, require_whole
@@ -160,11 +161,21 @@ def _variable(name: str, default: int) -> int:
 
 T = TypeVar("T")
 
+_LONGEST_SAVE = timedelta(hours=12)
 _LOST_CONTACT = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
 
 class AnotherRankError(TokenmillError):
     """The run has failed, and another rank reports why."""
+
+
+@dataclass
+class Tally:
+    """What `Ranks.add_up` keeps between steps."""
+
+    names: dict[str, None] = field(default_factory=dict)  # In the same order on every rank.
+    last: dict[str, float] = field(default_factory=dict)
+    rider: Callable[[], Mapping[str, float]] = dict  # More values, which need no call of their own.
 
 
 @dataclass(frozen=True)
@@ -174,6 +185,8 @@ class Ranks:
     rank: int = 0
     size: int = 1
     group: Any = None  # For small values on the CPU. Unset: torch's default group.
+    saving_group: Any = None  # For the thread that saves, where a wait may take hours.
+    tally: Tally = field(default_factory=Tally, compare=False)
 
     @property
     def is_main(self) -> bool:
@@ -188,6 +201,32 @@ class Ranks:
 
             torch.distributed.all_gather_object(values, value, self.group)
         return values
+
+    def add_up(self, values: Mapping[str, float]) -> dict[str, float]:
+        """Each named value's sum over the ranks, by one all-reduce. Every rank must call this.
+
+        A name that only some ranks give counts as 0 on the others. A new name costs one gather.
+        """
+        if self.size == 1:
+            return dict(values)
+        import torch.distributed
+
+        tally, values = self.tally, {**values, **self.tally.rider()}
+        while True:
+            row = [values.get(name, 0.0) for name in tally.names]
+            row += [float(name in values) for name in tally.names]
+            sums = torch.tensor([*row, len(values.keys() - tally.names)], dtype=torch.float64)
+            torch.distributed.all_reduce(sums, group=self.group)
+            *totals, unknown = sums.tolist()
+            if not unknown:
+                break
+            tally.names |= {name: None for names in self.gather(list(values)) for name in names}
+        given = zip(tally.names, totals, totals[len(tally.names) :], strict=False)
+        tally.last = {name: total for name, total, ranks in given if ranks}
+        return tally.last
+
+    def for_saving(self) -> Ranks:
+        return Ranks(self.rank, self.size, self.saving_group)
 
     def wait(self) -> None:
         """Return once every rank has called this."""
@@ -215,7 +254,9 @@ def joined() -> Iterator[Ranks]:
         connect(distributed)
     store = distributed.distributed_c10d._get_default_store()
     key = f"tokenmill/failures/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_attempts)}"
-    ranks = Ranks(share.rank, share.world_size, distributed.new_group(backend="gloo"))
+    backend = "fake" if distributed.get_backend() == "fake" else "gloo"  # torch's simulated ranks.
+    groups = (distributed.new_group(backend=backend, timeout=x) for x in (None, _LONGEST_SAVE))
+    ranks = Ranks(share.rank, share.world_size, *groups)
     logger, token = logging.getLogger("tokenmill"), _joined.set(ranks)
     level = logger.level
     if not ranks.is_main:

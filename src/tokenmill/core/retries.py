@@ -15,6 +15,7 @@ from functools import partial
 from typing import TypeVar
 
 from tokenmill.core.errors import ConfigError, StorageError, TokenmillError
+from tokenmill.core.files import explain
 
 _log = logging.getLogger(__name__)
 _Item = TypeVar("_Item")
@@ -113,11 +114,13 @@ def _lasting(error: Exception) -> str | None:
         )
     if status in (401, 403):
         return "access is denied. Check the URL, and your keys or token for that server."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EFBIG):  # At file://.
+        return explain(OSError(error.errno, error.strerror))
     if "RequestTimeout" in str(getattr(error.__cause__, "response", "")):  # Its status is 400.
         return None
     if (
         status in (301, 400, 404, 405, 412, 416, 501)
-        or getattr(error, "errno", None) in (errno.ENOSPC, errno.EISDIR, errno.ENOTDIR)
+        or getattr(error, "errno", None) in (errno.EISDIR, errno.ENOTDIR)
         or isinstance(error, ValueError | TypeError | NotImplementedError)
         or type(error).__name__ in ("ParamValidationError", "ProfileNotFound", "FileExpired")
     ):

@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
-from tokenmill.core.errors import ConfigError
+import torch
+from torch import Tensor
+
+from tokenmill.core.errors import ConfigError, require_whole
 from tokenmill.core.files import StrPath, atomic_folder, write_json
 from tokenmill.decoding.conventions import conventions_of, tokenizer_of, trained_format
 from tokenmill.models.base import Model
+from tokenmill.models.devices import DTYPES
 from tokenmill.models.hub_configs import hub_config
-from tokenmill.models.hub_names import to_hub_names
+from tokenmill.models.hub_names import hub_tensors
+from tokenmill.models.llama import LlamaConfig
+from tokenmill.models.pieces import (
+    StoredPiece,
+    StoredTensor,
+    Whole,
+    piece_file,
+    pieces_folder,
+    write_index,
+)
 from tokenmill.models.pretrained import Pretrained, find_pretrained
 from tokenmill.models.storage import (
     AVERAGES,
     has_tensors,
-    read_tensors,
+    open_tensors,
     require_shapes,
-    save_model,
+    save_model_config,
     write_tensors,
 )
 from tokenmill.runs.folder import TextFormat
@@ -27,6 +42,8 @@ from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.vocab_files import post_processor, with_parts
 
 _log = logging.getLogger(__name__)
+_Makers = Mapping[str, Callable[[], Tensor]]
+_DTYPES = {**DTYPES, **{str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}}
 
 
 def export(
@@ -36,19 +53,26 @@ def export(
     ema: bool = False,
     tokenizer: StrPath | Tokenizer | None = None,
     heads: int | None = None,
+    dtype: torch.dtype | str = "float32",
+    shard_bytes: int = 2 * 10**9,
 ) -> Path:
     """Write anything that `load_model` takes to the new folder `output`, whole or not at all.
 
     `load_model` loads the folder, and for GPT-2, Llama and Qwen3 transformers does too. `ema` takes
-    a run's moving averages in place of its weights.
+    a run's moving averages in place of its weights. The weights are written as `dtype`, in files of
+    at most `shard_bytes`, one of which is in memory at a time.
     """
     target = Path(output).expanduser()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(f"{target} already exists. Remove it, or name another folder.")
+    require_whole(1, shard_bytes=shard_bytes)
+    if (kind := _DTYPES.get(str(dtype).removeprefix("torch."))) is None:
+        raise ConfigError(f"dtype is {dtype!r}. Give float32, bfloat16 or float16.")
     found = find_pretrained(name_or_folder)
-    model, codec = found.model(heads=heads), tokenizer_of(found, tokenizer)
+    (model, stored), codec = found.open(heads=heads), tokenizer_of(found, tokenizer)
     if ema:
-        _take_averages(model, found)
+        stored |= _averages(model, found)
+    shapes, read = model.state_dict(), partial(_converted, stored, kind)
     if codec is None:
         _log.warning("%s stores no tokenizer. To add one, name it with --tokenizer.", found.path)
     conventions, config = conventions_of(found, model, codec), hub_config(model.config)
@@ -64,7 +88,11 @@ def export(
     with atomic_folder(target.resolve()) as folder:
         conventions.save(folder)
         if config is None:
-            save_model(model, folder)
+            if isinstance(model.config, LlamaConfig):
+                _log.warning("transformers has no Llama of this shape. Load it with tm.load_model.")
+            save_model_config(model.config, folder)
+            makers = {name: partial(read, name) for name in shapes}
+            _write_pieces(folder, makers, _shards(shapes, kind, shard_bytes), shapes)
             if codec is not None:
                 codec.save(folder)
             return target
@@ -72,25 +100,85 @@ def export(
         ends = conventions.end_ids
         eod = special.get("eod")
         config["eos_token_id"] = eod if eod in ends and not trained else (*ends, eod)[0]
-        config |= {"bos_token_id": special.get("bos"), "torch_dtype": "float32"}
+        config |= {
+            "bos_token_id": special.get("bos"),
+            "torch_dtype": str(kind).removeprefix("torch."),
+        }
         write_json(folder / "config.json", config)
         if len(ends) > 1:
             write_json(folder / "generation_config.json", {"eos_token_id": list(ends)})
-        write_tensors(folder / "model.safetensors", to_hub_names(model), format="pt")
+        shapes = {name: make() for name, make in hub_tensors(model, shapes.__getitem__).items()}
+        _write_hub_files(folder, hub_tensors(model, read), _shards(shapes, kind, shard_bytes))
         if codec is not None:
             _for_transformers(codec).save(folder)
     return target
 
 
-def _take_averages(model: Model, found: Pretrained) -> None:
+def _averages(model: Model, found: Pretrained) -> dict[str, StoredTensor]:
     fetch_more(found.run, found.path / "task.*")
     path = found.path / "task.safetensors"
-    saved = read_tensors(path) if has_tensors(path) else {}
+    saved = open_tensors(path) if has_tensors(path) else {}
     averages = {k.removeprefix(AVERAGES): x for k, x in saved.items() if k.startswith(AVERAGES)}
     if not averages:
         raise ConfigError(f"{found.path} holds no moving averages. Leave out --ema.")
     require_shapes(averages, dict(model.named_parameters()), path, "Restore it.")
-    model.load_state_dict(model.state_dict() | averages)
+    first_names = {weight: name for name, weight in model.named_parameters()}
+    tied = model.named_parameters(remove_duplicate=False)
+    return {name: averages[first_names[weight]] for name, weight in tied}
+
+
+def _converted(stored: Mapping[str, StoredTensor], dtype: torch.dtype, name: str) -> Tensor:
+    if not (tensor := stored[name].whole()).is_floating_point():
+        return tensor
+    converted = tensor.to(dtype)
+    if dtype == torch.float16 and (converted.isinf() & tensor.isfinite()).any():
+        raise ConfigError(f"{name} has values that float16 cannot hold. Export it as bfloat16.")
+    return converted
+
+
+def _shards(shapes: Mapping[str, Tensor], dtype: torch.dtype, limit: int) -> list[list[str]]:
+    """The names in each file. A tensor above the limit has one to itself."""
+    shards: list[list[str]] = []
+    room = 0
+    for name, tensor in shapes.items():
+        size = tensor.numel() * dtype.itemsize
+        if size > room or not shards:
+            shards.append([])
+            room = limit
+        shards[-1].append(name)
+        room -= size
+    return shards
+
+
+def _write_hub_files(folder: Path, makers: _Makers, shards: list[list[str]]) -> None:
+    files: dict[str, str] = {}
+    total = 0
+    for number, names in enumerate(shards, 1):
+        counted = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
+        tensors = {name: makers[name]() for name in names}
+        write_tensors(path := folder / f"model{counted}.safetensors", tensors, format="pt")
+        files |= dict.fromkeys(names, path.name)
+        total += sum(tensor.nbytes for tensor in tensors.values())
+        del tensors
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        write_json(folder / "model.safetensors.index.json", index)
+
+
+def _write_pieces(
+    folder: Path, makers: _Makers, shards: list[list[str]], shapes: Mapping[str, Tensor]
+) -> None:
+    path, index = folder / "model.safetensors", {}
+    if len(shards) <= 1:
+        write_tensors(path, {name: make() for name, make in makers.items()})
+        return
+    (pieces := pieces_folder(path)).mkdir()
+    for number, names in enumerate(shards):
+        write_tensors(piece_file(pieces, number), {name: makers[name]() for name in names})
+        for name in names:
+            piece = StoredPiece(rank=number, offset=(0,) * shapes[name].ndim)
+            index[name] = Whole(shape=tuple(shapes[name].shape), pieces=(piece,))
+    write_index(pieces, index)
 
 
 def _as_trained(tokenizer: Tokenizer, trained: TextFormat) -> Tokenizer:

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from tokenmill.core import overrides as changing
 from tokenmill.core.config import flatten
-from tokenmill.core.errors import ConfigError, did_you_mean
+from tokenmill.core.errors import ConfigError, did_you_mean, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.core.keys import digest
 from tokenmill.core.overrides import Overrides, entries
@@ -152,6 +152,17 @@ def override(config: Experiment, overrides: Overrides) -> Experiment:
         (each, value) for key, value in entries(overrides) for each in keys_for(own_key(key, known))
     ]
     return changing.override(config, changes).following([key for key, _ in changes])
+
+
+def describe_run(experiment: str | Experiment, overrides: Overrides = (), *, ranks: int = 1) -> str:
+    """What `tokenmill train --dry-run` prints: the parameters, the memory for each of `ranks`, the
+    tokens, and each source's weight and passes. No weight is built, and nothing is written.
+    """
+    from tokenmill.tasks.sizing import describe  # Imports DTensor, which is slow to load.
+
+    require_whole(1, ranks=ranks)
+    config = get_experiment(experiment) if isinstance(experiment, str) else experiment
+    return "\n".join(describe(override(config, overrides), ranks))
 
 
 def run_experiment(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -79,12 +79,6 @@ class LayeredConfig(LanguageModelConfig):
         require_counts(self, "model", "layers", "hidden")
         require(0 <= self.dropout < 1, "model.dropout", self.dropout, "at least 0 and less than 1")
         require(self.init_std > 0, "model.init_std", self.init_std, "a number above 0")
-
-    def redraw(self, model: nn.Module) -> None:
-        """Draw the matrices of `model` as `init` says, if it is set."""
-        for name, weight in model.named_parameters():
-            if self.init is not None and weight.ndim > 1 and "bias" not in name:
-                self.init.fill(weight, name)
 
 
 class LanguageModel(Model, ABC):
@@ -211,6 +205,52 @@ class LanguageModel(Model, ABC):
             input_ids, position_ids=position_ids, segment_ids=segment_ids, sep=sep, memory=memory
         )
         return functional.linear(hidden, self.output_weight)
+
+
+class LayeredModel(LanguageModel, ABC):
+    """A built-in family. Its weights are drawn in passes over its layers, so a model on the meta
+    device can draw the same ones while it holds a single layer.
+    """
+
+    config: LayeredConfig
+
+    @abstractmethod
+    def draw_layer(self, name: str, layer: nn.Module) -> None:
+        """Draw the layer's own weights, or leave them as torch's constructor drew them."""
+
+    def _redraw_layer(self, name: str, layer: nn.Module) -> None:
+        """Draw its matrices as `model.init` says, if that is set."""
+        for full_name, weight in layer.named_parameters(name, recurse=False):
+            if self.config.init is not None and weight.ndim > 1 and "bias" not in full_name:
+                self.config.init.fill(weight, full_name)
+
+    def initialize(self) -> None:
+        for draw in (self.draw_layer, self._redraw_layer):
+            for name, layer in self.named_modules():
+                draw(name, layer)
+
+    def drawn_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """For a model on the meta device: what building it on the CPU would draw, from the same
+        generator. A later tensor of a name replaces an earlier, and is valid until the next comes.
+        """
+        for draw in (_as_constructed, self.draw_layer, self._redraw_layer):
+            for name, layer in self.named_modules():
+                layer.to_empty(device="cpu", recurse=False)
+                own = dict(layer.named_parameters(name, recurse=False))
+                versions = {key: weight._version for key, weight in own.items()}
+                draw(name, layer)
+                yield from (
+                    (key, x.detach()) for key, x in own.items() if x._version != versions[key]
+                )
+                layer.to_empty(device="meta", recurse=False)
+
+
+def _as_constructed(name: str, layer: nn.Module) -> None:
+    if isinstance(layer, nn.Linear | nn.Embedding | nn.LayerNorm | nn.RMSNorm | nn.LSTM):
+        layer.reset_parameters()
+    else:  # Transformer-XL's two biases.
+        for weight in layer.parameters(recurse=False):
+            nn.init.zeros_(weight)
 
 
 def first_position(memory: Memory | None) -> int:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import os
 import pickle
 import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +100,8 @@ def read_torch_file(path: Path) -> Any:
     with storage_errors(path), open(path, "rb") as file:
         try:
             with torch.serialization.safe_globals(_inert_types()):
-                return torch.load(file, map_location="cpu", weights_only=True)
+                mapped = zipfile.is_zipfile(file)  # The format before torch 1.6 cannot be.
+                return torch.load(os.fspath(path), "cpu", weights_only=True, mmap=mapped)
         except MemoryError:
             raise
         except Exception as error:  # A damaged pickle can raise nearly anything.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tokenmill.core.config import kind, require_counts
 from tokenmill.models.memory import Memory
-from tokenmill.models.parts import Tensors, initialize
+from tokenmill.models.parts import Tensors
 from tokenmill.models.transformer import GeluConfig, Transformer, gelu_stack
 
 
@@ -39,8 +39,7 @@ class GLM(Transformer):
         self.positions = nn.Embedding(rows, config.hidden)
         self.block_positions = nn.Embedding(rows, config.hidden) if config.block_positions else None
         self.blocks, self.norm = gelu_stack(config)
-        initialize(self, config.init_std, config.layers)
-        config.redraw(self)
+        self.initialize()
 
     @property
     def position_limit(self) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from tokenmill.core.config import kind
-from tokenmill.models.parts import Tensors, initialize
+from tokenmill.models.parts import Tensors
 from tokenmill.models.transformer import GeluConfig, Transformer, gelu_stack
 
 
@@ -25,8 +25,7 @@ class GPT(Transformer):
         super().__init__(config)
         self.positions = nn.Embedding(config._sizes()[1], config.hidden)
         self.blocks, self.norm = gelu_stack(config)
-        initialize(self, config.init_std, config.layers)
-        config.redraw(self)
+        self.initialize()
 
     def embed(self, input_ids: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensors]:
         return self.tokens(input_ids) + self.positions(position_ids), ()

@@ -202,8 +202,11 @@ def hub_config(config: object) -> dict[str, Any] | None:
             "activation_function": "gelu_new" if config.gelu == "tanh" else "gelu",
             **dict.fromkeys(_GPT2_DROPOUTS, config.dropout),
             **values(_GPT2),
+            "n_ctx": config.max_positions,  # llama.cpp's converter reads it.
         }
     if type(config) is not LlamaConfig or (config.qk_norm and config.feed_forward_bias):
+        return None
+    if config.hidden % config.heads and not config.qk_norm:  # Its Llama refuses that.
         return None
     scaling = {"rope_type": config.rope_scaling, **values(_ROPE[config.rope_scaling])}
     return {

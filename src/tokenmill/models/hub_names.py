@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -69,12 +70,14 @@ def _turned(name: str, tensor: Tensor) -> Tensor:
     return tensor.T if _TRANSPOSED.search(name) else tensor
 
 
-def to_hub_names(model: Model) -> dict[str, Tensor]:
-    own = model.state_dict()
-    return {
-        name: _turned(name, torch.cat([own[part] for part in parts])).contiguous()
-        for name, parts in _groups(model).items()
-    }
+def hub_tensors(model: Model, read: Callable[[str], Tensor]) -> dict[str, Callable[[], Tensor]]:
+    """Under each of their names, what makes the tensor. `read` gives one of ours."""
+
+    def make(name: str, parts: list[str]) -> Tensor:
+        joined = torch.cat(list(map(read, parts))) if len(parts) > 1 else read(parts[0])
+        return _turned(name, joined)
+
+    return {name: partial(make, name, parts) for name, parts in _groups(model).items()}
 
 
 def from_hub_names(tensors: Mapping[str, Tensor], model: Model, folder: Path) -> dict[str, Tensor]:
@@ -95,7 +98,8 @@ def from_hub_names(tensors: Mapping[str, Tensor], model: Model, folder: Path) ->
                 "tie_word_embeddings to false in its config.json."
             )
     advice = "Use the config.json that was saved with these weights."
-    require_shapes(saved, to_hub_names(model), folder, advice)
+    makers = hub_tensors(model, model.state_dict().__getitem__)
+    require_shapes(saved, {name: make() for name, make in makers.items()}, folder, advice)
     return {
         part: piece
         for name, parts in groups.items()

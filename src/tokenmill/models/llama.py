@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tokenmill.core.config import kind, require, require_counts
-from tokenmill.models.parts import Attention, Block, Tensors, frequencies, initialize
+from tokenmill.models.parts import Attention, Block, Tensors, frequencies
 from tokenmill.models.transformer import Transformer, TransformerConfig, require_divisor
 
 
@@ -96,10 +96,14 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class RMSNorm(nn.RMSNorm):
-    """Takes half-precision input with a float32 gain, as autocast gives it."""
+    """Computes in the wider type: autocast narrows its input, and sharding its gain."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.to(self.weight.dtype)).to(x.dtype)
+        wide = torch.promote_types(x.dtype, self.weight.dtype)
+        return self.normalize(x.to(wide), self.weight.to(wide)).to(x.dtype)
+
+    def normalize(self, x: Tensor, gain: Tensor) -> Tensor:
+        return functional.rms_norm(x, self.normalized_shape, gain, self.eps)
 
 
 class SwiGLU(nn.Module):
@@ -127,8 +131,7 @@ class Llama(Transformer):
         )
         self.norm = norm()
         self.head = None if config.tie_embeddings else nn.Linear(hidden, vocab_size, bias=False)
-        initialize(self, config.init_std, config.layers)
-        config.redraw(self)
+        self.initialize()
 
     @property
     def output_weight(self) -> Tensor:

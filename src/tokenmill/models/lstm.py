@@ -10,7 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from tokenmill.core.config import kind
-from tokenmill.models.base import LanguageModel, LayeredConfig, refuse_prefix, starts_of
+from tokenmill.models.base import (
+    LayeredConfig,
+    LayeredModel,
+    refuse_prefix,
+    starts_of,
+)
 from tokenmill.models.memory import Memory
 
 
@@ -24,7 +29,7 @@ class LSTMConfig(LayeredConfig):
         return LSTM(self)
 
 
-class LSTM(LanguageModel):
+class LSTM(LayeredModel):
     """The state starts afresh wherever the segment changes. `position_ids` has no effect."""
 
     config: LSTMConfig
@@ -39,8 +44,11 @@ class LSTM(LanguageModel):
             config.hidden, config.hidden, config.layers, batch_first=True, dropout=between
         )
         self.norm = nn.LayerNorm(config.hidden)
-        nn.init.normal_(self.tokens.weight, std=config.init_std)
-        config.redraw(self)
+        self.initialize()
+
+    def draw_layer(self, name: str, layer: nn.Module) -> None:
+        if isinstance(layer, nn.Embedding):
+            nn.init.normal_(layer.weight, std=self.config.init_std)
 
     @property
     def output_weight(self) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from tokenmill.models.attention import Kernel, Mask, attend
 
@@ -123,11 +124,9 @@ def frequencies(size: int, base: float, device: torch.device) -> Tensor:
     return 1 / base ** (torch.arange(0, size, 2, dtype=torch.float32, device=device) / size)
 
 
-def initialize(model: nn.Module, std: float, layers: int) -> None:
-    """Normal weights and zero biases. Residual outputs shrink with depth, as in GPT-2."""
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Linear | nn.Embedding):
-            scale = (2 * layers) ** -0.5 if name.endswith(".output") else 1.0
-            nn.init.normal_(module.weight, std=std * scale)
-        if isinstance(module, nn.Linear) and module.bias is not None:
-            nn.init.zeros_(module.bias)
+class LayerNorm(nn.LayerNorm):
+    """Takes float32 input with a half-precision gain, as sharding gives it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
+        return functional.layer_norm(x, self.normalized_shape, weight, bias, self.eps)

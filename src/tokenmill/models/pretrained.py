@@ -18,7 +18,14 @@ from tokenmill.models.glm_names import from_glm_names
 from tokenmill.models.glm_original import rank_files, read_original
 from tokenmill.models.hub_configs import read_hub_config
 from tokenmill.models.hub_names import from_hub_names
-from tokenmill.models.storage import read_model, read_model_config, require_shapes
+from tokenmill.models.pieces import StoredTensor
+from tokenmill.models.storage import (
+    open_weights,
+    read_model,
+    read_model_config,
+    require_shapes,
+    without_weights,
+)
 from tokenmill.runs.checkpoints import require_mounted
 from tokenmill.runs.checksums import CHECKSUMS, STATE, is_saved
 from tokenmill.runs.folder import RunFolder
@@ -57,10 +64,28 @@ class Pretrained:
     def model(self, *, dtype: torch.dtype = torch.float32, heads: int | None = None) -> Model:
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise ConfigError(f"dtype is {dtype!r}. Give one such as torch.bfloat16.")
+        if self.layout == "tokenmill":
+            self._refuse_heads(heads)
+            return read_model(self.path).to(dtype).eval()
+        model, stored = self.open(heads=heads)
+        # Copies, since they map their files, and the parts of a fused matrix share their memory.
+        tensors = {
+            name: each.whole().to(dtype, copy=True, memory_format=torch.contiguous_format)
+            for name, each in stored.items()
+        }
+        model.load_state_dict(tensors, assign=True)
+        return model.eval()
+
+    def _refuse_heads(self, heads: int | None) -> None:
         if heads is not None and self.layout != "glm":
             raise ConfigError(f"{self.path} has a config of its own. Leave heads out.")
+
+    def open(self, *, heads: int | None = None) -> tuple[Model, dict[str, StoredTensor]]:
+        """The model, on the meta device if it is of a built-in family, and its unread weights."""
+        self._refuse_heads(heads)
         if self.layout == "tokenmill":
-            return read_model(self.path).to(dtype).eval()
+            model = without_weights(read_model_config(self.path))
+            return model, open_weights(model, self.path)
         if self.layout == "glm":
             config, tensors = read_original(rank_files(self.path), heads)
         else:
@@ -68,8 +93,7 @@ class Pretrained:
                 read_hub_config(self.path / "config.json"),
                 read_hub_weights(self.path),
             )
-        with torch.device("meta"):
-            model = config.build()
+        model = without_weights(config)
         if self.layout == "hub" and isinstance(config, GLMConfig):
             tensors = from_glm_names(tensors)
         elif self.layout == "hub":
@@ -78,10 +102,7 @@ class Pretrained:
         for name, tensor in tensors.items():
             if not tensor.is_floating_point():
                 raise DataError(f"{self.path} holds {name} as {tensor.dtype}. Use one of floats.")
-            # A copy, since the parts of a fused matrix share their memory.
-            tensors[name] = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
-        model.load_state_dict(tensors, assign=True)
-        return model.eval()
+        return model, {name: StoredTensor(tensor) for name, tensor in tensors.items()}
 
     def tokenizer(self) -> Tokenizer | None:
         folder = self.run / "tokenizer" if self.run else self.path

@@ -15,11 +15,12 @@ from tokenmill.core.errors import DataError, TokenmillError, import_extra
 from tokenmill.core.files import atomic_write, storage_errors, sync_folder
 from tokenmill.models import classifier, glm, gpt, llama, lstm, xl  # noqa: F401 - names the families.
 from tokenmill.models.base import Model, ModelConfig
-from tokenmill.models.pieces import join_pieces, pieces_folder
+from tokenmill.models.pieces import StoredTensor, open_pieces, pieces_folder
 from tokenmill.runs.checksums import damaged_file, is_saved, verify_file
 
 _FORMAT = "tokenmill model"
 _VERSION = 1
+_FAMILIES = (glm.GLMConfig, gpt.GPTConfig, llama.LlamaConfig, lstm.LSTMConfig, xl.XLConfig)
 AVERAGES = "ema/"  # Starts the names of moving averages in a checkpoint's task.safetensors.
 
 
@@ -48,16 +49,25 @@ def has_tensors(path: Path) -> bool:
     return is_saved(path) or is_saved(pieces_folder(path))
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    """The tensors of a safetensors file, or of the pieces that several ranks wrote for it."""
+def open_tensors(path: Path, *, verify: bool = True) -> dict[str, StoredTensor]:
+    """The tensors of a safetensors file, or of the pieces that several ranks wrote for it.
+
+    Of ranks that all open one file, one needs to `verify` it. A file of pieces is always verified.
+    """
     if not path.exists() and is_saved(pieces_folder(path)):
-        return join_pieces(pieces_folder(path), _read_file)
-    return _read_file(path)
+        return open_pieces(pieces_folder(path), _read_file)
+    return {name: StoredTensor(x) for name, x in _read_file(path, verify=verify).items()}
 
 
-def _read_file(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    return {name: stored.whole() for name, stored in open_tensors(path).items()}
+
+
+def _read_file(path: Path, *, verify: bool = True) -> dict[str, Tensor]:
+    """The tensors map the file."""
     library = import_extra("safetensors", "train")
-    verify_file(path)
+    if verify or not path.exists():
+        verify_file(path)
     try:
         with storage_errors(path), open(path, "rb") as file:  # The library's errors lack an errno.
             reader = import_extra("safetensors.torch", "train")
@@ -86,30 +96,43 @@ def read_model_config(folder: Path) -> ModelConfig:
         raise type(error)(f"{error} If your own file defines it, pass --import FILE.") from None
 
 
+def is_built_in(config: ModelConfig) -> bool:
+    """Whether it is one of our language models, which have no buffers and can be built on meta."""
+    return type(config) in _FAMILIES
+
+
+def without_weights(config: ModelConfig) -> Model:
+    """A built-in family on the meta device. Any other model is drawn on the CPU."""
+    with torch.random.fork_rng(devices=[]), torch.device("meta" if is_built_in(config) else "cpu"):
+        model = config.build()
+    vars(model).setdefault("config", config)  # A user's `build` may return any module.
+    return model
+
+
 def read_model(folder: Path) -> Model:
     """The model that `save_model` wrote, on the CPU."""
-    with torch.random.fork_rng(devices=[]):
-        model = (config := read_model_config(folder)).build()
-    vars(model).setdefault("config", config)  # A user's `build` may return any module.
+    model = without_weights(config := read_model_config(folder))
+    if is_built_in(config):
+        model.to_empty(device="cpu")
     load_weights(model, folder)
     return model
 
 
 def load_weights(model: Model, folder: Path) -> None:
     """Give `model` the saved weights, which must be of its own shape."""
-    model.load_state_dict(read_weights(model, folder))
+    model.load_state_dict({name: x.whole() for name, x in open_weights(model, folder).items()})
 
 
-def read_weights(model: Model, folder: Path) -> dict[str, Tensor]:
+def open_weights(model: Model, folder: Path, *, verify: bool = True) -> dict[str, StoredTensor]:
     path = folder / "model.safetensors"
-    saved = read_tensors(path)
+    saved = open_tensors(path, verify=verify)
     advice = "Keep the model's sizes, or train in a new run folder."
     require_shapes(saved, model.state_dict(), path, advice)
     return saved
 
 
 def require_shapes(
-    saved: Mapping[str, Tensor], own: Mapping[str, Tensor], path: Path, advice: str
+    saved: Mapping[str, Tensor | StoredTensor], own: Mapping[str, Tensor], path: Path, advice: str
 ) -> None:
     """Refuse `saved` if a tensor is missing, extra, or of another shape than in `own`."""
     for name in sorted({*saved, *own}):

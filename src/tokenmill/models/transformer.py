@@ -15,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from tokenmill.core.config import require, require_counts
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.attention import BLOCK, Kernel, Mask, block_mask, choose_kernel, dense_mask
-from tokenmill.models.base import LanguageModel, LayeredConfig, first_position
+from tokenmill.models.base import LayeredConfig, LayeredModel, first_position
 from tokenmill.models.memory import Memory
-from tokenmill.models.parts import Attention, Block, FeedForward, Tensors
+from tokenmill.models.parts import Attention, Block, FeedForward, LayerNorm, Tensors
 
 C = TypeVar("C", bound="TransformerConfig")
 
@@ -69,7 +69,7 @@ def gelu_stack(
     config: GeluConfig, attention: Callable[[int, int, float], Attention] = Attention
 ) -> tuple[nn.ModuleList, nn.Module]:
     """GPT-2's blocks, and the norm that follows them."""
-    norm = partial(nn.LayerNorm, config.hidden, config.norm_eps)
+    norm = partial(LayerNorm, config.hidden, config.norm_eps)
     blocks = nn.ModuleList(
         Block(
             norm,
@@ -82,7 +82,7 @@ def gelu_stack(
     return blocks, norm()
 
 
-class Transformer(LanguageModel):
+class Transformer(LayeredModel):
     """A family adds `blocks` and `norm`, and says in `embed` how it marks positions."""
 
     blocks: nn.ModuleList
@@ -100,6 +100,14 @@ class Transformer(LanguageModel):
     @property
     def output_weight(self) -> Tensor:
         return self.tokens.weight
+
+    def draw_layer(self, name: str, layer: nn.Module) -> None:
+        """Normal weights and zero biases. Residual outputs shrink with depth, as in GPT-2."""
+        if isinstance(layer, nn.Linear | nn.Embedding):
+            scale = (2 * self.config.layers) ** -0.5 if name.endswith(".output") else 1.0
+            nn.init.normal_(layer.weight, std=self.config.init_std * scale)
+        if isinstance(layer, nn.Linear) and layer.bias is not None:
+            nn.init.zeros_(layer.bias)
 
     @abstractmethod
     def embed(self, input_ids: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensors]:

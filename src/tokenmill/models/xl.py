@@ -12,7 +12,7 @@ from tokenmill.core.config import kind, require, require_counts
 from tokenmill.models.attention import Mask
 from tokenmill.models.base import refuse_prefix
 from tokenmill.models.memory import Memory
-from tokenmill.models.parts import Attention, Tensors, frequencies, initialize
+from tokenmill.models.parts import Attention, Tensors, frequencies
 from tokenmill.models.transformer import GeluConfig, Transformer, gelu_stack
 
 
@@ -73,8 +73,7 @@ class TransformerXL(Transformer):
         self.content_bias = nn.Parameter(torch.zeros(config.heads, config.hidden // config.heads))
         self.position_bias = nn.Parameter(torch.zeros_like(self.content_bias))
         self.blocks, self.norm = gelu_stack(config, RelativeAttention)
-        initialize(self, config.init_std, config.layers)
-        config.redraw(self)
+        self.initialize()
 
     @property
     def position_limit(self) -> None:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
-from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from tokenmill.core.ranks import Ranks, Share
+from tokenmill.models.pieces import StoredTensor
 from tokenmill.models.storage import write_tensors
-
-T = TypeVar("T")
+from tokenmill.runs.checkpoints import Write
 
 
 class Layout:
@@ -25,9 +24,13 @@ class Layout:
     share = Share(0, 1)  # This replica's rows of each batch.
     dropout_key: tuple[int, ...] = ()  # What sets its dropout apart from the other replicas'.
     is_sharded = False  # Whether `split` has also moved the weights to the device.
+    splits_weights = False
+    leads_replica = True  # Whether this rank reports its replica's metrics.
 
-    def split(self, task: nn.Module, model: nn.Module) -> None:
-        """Leave this rank its pieces of the weights of `model`, which is part of `task`."""
+    def split(self, task: nn.Module, model: nn.Module, dtype: torch.dtype) -> None:
+        """Leave this rank its pieces of the weights of `model`, which is part of `task`, and
+        computes in `dtype`.
+        """
 
     def freeze_others(self, model: nn.Module, trained: Mapping[str, Tensor]) -> None:
         """Called once it is known which weights are trained."""
@@ -46,9 +49,6 @@ class Layout:
     def sum_over_replicas(self, value: Tensor) -> None:
         """Replace `value`, which is on the device, by its sum."""
 
-    def of_each_replica(self, of_each_rank: list[T]) -> list[T]:
-        return of_each_rank
-
     def own_piece(self, tensor: Tensor) -> Tensor:
         """This rank's part of a weight or a gradient, in the same memory."""
         return tensor.detach()
@@ -57,14 +57,28 @@ class Layout:
         """How many ranks hold this rank's piece of `tensor`."""
         return 1
 
-    def split_like(self, whole: Tensor, like: Tensor) -> Tensor:
-        """`whole`, which every rank has, laid out as `like` is."""
-        return whole
+    def offset_of(self, tensor: Tensor) -> Sequence[int]:
+        """Where this rank's piece starts in `tensor`."""
+        return [0] * tensor.ndim
+
+    @torch.no_grad()
+    def fill(self, tensor: Tensor, stored: StoredTensor) -> Tensor:
+        """Read this rank's piece of `stored` into `tensor`, and return that."""
+        stored.copy_to(self.own_piece(tensor), self.offset_of(tensor))
+        return tensor
 
     def joined_rows(self, own: Tensor) -> Tensor:
-        """For `write`: the tensor that has every replica's `own` rows, one below the other."""
+        """For `writing`: the tensor that has every replica's `own` rows, one below the other."""
         return own
 
-    def write(self, path: Path, tensors: Mapping[str, Tensor]) -> None:
-        """Every rank calls this. `read_tensors(path)` gives the whole tensors."""
-        write_tensors(path, tensors)
+    def writing(self, name: str, tensors: Mapping[str, Tensor], *, copy: bool) -> Write:
+        """What writes this rank's part of the file `name`, without a word to the other ranks.
+
+        With `copy`, the tensors may change meanwhile.
+        """
+        held = on_host(tensors) if copy else tensors
+        return lambda folder: write_tensors(folder / name, held)
+
+
+def on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: x.detach().to("cpu", copy=True) for name, x in tensors.items()}

@@ -15,6 +15,20 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.models.loss import add_product, chunked_loss
 
 
+def summed(part: Tensor, mesh: DeviceMesh) -> Tensor:
+    """The sum of every rank's `part`."""
+    parts = DTensor.from_local(part, mesh, [Partial()], run_check=False)
+    return parts.redistribute(mesh, [Replicate()]).to_local()
+
+
+def as_computed(tensor: Tensor) -> Tensor:
+    """In autocast's type, so that no more travels between ranks."""
+    device = tensor.device.type
+    return (
+        tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor
+    )
+
+
 def split_rows(weight: Tensor, mesh: DeviceMesh) -> nn.Parameter:
     """The last rank gets fewer rows if they do not divide."""
     if math.ceil(len(weight) / mesh.size()) * (mesh.size() - 1) >= len(weight):
@@ -48,8 +62,7 @@ class SplitEmbedding(nn.Module):
         table, mesh = self.weight.to_local(), self.weight.device_mesh
         rows, held = _own(ids - _first_id(self.weight), len(table))
         part = functional.embedding(rows, table).masked_fill(~held[..., None], 0)
-        parts = DTensor.from_local(part, mesh, [Partial()], run_check=False)
-        return parts.redistribute(mesh, [Replicate()]).to_local()
+        return summed(as_computed(part), mesh).to(self.weight.dtype)
 
 
 def split_cross_entropy(
@@ -82,7 +95,7 @@ class _SplitCrossEntropy(torch.autograd.Function):
         exact, matrix = torch.promote_types(rows.dtype, torch.float32), table.to(rows.dtype)
         total = rows.new_zeros((), dtype=exact)
         if with_gradients:
-            rows_grad, table_grad = rows.new_empty(rows.shape, dtype=exact), torch.zeros_like(table)
+            rows_grad, table_grad = torch.empty_like(rows), torch.zeros_like(table)
         for start in range(0, len(rows), chunk_rows):
             chunk = slice(start, start + chunk_rows)
             wanted, held = _own(targets[chunk, None], len(table))

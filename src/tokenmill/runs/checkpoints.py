@@ -5,7 +5,10 @@ from __future__ import annotations
 import errno
 import os
 import shutil
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +22,7 @@ from tokenmill.core.files import (
     partial_path,
     read_json,
 )
-from tokenmill.core.ranks import current_ranks
+from tokenmill.core.ranks import Ranks
 from tokenmill.runs.checksums import (
     STATE,
     STATE_FORMAT,
@@ -29,6 +32,8 @@ from tokenmill.runs.checksums import (
     verify_file,
     write_checksums,
 )
+
+Write = Callable[[Path], None]  # Writes this rank's files into a checkpoint's folder.
 
 
 @dataclass(kw_only=True)
@@ -89,14 +94,19 @@ class Checkpoints:
         return self.root / f"step-{step:08d}"
 
     def save(
-        self, write: Callable[[Path], None], position: Position, keep: int, best: int | None = None
+        self,
+        write: Write,
+        position: Position,
+        keep: int,
+        best: int | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         """Add a checkpoint, and only then remove all but the newest `keep` and that of `best`.
 
         Every rank calls this, and writes its files. Rank 0 makes the folder, and names it once all
         have written.
         """
-        ranks = current_ranks()
+        ranks = ranks or Ranks()
         if not ranks.is_main:
             ranks.wait()
             write(folder := partial_path(self.folder(position.step)))
@@ -149,6 +159,47 @@ class Checkpoints:
         return load_config(
             path, Position, format=STATE_FORMAT, version=STATE_VERSION, migrations={1: dict}
         )
+
+
+class BackgroundSave:
+    """One save at a time, on a thread of its own. Leaving the context waits for it."""
+
+    def __init__(self) -> None:
+        self._pending: Future[None] | None = None
+
+    def start(self, save: Callable[[], None]) -> None:
+        self.wait()
+        pending = self._pending = Future()
+
+        def run() -> None:
+            try:
+                save()
+                pending.set_result(None)
+            except BaseException as error:
+                pending.set_exception(error)
+
+        # A daemon, so that a second Ctrl-C ends the process at once.
+        threading.Thread(target=run, name="tokenmill-save", daemon=True).start()
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def __enter__(self) -> BackgroundSave:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.wait()
+        elif not isinstance(error, KeyboardInterrupt):
+            with suppress(Exception):  # The first error is the one to report.
+                self.wait()
 
 
 def require_mounted(path: Path) -> None:

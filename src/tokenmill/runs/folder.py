@@ -111,7 +111,7 @@ class RunFolder:
         return load_config(path, _LastSave, format=_SAVED_FORMAT, version=_SAVED_VERSION).step
 
     def note_saved(self, step: int) -> None:
-        if step != self.saved_step():
+        if step != self.saved_step() or not self._last_save.exists():
             saved = _LastSave(step=step)
             save_config(self._last_save, saved, format=_SAVED_FORMAT, version=_SAVED_VERSION)
 
@@ -127,6 +127,8 @@ class RunFolder:
     def _had_saved(self, logged: int) -> bool:
         if self.saved_step() or (self.path / "best").is_symlink():
             return True
+        if self._last_save.exists():  # Steps are logged while the first save is still under way.
+            return False
         # The first release kept no saved.json. But it logged no step before the last was saved,
         # and a checkpoint that was due waited only for a finite loss.
         record = self.read_record()

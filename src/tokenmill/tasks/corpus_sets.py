@@ -13,6 +13,7 @@ from typing import Any
 
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.ranks import Share
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.splits import split_weights
 from tokenmill.loader.loader import Loader
@@ -32,7 +33,7 @@ from tokenmill.tasks.corpus_notes import (
 )
 from tokenmill.tokenizers.base import require_same_tokenizer
 from tokenmill.train.experiment import Batches
-from tokenmill.train.loop import Batch
+from tokenmill.train.loop import Batch, OwnRows
 
 _log = logging.getLogger(__name__)
 FixedSet = Callable[[], Iterable[Batch]]
@@ -107,11 +108,14 @@ class CorpusSets:
         ids, length = self.special_ids, data.supervised_seq_length or data.seq_length
         return Cloze(seq_length=length, cls_id=ids["cls"], mask_id=ids["mask"], sop_id=ids["sop"])
 
-    def batches(self, prefetch: int) -> Batches:
-        data = self._data
+    def batches(self, prefetch: int, share: Share) -> Batches:
+        """Of this replica's rows alone, unless each row belongs to one source's stream."""
+        data, objective = self._data, self._data.objective(self._data.seq_length)
+        if isinstance(objective, CausalStreams) and len(self.batch_spec.sources) > 1:
+            share = Share(0, 1)
         cloze = self._cloze(data) if isinstance(data, InfillingData) and data.supervised else None
         batches = self._loader = self.batch_spec.batches(
-            data.objective(data.seq_length), cloze, self._open, backend="torch", prefetch=prefetch
+            objective, cloze, self._open, backend="torch", prefetch=prefetch, **share._asdict()
         )
         for corpus, objective in self._trained():
             if not isinstance(objective, BlankInfilling) and not has_targets(corpus):
@@ -119,11 +123,10 @@ class CorpusSets:
                     f"{corpus.name} has no targets: its loss mask is 0 for every token. Build it "
                     "from records that have answers, or leave it out."
                 )
-        return (
-            _Planned(batches, self.batch_spec.num_samples)
-            if self.batch_spec.num_samples
-            else batches
-        )
+        samples = self.batch_spec.num_samples
+        if not samples and share.world_size == 1:
+            return batches
+        return _Training(batches, samples, data.seq_length if share.world_size > 1 else None)
 
     def _trained(self) -> list[tuple[Corpus, Objective]]:
         """The training splits that are drawn from and have a loss mask."""
@@ -244,6 +247,27 @@ class CorpusSets:
                 passes[name] += steps * count * data.seq_length / split.num_tokens
         return describe_passes(passes)
 
+    def describe_sources(self, steps: int) -> list[str]:
+        """Each one's weight, and its passes after `steps`. Rows are taken to be full."""
+        lines, spec = [], self.batch_spec
+        shares = [
+            (spec, 1 - spec.pool_share),
+            *([(spec.pool, spec.pool_share)] if spec.pool else []),
+        ]
+        for each, share in shares:
+            mixture = self._splits(each, _TRAIN)
+            total = sum(weight for _, weight in mixture)
+            names = _labels([corpus.path for corpus, _ in mixture])
+            for name, (corpus, weight) in zip(names, mixture, strict=True):
+                rows = steps * share * each.batch_size * weight / total
+                # A supervised row is one document.
+                epoch = corpus.num_tokens / self._data.seq_length if each is spec else len(corpus)
+                lines.append(
+                    f"  {name}: weight {share * weight / total:.4g}, {corpus.num_tokens:,} tokens "
+                    f"to train on, {rows / epoch if weight else 0:,.2f} passes"
+                )
+        return lines
+
     def _eval_objective(self) -> Objective:
         return self._data.objective(self._data.eval_seq_length or self._data.seq_length)
 
@@ -308,20 +332,22 @@ def _labels(paths: list[str]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class _Planned:
-    """Batches in Megatron's order. The loader's own refusal names no key of an experiment."""
-
+class _Training:
     loader: Batches
-    samples: int
+    samples: int | None  # Of the whole run, in Megatron's order.
+    own_length: int | None  # The rows' usual length, if they are only this replica's.
 
     def __iter__(self) -> Iterator[Batch]:
-        return iter(self.loader)
+        if (length := self.own_length) is None:
+            return iter(self.loader)
+        return (OwnRows(batch, length) for batch in self.loader)
 
     def state_dict(self) -> dict[str, Any]:
         return self.loader.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_change: bool = False) -> None:
-        if (saved := state.get("settings", {}).get("num_samples")) not in (None, self.samples):
+        saved = state.get("settings", {}).get("num_samples")
+        if self.samples and saved not in (None, self.samples):  # The loader would name no key.
             raise ConfigError(
                 f"train.steps times data.batch_size was {saved:,} and is now {self.samples:,}. "
                 "data.order=megatron shuffles all of a run's samples together, so another number "

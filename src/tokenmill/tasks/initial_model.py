@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,12 @@ from torch import nn
 
 from tokenmill.core.config import to_data
 from tokenmill.core.errors import ConfigError
-from tokenmill.models.base import LanguageModelConfig, ModelConfig
+from tokenmill.models.base import LanguageModelConfig, LayeredModel, ModelConfig
 from tokenmill.models.devices import CPU, keyed_randomness
 from tokenmill.models.lstm import LSTMConfig
+from tokenmill.models.pieces import StoredTensor
 from tokenmill.models.pretrained import Pretrained, find_pretrained
-from tokenmill.models.storage import load_weights, require_shapes
+from tokenmill.models.storage import load_weights, require_shapes, without_weights
 from tokenmill.tokenizers.base import Tokenizer
 
 _SHAPE = ("layers", "hidden", "heads", "kv_heads", "inner", "vocab_size", "max_positions")
@@ -36,10 +37,28 @@ def initial_model(config: ModelConfig, seed: int) -> Any:
         if found.layout == "tokenmill":  # Its class need not be loaded, as it must for `model`.
             load_weights(model, found.path)
         else:
-            weights = found.model().state_dict()
+            weights = {name: stored.whole() for name, stored in found.open()[1].items()}
             require_shapes(weights, model.state_dict(), found.path, "Give a model of this shape.")
             model.load_state_dict(weights)
     return model
+
+
+def initial_weights(config: ModelConfig, seed: int) -> Iterator[tuple[str, StoredTensor]]:
+    """Those of `initial_model`, one at a time, for a built-in family. The last of a name wins."""
+    model = without_weights(config)
+    if config.init_from:
+        found = _source(config)
+        stored = found.open()[1]
+        require_shapes(stored, model.state_dict(), found.path, "Give a model of this shape.")
+        return iter(stored.items())
+    assert isinstance(model, LayeredModel)
+    return _drawn(model, seed)
+
+
+def _drawn(model: LayeredModel, seed: int) -> Iterator[tuple[str, StoredTensor]]:
+    with keyed_randomness(CPU, seed, "weights"):
+        for name, drawn in model.drawn_weights():
+            yield name, StoredTensor(drawn)
 
 
 def with_its_shape(config: LanguageModelConfig, given: Collection[str]) -> LanguageModelConfig:

@@ -4,16 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tokenmill.core.config import kind
 from tokenmill.core.errors import ConfigError
+from tokenmill.core.ranks import current_ranks
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.decoding.conventions import text_format_of
 from tokenmill.models.base import LanguageModelConfig
 from tokenmill.models.devices import batches_ahead, find_device
+from tokenmill.models.storage import is_built_in, without_weights
 from tokenmill.tasks.corpus_data import CorpusData, InfillingData
 from tokenmill.tasks.corpus_sets import CorpusSets
-from tokenmill.tasks.initial_model import inherited_config, initial_model, with_its_shape
+from tokenmill.tasks.initial_model import (
+    inherited_config,
+    initial_model,
+    initial_weights,
+    with_its_shape,
+)
 from tokenmill.tasks.token_prediction import PredictTokens, check_ids
 from tokenmill.train.driver import TorchDriver
 from tokenmill.train.experiment import Experiment, Job
@@ -42,8 +50,8 @@ class LanguageModeling(Experiment):
             return self
         return replace(self, model=with_its_shape(self.model, given))
 
-    def prepare(self) -> Job:
-        ahead = batches_ahead(find_device(self.train.device))
+    def resolved(self) -> tuple[LanguageModeling, CorpusSets]:
+        """This config with every unset value filled in, and its corpora."""
         sets = CorpusSets(self.data, seed=self.seed, steps=self.train.steps)
         model_config = inherited_config(self.model, sets.tokenizer)
         vocab_size = _vocab_size(model_config.vocab_size, sets)
@@ -52,10 +60,21 @@ class LanguageModeling(Experiment):
             model=model_config.resolved(vocab_size=vocab_size, seq_length=self.data.longest),
             train=self.train.resolved(batch_size=self.data.batch_size),
         )
-        batches = sets.batches(ahead if self.data.prefetch is None else self.data.prefetch)
-        model, data = initial_model(config.model, self.seed), self.data
+        return config, sets
+
+    def prepare(self) -> Job:
+        ahead, data = batches_ahead(find_device(self.train.device)), self.data
+        config, sets = self.resolved()
+        # Ranks that split the weights never hold them whole.
+        in_pieces = current_ranks().size > 1 and self.parallel.splits_weights
+        model: Any
+        if in_pieces and is_built_in(config.model):
+            model, initial = without_weights(config.model), initial_weights(config.model, self.seed)
+        else:
+            model, initial = initial_model(config.model, self.seed), None
         task = PredictTokens(model, str(data.train), length=data.seq_length, masked=data.is_masked)
-        driver = TorchDriver(task, config, data.batch_sizes())
+        driver = TorchDriver(task, config, data.batch_sizes(), initial)
+        batches = sets.batches(ahead if data.prefetch is None else data.prefetch, driver.share)
         count = len(sets.batch_spec.sources)
         tokens = sum(corpus.num_tokens for corpus in sets.corpora[:count])
         return Job(

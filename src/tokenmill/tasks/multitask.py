@@ -17,6 +17,7 @@ from tokenmill.core.files import read_json, write_json
 from tokenmill.core.keys import derive_key
 from tokenmill.core.ranks import current_ranks
 from tokenmill.models.base import LanguageModel
+from tokenmill.runs.checkpoints import Write
 from tokenmill.runs.checksums import is_saved, verify_file
 from tokenmill.runs.figures import Weight
 from tokenmill.tasks.sharing import share
@@ -277,12 +278,18 @@ class _MultiDriver:
         """The first by name lies at the top, so that the checkpoint loads as a model."""
         return root if task == min(self.drivers) else root / f"task-{task}"
 
-    def save(self, folder: Path) -> None:
-        for task, driver in self.drivers.items():
-            self._folder(folder, task).mkdir(exist_ok=True)
-            driver.save(self._folder(folder, task))
-        if current_ranks().is_main:
-            write_json(folder / "tasks.json", sorted(self.drivers))
+    def snapshot(self, *, copy: bool) -> Write:
+        writes = {task: driver.snapshot(copy=copy) for task, driver in self.drivers.items()}
+        is_main = current_ranks().is_main
+
+        def write(folder: Path) -> None:
+            for task, write_task in writes.items():
+                self._folder(folder, task).mkdir(exist_ok=True)
+                write_task(self._folder(folder, task))
+            if is_main:
+                write_json(folder / "tasks.json", sorted(self.drivers))
+
+        return write
 
     def load(self, folder: Path) -> None:
         for driver, own in self._saved(folder):

@@ -27,6 +27,7 @@ FREE_KEYS = (
     "checks.numerics",
     "data.prefetch",
     "parallel.shard",
+    "parallel.shard_ranks",
     "parallel.tensor",
     "placement.by_name",
     "placement.devices",

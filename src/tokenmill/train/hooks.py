@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 # At DEBUG, a line for a live display several times a second, with the share done as `done`.
 live_logger = logging.getLogger("tokenmill.live")
 
+_LEAVING_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _LIVE_SECONDS = 0.2
 _WINDOW = 50  # A spike is judged against this many recent losses.
 _NAMED_STEPS = 5  # So many steps without targets get a warning each.
@@ -241,7 +242,7 @@ class Interruption:
 
     def __enter__(self) -> Interruption:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
+            for number in _LEAVING_SIGNALS:
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
                     self._earlier[number] = signal.signal(number, self._note)
         return self
@@ -265,7 +266,7 @@ class Interruption:
 class SaveCheckpoint:
     """The last hook: a resumed run repeats nothing of the step it resumes from."""
 
-    save: Callable[[Step], None]
+    save: Callable[[Step, bool], None]  # Also told whether training goes on.
     config: TrainConfig
     best: Best
     interruption: Interruption
@@ -274,20 +275,26 @@ class SaveCheckpoint:
 
     def __post_init__(self) -> None:
         self._saved_at = time.monotonic()
+        # Each rank has its own clock and gets its own signals, but all must save together.
+        current_ranks().tally.rider = self._reasons
 
-    def __call__(self, step: Step) -> None:
+    def _reasons(self) -> dict[str, float]:
         seconds = self.config.checkpoint_seconds
         overdue = seconds is not None and time.monotonic() - self._saved_at >= seconds
-        # Each rank has its own clock and gets its own signals, but all must save together.
-        seen = current_ranks().gather((self.interruption.received or 0, overdue))
-        received = max(number for number, _ in seen)
+        signals = {each.name: self.interruption.received == each for each in _LEAVING_SIGNALS}
+        return {"overdue": overdue, **signals}
+
+    def __call__(self, step: Step) -> None:
+        ranks = current_ranks()
+        reasons = ranks.tally.last if ranks.size > 1 else self._reasons()
+        received = next((each for each in _LEAVING_SIGNALS if reasons[each.name]), 0)
         leaving = received > 0 and not step.is_last
         is_best = self.config.keep_best and self.best.step == step.number
-        self._due |= step.due(self.config.checkpoint_every) or any(late for _, late in seen)
+        self._due |= step.due(self.config.checkpoint_every) or reasons["overdue"] > 0
         # While the loss is not finite, a new checkpoint would only push out a good one.
         is_finite = math.isfinite(step.metrics["loss"]) or "no_targets" in step.metrics
         if leaving or is_best or step.is_last or (self._due and is_finite):
-            self.save(step)
+            self.save(step, not (leaving or step.is_last))
             self._due, self._saved_at = False, time.monotonic()
         if leaving:
             logger.info("Saved step %d. The same command goes on from there.", step.number)

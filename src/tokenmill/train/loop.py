@@ -8,10 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from tokenmill.runs.checkpoints import Write
 from tokenmill.runs.figures import Weight
 
 Batch = Mapping[str, Any]
 Sums = Mapping[str, tuple[float, float]]  # Per metric: its sum, and the weight to divide that by.
+
+
+class OwnRows(dict[str, Any]):
+    """A batch that holds only this replica's rows, of about `length` tokens on every rank."""
+
+    def __init__(self, batch: Batch, length: int) -> None:
+        super().__init__(batch)
+        self.length = length
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,8 @@ class Driver(Stepper, Protocol):
 
     def evaluate(self, batch: Batch) -> Sums: ...
 
-    def save(self, folder: Path) -> None: ...
+    def snapshot(self, *, copy: bool) -> Write:
+        """What saves the present state. With `copy`, it may run while training goes on."""
 
     def load(self, folder: Path) -> None: ...
 

@@ -17,13 +17,15 @@ from torch import Tensor, nn
 
 from tokenmill.core.config import load_config, save_config
 from tokenmill.core.errors import ConfigError, DataError
-from tokenmill.models.storage import read_tensors
+from tokenmill.models.storage import open_tensors
 from tokenmill.parallel.layout import Layout
+from tokenmill.runs.checkpoints import Write
 from tokenmill.runs.checksums import is_saved, verify_file
 from tokenmill.train.settings import TrainConfig
 
 logger = logging.getLogger(__name__)
 
+_FILE = "optimizer.safetensors"
 _SCALE_FORMAT = "tokenmill loss scale"
 _SCALE_VERSION = 1
 # What each optimizer keeps for a weight.
@@ -46,7 +48,7 @@ class Optimizer:
     ) -> None:
         self._config, self._layout = config, layout
         self._weights = dict(model.named_parameters())
-        self.trained = _trained_weights(self._weights, config)
+        self.trained = trained_weights(self._weights, config)
         self.trains_all = len(self.trained) == len(self._weights)
         layout.freeze_others(model, self.trained)
         # Others are frozen by leaving them out of the backward pass, not by their flag, since
@@ -119,13 +121,14 @@ class Optimizer:
                 pieces.setdefault(holders, []).append(self._layout.own_piece(gradient))
         return {holders: nn.utils.get_total_norm(some) for holders, some in pieces.items()}
 
-    def step(self, lr: float, norm: float) -> None:
-        """Clip the gradient, whose norm over all ranks is `norm`, and update the weights."""
+    def step(self, lr: float, norm: float, factor: float = 1.0) -> None:
+        """Update the weights by `factor` times the gradient, clipped. That has the `norm`."""
         if (limit := self._config.clip_norm) is not None and norm > limit:
-            factor = limit / (torch.tensor(norm) + 1e-6)  # In fp32, as torch's own clipping does.
+            factor *= (limit / (torch.tensor(norm) + 1e-6)).item()  # In fp32, as torch clips.
+        if factor != 1:
             gradients = self._gradients()
             for device in {gradient.device for gradient in gradients}:
-                torch._foreach_mul_([x for x in gradients if x.device == device], factor.item())
+                torch._foreach_mul_([x for x in gradients if x.device == device], factor)
         for group in self._inner.param_groups:
             group["lr"] = lr
         self._inner.step()
@@ -146,7 +149,7 @@ class Optimizer:
         whole = (weight.grad for weight in self.trained.values())
         return [self._layout.own_piece(gradient) for gradient in whole if gradient is not None]
 
-    def save(self, folder: Path) -> None:
+    def snapshot(self, *, copy: bool) -> Write:
         slots = {
             f"{name}/{slot}": value
             for name, weight in self._weights.items()
@@ -154,10 +157,15 @@ class Optimizer:
             for slot, value in sorted(self.state.get(weight, {}).items())
             if value is not None
         }
-        self._layout.write(folder / "optimizer.safetensors", slots)
-        if self._scale is not None and self._layout.ranks.is_main:
-            path = folder / "loss_scale.json"
-            save_config(path, self._scale, format=_SCALE_FORMAT, version=_SCALE_VERSION)
+        write_slots, scale = self._layout.writing(_FILE, slots, copy=copy), self._scale
+
+        def write(folder: Path) -> None:
+            write_slots(folder)
+            if scale is not None and self._layout.ranks.is_main:
+                path = folder / "loss_scale.json"
+                save_config(path, scale, format=_SCALE_FORMAT, version=_SCALE_VERSION)
+
+        return write
 
     def load(self, folder: Path) -> None:
         """Restore the state. The settings stay the config's."""
@@ -165,8 +173,8 @@ class Optimizer:
         if is_dynamic and is_saved(path := folder / "loss_scale.json"):
             verify_file(path)
             self._scale = load_config(path, LossScale, format=_SCALE_FORMAT, version=_SCALE_VERSION)
-        path, kind = folder / "optimizer.safetensors", self._config.optimizer
-        saved = read_tensors(path)
+        path, kind = folder / _FILE, self._config.optimizer
+        saved = open_tensors(path, verify=self._layout.ranks.is_main)
         self.state.clear()
         if {key.rpartition("/")[2] for key in saved} - _SLOTS[kind]:
             logger.warning("%s is another optimizer's, so %s starts afresh.", path, kind)
@@ -175,15 +183,19 @@ class Optimizer:
             name, _, slot = key.rpartition("/")
             if name not in self._weights:
                 raise DataError(f"{path} belongs to another model: it has {name}. Restore it.")
-            if (weight := self.trained.get(name)) is not None:
+            if (weight := self.trained.get(name)) is None:
+                continue
+            if slot != "step" and value.shape == weight.shape:
+                # With the weight's strides, which fused AdamW takes for granted.
+                self.state[weight][slot] = self._layout.fill(torch.empty_like(weight), value)
+            else:
                 on_cpu = slot == "step" and kind == "adafactor"
-                placed = value if slot == "step" else self._layout.split_like(value, weight)
-                if placed.shape == weight.shape and not weight.is_contiguous():
-                    placed = torch.empty_like(weight).copy_(placed)  # Fused AdamW ignores strides.
-                self.state[weight][slot] = placed.to("cpu" if on_cpu else weight.device, copy=True)
+                self.state[weight][slot] = value.whole().to(
+                    "cpu" if on_cpu else weight.device, copy=True
+                )
 
 
-def _trained_weights(
+def trained_weights(
     weights: Mapping[str, nn.Parameter], config: TrainConfig
 ) -> dict[str, nn.Parameter]:
     for key, pattern in (("train_only", config.train_only), ("freeze", config.freeze)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +13,7 @@ from tokenmill.core.config import describe_changes, from_data
 from tokenmill.core.errors import ConfigError, TokenmillError
 from tokenmill.core.files import atomic_write
 from tokenmill.core.ranks import Ranks, current_ranks, joined
-from tokenmill.runs.checkpoints import Best, Health, Position, Switch
+from tokenmill.runs.checkpoints import BackgroundSave, Best, Health, Position, Switch, Write
 from tokenmill.runs.data_history import record_phase
 from tokenmill.runs.figures import loss_curve, parameter_table
 from tokenmill.runs.folder import RunFolder, RunRecord
@@ -190,29 +191,43 @@ def _train(job: Job, folder: RunFolder, start: Position, watched: str | None) ->
     with (
         _reporting(folder, start.step, settings.log_every) as report,
         Interruption() as interruption,
+        BackgroundSave() as background,
     ):
 
-        def save(step: Step) -> None:
+        def save(step: Step, goes_on: bool) -> None:
+            background.wait()  # Or two copies of the state would be held.
             report.sync()
             data, lr = job.batches.state_dict(), step.metrics["lr"]
-            position = replace(start, step=step.number, data=data, lr=lr)
-            kept = best.step if settings.keep_best else None
-            folder.checkpoints.save(job.driver.save, position, settings.keep_checkpoints, kept)
-            if current_ranks().is_main:
-                folder.note_saved(step.number)
-                mirror_run(folder.path)
-            current_ranks().wait()  # Once a rank has left, its launcher may end rank 0.
+            position = deepcopy(replace(start, step=step.number, data=data, lr=lr))
+            write = job.driver.snapshot(copy=goes_on)
+            store = partial(_store, folder, write, position, settings, current_ranks().for_saving())
+            if goes_on:
+                background.start(store)
+            else:
+                store()
 
         hooks: list[Hook] = [
             report,
             WatchLoss(start.health, settings, folder.path if traceable else None),
             Validate(job.driver, job.eval_sets, job.set_weights, report, settings, best, watched),
             ScoreAtEnd(job.driver, job.test_sets, job.set_weights, report),
+            lambda _: background.check(),
             SaveCheckpoint(save, settings, best, interruption),
         ]
         schedule = partial(learning_rate, settings, switch=start.switch)
         batches = iter(job.batches)
         run_loop(job.driver, batches, schedule, hooks, first=start.step + 1, last=settings.steps)
+
+
+def _store(
+    folder: RunFolder, write: Write, position: Position, settings: TrainConfig, ranks: Ranks
+) -> None:
+    kept = position.best.step if settings.keep_best else None
+    folder.checkpoints.save(write, position, settings.keep_checkpoints, kept, ranks)
+    if ranks.is_main:
+        folder.note_saved(position.step)
+        mirror_run(folder.path)
+    ranks.wait()  # Once a rank has left, its launcher may end rank 0.
 
 
 def _log_summary(job: Job, folder: RunFolder, end: Position, watched: str | None) -> None:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from tokenmill.models.devices import find_device, keyed_randomness
+from tokenmill.models.pieces import StoredTensor
+from tokenmill.parallel.layout import Layout
 from tokenmill.train.settings import PlacementConfig, ThetaConfig, matching
 
 
@@ -23,8 +27,9 @@ class Theta:
     """Substitutes for a model's weights: noisy, averaged, or fetched from another device."""
 
     def __init__(
-        self, model: nn.Module, config: ThetaConfig, device: torch.device, seed: int
+        self, model: nn.Module, config: ThetaConfig, device: torch.device, seed: int, layout: Layout
     ) -> None:
+        self._layout = layout
         self._config, self._device, self._seed = config, device, seed
         self._weights = dict(model.named_parameters())
         self.averages: dict[str, Tensor] = {}  # Empty without `ema_decay`, and before a step.
@@ -41,10 +46,26 @@ class Theta:
         """Those of `step`, or of an evaluation, by name. By default there are none."""
         found = dict(self._elsewhere)
         if step is None:
-            found |= self.averages
+            found |= {} if self._layout.splits_weights else self.averages
         elif self._config.noise_scale and step >= self._config.noise_start_step:
             found |= {name: self._weights[name] + self._noise(name, step) for name in self._noisy}
         return {name: weight.to(self._device) for name, weight in found.items()}
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Split weights take no substitutes, so they trade places with their averages."""
+        self._trade_places()
+        try:
+            yield
+        finally:
+            self._trade_places()
+
+    def _trade_places(self) -> None:
+        for name, average in self.averages.items() if self._layout.splits_weights else ():
+            first, second = map(self._layout.own_piece, (self._weights[name], average))
+            held = first.clone()
+            first.copy_(second)
+            second.copy_(held)
 
     def _noise(self, name: str, step: int) -> Tensor:
         weight, config = self._weights[name].detach(), self._config
@@ -69,11 +90,12 @@ class Theta:
         # Lower at first, as in Lingvo, or the initial weights would linger for thousands of steps.
         decay = min(self._config.ema_decay, (1 + step) / (10 + step))
         for name, average in self.averages.items():
-            average.lerp_(self._weights[name].detach(), 1 - decay)
+            own, weight = map(self._layout.own_piece, (average, self._weights[name]))
+            own.lerp_(weight, 1 - decay)
 
-    def load_averages(self, saved: dict[str, Tensor]) -> None:
+    def load_averages(self, saved: dict[str, StoredTensor]) -> None:
         self.averages = {
-            name: saved[name].to(weight.device, copy=True)
+            name: self._layout.fill(torch.empty_like(weight.detach()), saved[name])
             for name, weight in self._weights.items()
             if self._config.ema_decay and name in saved
         }
