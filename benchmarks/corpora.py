@@ -6,7 +6,7 @@ Usage: python benchmarks/corpora.py NAME...
   zh       17 MB of Chinese: manual pages, translated manuals, poems and sayings
   code     1.2 GB: the kernel's C source
   code500  the whole lines in the first 500 MB of code
-  prose-gzip, prose-parquet  copies of prose in those formats
+  prose-gzip, prose-parquet, code500-gzip, code500-parquet  copies in those formats
 
 They go to $BENCH_CORPORA, or else to bench-corpora/ in the clone, and a file that is there is kept.
 Building needs apt-get, with current package lists, and dpkg-deb. Nothing is installed.
@@ -24,6 +24,7 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from tokenmill.core.files import atomic_write
@@ -36,8 +37,8 @@ PARAGRAPHS_PER_DOCUMENT = 12  # Of the dictionary, which is one file.
 
 
 def path_of(name: str) -> Path:
-    copies = {"prose-gzip": "prose.jsonl.gz", "prose-parquet": "prose.parquet"}
-    return FOLDER / copies.get(name, f"{name}.jsonl")
+    text, _, copy = name.partition("-")
+    return FOLDER / (text + {"gzip": ".jsonl.gz", "parquet": ".parquet"}.get(copy, ".jsonl"))
 
 
 def corpus_file(name: str) -> Path:
@@ -132,23 +133,24 @@ def code500(scratch: Path) -> Iterator[bytes]:
             yield line
 
 
-def prose_gzip(scratch: Path) -> Iterator[bytes]:
-    yield gzip.compress(corpus_file("prose").read_bytes(), compresslevel=6, mtime=0)
+def as_gzip(name: str, scratch: Path) -> Iterator[bytes]:
+    yield gzip.compress(corpus_file(name).read_bytes(), compresslevel=6, mtime=0)
 
 
-def prose_parquet(scratch: Path) -> Iterator[bytes]:
+def as_parquet(name: str, scratch: Path) -> Iterator[bytes]:
     import pyarrow
     import pyarrow.parquet
 
-    with corpus_file("prose").open("rb") as file:
+    with corpus_file(name).open("rb") as file:
         table = pyarrow.Table.from_pylist(list(map(json.loads, file)))
     pyarrow.parquet.write_table(table, scratch / "table", row_group_size=1000)
     yield (scratch / "table").read_bytes()
 
 
 CORPORA: dict[str, Callable[[Path], Iterator[bytes]]] = {
-    builder.__name__.replace("_", "-"): builder
-    for builder in (prose, zh, code, code500, prose_gzip, prose_parquet)
+    **{builder.__name__: builder for builder in (prose, zh, code, code500)},
+    **{f"{name}-gzip": partial(as_gzip, name) for name in ("prose", "code500")},
+    **{f"{name}-parquet": partial(as_parquet, name) for name in ("prose", "code500")},
 }
 
 

@@ -29,6 +29,12 @@ def alone(script: str) -> None:
     python(Path(__file__).with_name(script))
 
 
+def remote() -> None:
+    on_prose("remote.py")
+    for part in ("--builds", "--bytes"):
+        python(Path(__file__).with_name("remote.py"), part)
+
+
 BENCHMARKS = {
     "preprocess": partial(alone, "preprocess.py"),
     "resume": partial(alone, "resume.py"),
@@ -37,8 +43,8 @@ BENCHMARKS = {
     "collate": partial(alone, "collate.py"),
     "training": partial(alone, "training.py"),
     "learning": partial(alone, "learning.py"),
-    "remote": partial(on_prose, "remote.py"),  # Needs the S3 server of `make test-tools`.
     "ranks": partial(alone, "ranks.py"),
+    "remote": remote,  # Needs the S3 server of `make test-tools`.
     "startup": partial(alone, "startup.py"),
     "scaling": partial(alone, "scaling.py"),
 }

@@ -25,6 +25,7 @@ BlankInfilling.builder BlankInfilling.order BlankInfilling.settings Causal.build
 Causal.settings CausalStreams.builder CausalStreams.order CausalStreams.settings Collator.stage
 Collator.stage_columns Corpus.documents Corpus.documents_at Corpus.forget_files Corpus.parent
 Corpus.read Corpus.read_mask Corpus.request Corpus.sequence_lengths Corpus.split_of Corpus.store
+Corpus.remote_ranges
 Corpus.token_offsets Corpus.views DataLoader.even_out_for_training DataSet.column_values
 DataSet.flat_column Evaluator.driver Experiment.following Experiment.prepare
 LRSchedCallback.larger_better MaskedLM.builder MaskedLM.order MaskedLM.settings MultiTask.following

@@ -1,28 +1,44 @@
 """Inputs, corpora and runs on a real S3 server. One module, so that one server is started."""
 
+import gzip
 import json
 import logging
 import multiprocessing
+import os
 import pickle
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
 
 import numpy as np
 import pytest
+from flaky_proxy import FlakyProxy
 from reading import as_tar, as_zip, read
 from s3_server import KEY, SECRET, s3, s3_server  # noqa: F401
 from support import corpus_bytes, make_corpus, run_cli, tiny_tokenizer, write_corpus, write_jsonl
 
 import tokenmill as tm
-from tokenmill.core import remote, retries
+from tokenmill.core import remote, retries, uploads
 from tokenmill.core.errors import ConfigError, DataError, StorageError, TokenmillError
-from tokenmill.corpus import remote_shards
+from tokenmill.corpus import (
+    cached_window,
+    manifest,
+    remote_arrays,
+    remote_shards,
+    summed,
+    verification,
+)
+from tokenmill.corpus import chunk_cache as chunk_cache_module
 from tokenmill.corpus.chunk_cache import chunk_cache
+from tokenmill.jobs import spans
+from tokenmill.loader import fetch_ahead
+from tokenmill.order import documents as document_order
+from tokenmill.order import stream
 from tokenmill.readers.inputs import find_inputs
 from tokenmill.readers.names import files_named
-from tokenmill.readers.records import InputPosition
+from tokenmill.readers.records import InputPosition, Wanted
 from tokenmill.runs.mirror import fetch_run, mirror_run
 
 # ruff: noqa: F811 - fixtures are imported, then named as arguments.
@@ -56,6 +72,14 @@ def reads(monkeypatch):
 
     monkeypatch.setattr(remote, "_read", watched)
     return seen
+
+
+@pytest.fixture
+def proxy(s3_server):
+    """It counts. A test says what is to fail."""
+    target = s3_server.environment["AWS_ENDPOINT_URL"]
+    with FlakyProxy(target, delay=0, failure_rate=0).running() as running:
+        yield running
 
 
 @pytest.fixture(scope="module")
@@ -401,3 +425,242 @@ def test_a_run_goes_on_from_its_url_on_a_fresh_machine(s3, tmp_path, machine):
     assert tm.trace(url, 3)[0][0].path == str(tmp_path / "in.jsonl")
     texts = [tm.generate(run, "Document", max_new_tokens=4) for run in (url, tmp_path / "run")]
     assert texts[0] == texts[1]
+
+
+def fail_once(proxy, *parts):
+    """The first request whose path holds one of `parts` gets a 500."""
+    left = list(parts)
+
+    def refuse(exchange):
+        for part in left:
+            if part in exchange.path:
+                left.remove(part)
+                return 500
+
+    proxy.refuse = refuse
+
+
+def test_only_the_part_or_the_page_that_failed_is_repeated(
+    s3, s3_server, proxy, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(uploads, "PART_BYTES", 5 * MIB)  # S3's least.
+    (tmp_path / "file").write_bytes(content := np.random.default_rng(0).bytes(11 * MIB))
+    fail_once(proxy, "partNumber=2", "partNumber=3", "continuation-token")
+    remote.upload(tmp_path / "file", f"{s3}/file")
+    assert proxy.sent_bytes("partNumber") == 17 * MIB and remote.read(f"{s3}/file") == content
+    s3_server.touch(f"{remote.filesystem(s3)[1]}/{number}" for number in range(1000))
+    assert len(remote.listing(s3)) == 1001 and proxy.count("GET", "list-type") == 3
+
+
+def test_a_file_that_grows_goes_up_as_it_was(s3, proxy, tmp_path, monkeypatch):
+    monkeypatch.setattr(uploads, "PART_BYTES", 5 * MIB)
+
+    def grow(exchange):
+        with open(tmp_path / "log", "ab") as log:
+            log.write(b"more")
+
+    proxy.refuse = grow
+    for size in (10, 6 * MIB):
+        (tmp_path / "log").write_bytes(bytes(size))
+        remote.upload(tmp_path / "log", f"{s3}/log")
+        assert remote.read(f"{s3}/log") == bytes(size)
+
+
+def test_a_store_that_stays_down_is_named_and_the_same_call_goes_on(s3, big, proxy, monkeypatch):
+    monkeypatch.setattr(uploads, "PART_BYTES", 5 * MIB)
+    monkeypatch.setenv("TOKENMILL_RETRY_SECONDS", "0.2")
+    proxy.refuse = lambda each: 503 if "c.bin" in each.path and "Number=3" in each.path else None
+    with pytest.raises(StorageError, match=r"c\.bin: the store still fails .*SlowDown"):
+        tm.merge(big[0], f"{s3}/c")
+    proxy.refuse = lambda each: None
+    proxy.exchanges.clear()
+    corpus = tm.merge(big[0], f"{s3}/c")
+    assert proxy.count("PUT", "c.bin") == 1 and proxy.count("PUT", "c.mask") == 0
+    assert corpus.verify() and not remote.exists(f"{s3}/c.publishing")
+
+
+def test_a_glob_lists_only_what_it_can_match(s3, proxy):
+    for name in ("a1.jsonl", "a2/deep.txt", "b.jsonl", "huge/a3.jsonl"):
+        remote.write(f"{s3}/{name}", b"x")
+    folder = s3.removeprefix("s3://bucket/")
+    assert [each.path for each in files_named(f"{s3}/a*.jsonl")] == [f"{s3}/a1.jsonl"]
+    assert proxy.count("GET") == proxy.count("GET", f"prefix={folder}/a&") == 1
+    assert len(files_named(f"{s3}/*.jsonl")) == 2
+    assert proxy.count("GET") == proxy.count("GET", "delimiter=/") == 2
+
+
+def random_texts(count):
+    random = np.random.default_rng(0)
+    return [random.bytes(1000).hex() for _ in range(count)]
+
+
+def test_a_compressed_input_comes_once_in_few_requests(s3, proxy):
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in random_texts(8000))
+    remote.write(url := f"{s3}/in.jsonl.gz", packed := gzip.compress(lines.encode(), 0))
+    proxy.exchanges.clear()
+    fail_once(proxy, ".gz")
+    (source,) = find_inputs(url)
+    assert [block.stop.lines for block in source.blocks(["text"], InputPosition())][-1] == 8000
+    ranges = [each for each in proxy.exchanges if each.method == "GET"]
+    assert sum(each.fetched for each in ranges) == len(packed) and len(ranges) <= 6
+    assert all("if-match" in each.headers for each in ranges) and proxy.count("HEAD") <= 3
+
+
+@pytest.mark.parametrize("rows_in_group", [500, 6000])
+def test_only_the_wanted_columns_of_parquet_are_fetched(s3, proxy, tmp_path, rows_in_group):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    texts = random_texts(6000)
+    table = pa.table({"html": texts, "text": texts, "text2": texts})
+    pq.write_table(table, tmp_path / "in.parquet", rows_in_group, compression="none")
+    remote.upload(tmp_path / "in.parquet", url := f"{s3}/in.parquet")
+    needed = (tmp_path / "in.parquet").stat().st_size / 3
+    (source,) = find_inputs(url)
+    blocks = source.blocks(["text"], InputPosition())
+    assert [text for block in blocks for text in block.decode().columns["text"]] == texts
+    assert proxy.fetched_bytes(".parquet") < 1.03 * needed and proxy.count("GET", ".parquet") < 16
+    if rows_in_group == 500:  # A task on Ray stops before the file does.
+        proxy.exchanges.clear()
+        list(spans.blocks_of(source, spans.Span("rows", 2000, 4000, 1), Wanted(("text",)), 0))
+        assert proxy.fetched_bytes(".parquet") < 0.55 * needed
+
+
+def test_only_one_of_two_writers_replaces_an_object(s3, proxy, s3_server):
+    url, rivals = f"{s3}/file", [b"first", b"second"]
+
+    def rival_writes(exchange):
+        if {"if-match", "if-none-match"} & exchange.headers.keys() and rivals:
+            remote.write(url, rivals.pop(0))
+
+    proxy.refuse = rival_writes
+    assert not remote.replace(url, None, b"ours") and not remote.replace(url, b"first", b"ours")
+    assert remote.read(url) == b"second" and remote.replace(url, b"second", b"ours")
+    proxy.refuse = lambda each: 501 if "if-match" in each.headers else None  # An older store.
+    assert remote.replace(url, b"ours", b"last") and remote.read(url) == b"last"
+
+
+@pytest.mark.parametrize("append", [False, True])
+def test_a_corpus_that_another_machine_wrote_meanwhile_stays(s3, tmp_path, machine, append):
+    if append:
+        build(iter(TEXTS[:5]), f"{s3}/web", shard_tokens=1000)
+
+    def texts():
+        yield from TEXTS[:20]
+        machine()
+        with ThreadPoolExecutor() as pool:
+            theirs.append(
+                pool.submit(build, iter(TEXTS[50:60]), f"{s3}/web", append=append).result()
+            )
+        yield from TEXTS[20:30]
+
+    theirs = []
+    with pytest.raises(TokenmillError, match="Another machine wrote"):
+        build(texts(), f"{s3}/web", append=append)
+    corpus = tm.Corpus(f"{s3}/web_text_document")
+    assert len(corpus) == 10 + 5 * append and corpus.verify()
+
+
+def test_two_machines_do_not_send_corpora_to_one_place_at_once(s3, tmp_path, machine, monkeypatch):
+    ours, theirs = (write_corpus(tmp_path / f"c{n}", [[n, 2], [3]], 9) for n in (0, 1))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(remote, "upload", lambda *_: 1 / 0)
+        tm.merge(theirs, f"{s3}/c")
+    machine()
+    with pytest.raises(TokenmillError, match=r"Another machine is sending.*c\.publishing"):
+        tm.merge(ours, f"{s3}/c")
+    machine()  # The same corpus may come from anywhere.
+    assert documents(tm.merge(theirs, f"{s3}/c")) == documents(theirs)
+
+
+def test_a_second_machine_sends_no_checkpoint_into_the_first_ones(s3, proxy, machine, monkeypatch):
+    add_checkpoint(first := fetch_run(s3), 1)
+    mirror_run(first)
+    caches = [os.environ["TOKENMILL_CACHE"]]
+    machine()
+    for folder in (first, second := fetch_run(s3)):
+        add_checkpoint(folder, 2)
+    (first / "checkpoints/step-00000002/weights").write_text("another")
+    upload, refusals = remote.upload, []
+
+    def while_the_first_saves(*arguments):
+        monkeypatch.setattr(remote, "upload", upload)
+        upload(*arguments)
+        with monkeypatch.context() as patch, pytest.raises(TokenmillError) as refusal:
+            patch.setenv("TOKENMILL_CACHE", caches[0])
+            mirror_run(first)
+        refusals.append(str(refusal.value))
+
+    monkeypatch.setattr(remote, "upload", while_the_first_saves)
+    mirror_run(second)
+    assert "changed by another machine" in refusals[0]
+    assert remote.read(f"{s3}/checkpoints/step-00000002/weights") == b"2"
+
+
+def test_a_run_is_fetched_only_as_far_as_it_is_read(s3, proxy, tmp_path, machine):
+    settings = {"data.train": make_corpus(tmp_path, TEXTS).path, "data.seq_length": 16}
+    settings |= {"data.batch_size": 2, "data.split": "9,1,0", "train.schedule": "constant"}
+    settings |= {"train.warmup_steps": 0, "train.checkpoint_every": 1, "train.keep_best": False}
+    settings |= {"train.keep_checkpoints": 3, "theta.ema_decay": 0.9}
+    tm.run_experiment("lm.gpt.Tiny", url := f"{s3}/run", settings | {"train.steps": 3})
+
+    def fetched_by(call, *arguments, **options):
+        machine()
+        proxy.exchanges.clear()
+        call(*arguments, **options)
+        paths = [each.path for each in proxy.exchanges if each.status == 206]
+        return {
+            path.partition("/run/")[2].removeprefix("checkpoints/step-0000000") for path in paths
+        }
+
+    assert fetched_by(tm.trace, url, 2) == {"config.json", "data.json", "metrics.jsonl"}
+    small = {"config.json", "data.json", "3/checksums.json", "3/state.json", "3/model.json"}
+    assert fetched_by(tm.load_model, url) == {*small, "3/model.safetensors"}
+    assert "2/model.safetensors" in fetched_by(tm.load_model, f"{url}/checkpoints/step-00000002")
+    exported = fetched_by(tm.export, url, tmp_path / "export", ema=True)
+    assert {"3/task.safetensors", "tokenizer/tokenizer.json"} < exported
+    assert "3/optimizer.safetensors" not in exported
+    resumed = fetched_by(tm.run_experiment, "lm.gpt.Tiny", url, settings | {"train.steps": 4})
+    assert {name[0] for name in resumed if name[0].isdecimal()} == {"3"}
+    kept = {name.split("/")[0][-1] for name in remote.listing(f"{url}/checkpoints", deep=True)}
+    assert kept == {"2", "3", "4"}
+    assert "2/model.safetensors" in fetched_by(tm.load_model, f"{url}/checkpoints/step-00000002")
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    """Blocks of half a chunk, as at full size, and windows of sixteen of them."""
+    for module in (
+        manifest,
+        summed,
+        verification,
+        remote_arrays,
+        cached_window,
+        chunk_cache_module,
+    ):
+        monkeypatch.setattr(module, "CHUNK_BYTES", 16 << 10)
+    monkeypatch.setattr(stream, "_MAX_BLOCK_TOKENS", 4096)
+    monkeypatch.setattr(stream, "_WINDOW_BLOCKS", 16)
+    monkeypatch.setattr(fetch_ahead, "_ROWS_BETWEEN_LOOKS", 32)
+    monkeypatch.setattr(document_order, "_BLOCK_TOKENS", 4096)
+    monkeypatch.setattr(document_order, "_WINDOW_BLOCKS", 16)
+    monkeypatch.setenv("TOKENMILL_CACHE_GB", str(2.1 * 16 * 8192 / 1e9))
+
+
+@pytest.mark.parametrize("packing", ["stream", "whole"])
+def test_a_cache_of_two_windows_fetches_each_block_once_and_ahead(
+    s3, proxy, tmp_path, small_windows, packing
+):
+    ids = np.random.default_rng(0).integers(0, 500, 6 * 16 * 4096 + 64)
+    local = write_corpus(tmp_path / "c", ids.reshape(-1, 64), 500, 0)
+    url = tm.merge(local, f"{s3}/c").path
+    chunk_cache.cache_clear()
+    loaders = [tm.Loader(x, tm.Causal(64, packing), batch_size=32, epochs=1) for x in (url, local)]
+    on_demand = 0
+    for step, expected in enumerate(loaders[1]):
+        while chunk_cache().num_pending:  # As a training step gives them time.
+            time.sleep(0.001)
+        before = chunk_cache().downloads
+        assert np.array_equal(loaders[0].batch_at(step + 1).input_ids, expected.input_ids)
+        on_demand += (chunk_cache().downloads - before) * (step > 32)
+        assert np.array_equal(next(loaders[0]).input_ids, expected.input_ids)
+    assert proxy.fetched_bytes("c.bin") < 3.5 * 2 * len(ids) and on_demand == 0
+    assert cached_bytes() < 1.2 * chunk_cache().limit

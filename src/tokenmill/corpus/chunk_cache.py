@@ -10,12 +10,12 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-
-import xxhash
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from tokenmill.core import remote
 from tokenmill.core.arrays import Bytes
@@ -30,11 +30,10 @@ _MAX_MAPPED = 16_384  # Linux allows a process 65,530 mappings.
 _ABANDONED_SECONDS = 600
 
 
-class Chunk:
-    """`name` stands for the content. `checksum` is None for a bare pair, which has none."""
-
-    def __init__(self, name: str, checksum: str | None, download: Callable[[], bytes]) -> None:
-        self.name, self.checksum, self.download = name, checksum, download
+class Chunk(NamedTuple):
+    name: str  # It stands for the content.
+    download: Callable[[], bytes]
+    is_intact: Callable[[Bytes], bool] | None  # A bare pair has no checksums.
 
 
 class ChunkCache:
@@ -47,19 +46,31 @@ class ChunkCache:
         self._lock = threading.Lock()
         self._threads = 0
         self._room = 0  # The bytes that may be added before the folder is measured again.
+        self._reserved: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
 
-    def request(self, chunk: Chunk) -> None:
-        """Start to fetch `chunk`, unless so much is asked for that it would not stay."""
+    @property
+    def num_pending(self) -> int:
+        return len(self._pending)
+
+    def reserve(self, owner: object, names: Iterable[str]) -> None:
+        """While `owner` lives, the chunks `names` are the last to go."""
         with self._lock:
-            full = 2 * len(self._pending) * CHUNK_BYTES >= min(self.limit, 4 << 30)
-            if full or chunk.name in self._pending or (self.folder / chunk.name).exists():
-                return
+            self._reserved[owner] = set(names)
+
+    def request(self, chunk: Chunk) -> bool:
+        """Start to fetch `chunk`. False if so much is asked for that it would not stay."""
+        with self._lock:
+            if chunk.name in self._pending or (self.folder / chunk.name).exists():
+                return True
+            if 2 * len(self._pending) * CHUNK_BYTES >= min(self.limit, 4 << 30):
+                return False
             future: Future[Bytes] = Future()
             self._pending[chunk.name] = future
             self._queue.put((chunk, future))
             if self._threads < min(DOWNLOADS, len(self._pending)):
                 self._threads += 1  # Daemons, so that a dead store cannot hold up the exit.
                 threading.Thread(target=self._work, name="tokenmill-fetch", daemon=True).start()
+            return True
 
     def get(self, chunk: Chunk) -> Bytes:
         future = self._pending.get(chunk.name)
@@ -79,7 +90,7 @@ class ChunkCache:
             del future
 
     def _load(self, chunk: Chunk) -> Bytes:
-        content = self._stored(chunk)
+        content = self.stored(chunk)
         if content is None:
             content = self._store(chunk, chunk.download())
         with self._lock:
@@ -88,12 +99,12 @@ class ChunkCache:
             self.mapped[chunk.name] = content
         return content
 
-    def _stored(self, chunk: Chunk) -> Bytes | None:
+    def stored(self, chunk: Chunk) -> Bytes | None:
         try:
             content = map_file(str(self.folder / chunk.name))
         except StorageError:
             return None
-        if chunk.checksum not in (None, xxhash.xxh3_64_hexdigest(content.data)):
+        if chunk.is_intact and not chunk.is_intact(content):
             return None
         with suppress(OSError):
             os.utime(self.folder / chunk.name)
@@ -111,7 +122,7 @@ class ChunkCache:
             try:
                 with open(partial, "wb") as file:
                     file.write(downloaded)
-                    if chunk.checksum is None:  # Nothing else would show what a power cut lost.
+                    if chunk.is_intact is None:  # Nothing else would show what a power cut lost.
                         file.flush()
                         os.fsync(file.fileno())
                 content = map_file(str(partial))
@@ -121,18 +132,22 @@ class ChunkCache:
         return content
 
     def _make_room(self) -> None:
-        """Remove the chunks that were opened longest ago, until a sixteenth is free."""
+        """Remove the chunks that were opened longest ago, until a sixteenth is free.
+
+        Reserved ones go last, and may fill that sixteenth too.
+        """
         self._room = max(self.limit // 16, CHUNK_BYTES)
-        files = []
+        reserved, files = set().union(*self._reserved.values()), []
         for name in os.listdir(self.folder):
             with suppress(FileNotFoundError):  # Another process is making room too.
                 status = os.stat(self.folder / name)
-                files.append((status.st_mtime, status.st_size, name))
-        total, kept = self._room, set()
-        for changed, size, name in sorted(files, reverse=True):
+                files.append((name in reserved, status.st_mtime, status.st_size, name))
+        total, kept = 0, set()
+        for is_reserved, changed, size, name in sorted(files, reverse=True):
             total += size
             recent = time.time() - changed < _ABANDONED_SECONDS
-            if recent if name.startswith(".") else total <= self.limit:
+            fits = total <= (self.limit if is_reserved else self.limit - self._room)
+            if recent if name.startswith(".") else fits:
                 kept.add(name)
             else:
                 (self.folder / name).unlink(missing_ok=True)

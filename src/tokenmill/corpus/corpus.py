@@ -22,6 +22,7 @@ from tokenmill.core.keys import digest
 from tokenmill.corpus.description import describe_corpus, describe_document
 from tokenmill.corpus.index import Index, damaged
 from tokenmill.corpus.origins import Origin
+from tokenmill.corpus.remote_arrays import RemoteFile
 from tokenmill.corpus.remote_shards import fetched_tokenizer
 from tokenmill.corpus.selection import Selection
 from tokenmill.corpus.splits import (
@@ -328,9 +329,14 @@ class Corpus:
 
     def request(self, starts: Ints, stops: Ints) -> None:
         """Start to fetch ranges that will be read soon, if they are remote."""
+        for file, *in_bytes in self.remote_ranges(starts, stops):
+            file.request_ranges(*in_bytes)
+
+    def remote_ranges(self, starts: Ints, stops: Ints) -> Iterator[tuple[RemoteFile, Ints, Ints]]:
+        """The bytes of each remote file that these ranges read."""
         if self.store.remote:
             for column in (_TOKENS, _MASK) if self.store.has_mask else (_TOKENS,):
-                self.store.request(column, *self._ranges(starts, stops))
+                yield from self.store.remote_ranges(column, *self._ranges(starts, stops))
 
     def _ranges(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
         if np.count_nonzero((starts < 0) | (stops < starts) | (stops > self.num_tokens)):

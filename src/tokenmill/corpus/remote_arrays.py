@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
+from bisect import bisect_right
 from collections.abc import Iterable
 from functools import partial
+from itertools import accumulate
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,16 +23,82 @@ from tokenmill.corpus.chunk_cache import DOWNLOADS, Chunk, chunk_cache
 from tokenmill.corpus.manifest import CHUNK_BYTES, FileSums
 
 _TRIES = 2  # A chunk may have been damaged on its way.
+_CHECKSUM_BYTES = 8
+Kept = list[tuple[int, int]]  # Sorted ranges within a chunk.
+
+
+class Excerpts:
+    """For some chunks of a file, a stand-in with only some of their bytes, and a checksum."""
+
+    def __init__(self, excerpts: dict[int, tuple[Chunk, Kept]]) -> None:
+        self._excerpts = excerpts
+        sizes = {n: [stop - start for start, stop in kept] for n, (_, kept) in excerpts.items()}
+        self._offsets = {n: list(accumulate(each, initial=0)) for n, each in sizes.items()}
+
+    def chunks(self) -> list[Chunk]:
+        return [chunk for chunk, _ in self._excerpts.values()]
+
+    def find(self, number: int, start: int, stop: int) -> tuple[Chunk, int] | None:
+        """The stand-in with this range of the chunk `number`, and where in it the range starts."""
+        if number in self._excerpts:
+            chunk, kept = self._excerpts[number]
+            at = bisect_right(kept, start, key=itemgetter(0)) - 1
+            if at >= 0 and stop <= kept[at][1]:
+                return chunk, self._offsets[number][at] + start - kept[at][0]
+        return None
+
+
+def _ends_in_its_checksum(content: Bytes) -> bool:
+    checksum = xxhash.xxh3_64_digest(content[:-_CHECKSUM_BYTES].data)
+    return checksum == content[-_CHECKSUM_BYTES:].tobytes()
+
+
+def _has_checksum(checksum: str, content: Bytes) -> bool:
+    return checksum == xxhash.xxh3_64_hexdigest(content.data)
 
 
 class RemoteFile:
     def __init__(self, url: str, size: int, found: remote.Stat, sums: FileSums | None) -> None:
         self.url, self.size, self._found, self._sums = url, size, found, sums
         self._key = digest(url, sums.chunks if sums else found.version, found.size)
+        self._excerpts: list[weakref.ref[Excerpts]] = []  # Replaced, since threads share it.
 
-    def _described(self, number: int) -> Chunk:
+    def described(self, number: int) -> Chunk:
         checksum = self._sums.chunks[16 * number : 16 * number + 16] if self._sums else None
-        return Chunk(f"{self._key}-{number}", checksum, partial(self._download, number, checksum))
+        is_intact = partial(_has_checksum, checksum) if checksum else None
+        return Chunk(f"{self._key}-{number}", partial(self._download, number, checksum), is_intact)
+
+    def keep_only(self, chunks: dict[int, Kept]) -> Excerpts:
+        """While the result lives, reads within these ranges cache nothing else of their chunks."""
+
+        def stand_in(number: int, kept: Kept) -> Chunk:
+            name = f"{self._key}-{number}-{xxhash.xxh3_64_hexdigest(repr(kept).encode())}"
+            return Chunk(name, partial(self._excerpt, number, kept), _ends_in_its_checksum)
+
+        excerpts = Excerpts({n: (stand_in(n, kept), kept) for n, kept in chunks.items()})
+        self.put_last(excerpts)
+        return excerpts
+
+    def put_last(self, excerpts: Excerpts) -> None:
+        """Two windows may share a token. It is read from the first of them here."""
+        others = [each for each in self._excerpts if each() not in (None, excerpts)]
+        self._excerpts = [*others, weakref.ref(excerpts)]
+
+    def _excerpt(self, number: int, kept: Kept) -> bytes:
+        """The whole chunk is fetched, since the manifest has no checksum for less."""
+        stored = chunk_cache().stored(chunk := self.described(number))
+        whole = memoryview(chunk.download()) if stored is None else stored.data
+        content = b"".join(whole[start:stop] for start, stop in kept)
+        return content + xxhash.xxh3_64_digest(content)
+
+    def _in_excerpt(self, number: int, start: int, stop: int) -> tuple[Chunk, int] | None:
+        """For the part of a range of the file that lies in the chunk `number`."""
+        base = number * CHUNK_BYTES
+        for reference in self._excerpts:
+            within = max(start - base, 0), min(stop - base, CHUNK_BYTES)
+            if (excerpts := reference()) and (found := excerpts.find(number, *within)):
+                return found
+        return None
 
     def _download(self, number: int, checksum: str | None) -> bytes:
         start, stop = number * CHUNK_BYTES, min((number + 1) * CHUNK_BYTES, self.size)
@@ -53,22 +123,42 @@ class RemoteFile:
         cache = chunk_cache()
         for number in numbers:
             if f"{self._key}-{number}" not in cache.mapped:
-                cache.request(self._described(number))
+                cache.request(self.described(number))
+
+    def request_ranges(self, starts: Ints, stops: Ints) -> None:
+        """Start to fetch these ranges of bytes, none of them empty."""
+        firsts = starts // CHUNK_BYTES
+        counts = (stops - 1) // CHUNK_BYTES + 1 - firsts
+        numbers = ranges_of(firsts, counts).tolist()
+        if not self._excerpts:
+            return self.request(numbers)
+        cache, ranges = chunk_cache(), (each.repeat(counts).tolist() for each in (starts, stops))
+        for number, start, stop in zip(numbers, *ranges, strict=True):
+            if (found := self._in_excerpt(number, start, stop)) is None:
+                self.request([number])
+            elif found[0].name not in cache.mapped:
+                cache.request(found[0])
 
     def chunk(self, number: int) -> Bytes:
         content = chunk_cache().mapped.get(f"{self._key}-{number}")
-        return chunk_cache().get(self._described(number)) if content is None else content
+        return chunk_cache().get(self.described(number)) if content is None else content
 
     def read(self, start: int, stop: int) -> Bytes:
         if stop <= start:
             return np.empty(0, np.uint8)
         first, last = start // CHUNK_BYTES, (stop - 1) // CHUNK_BYTES
         if first == last:
+            if self._excerpts and (found := self._in_excerpt(first, start, stop)):
+                (chunk, at), cache = found, chunk_cache()
+                excerpt = cache.mapped.get(chunk.name)
+                return (cache.get(chunk) if excerpt is None else excerpt)[at : at + stop - start]
             return self.chunk(first)[start - first * CHUNK_BYTES : stop - first * CHUNK_BYTES]
         content = np.empty(stop - start, np.uint8)
         for number in range(first, last + 1):
-            self.request(range(number + 1, min(number + DOWNLOADS, last) + 1))
             low, high = max(start, number * CHUNK_BYTES), min(stop, (number + 1) * CHUNK_BYTES)
+            if high < stop:
+                ahead = min(high + DOWNLOADS * CHUNK_BYTES, stop)
+                self.request_ranges(np.array([high]), np.array([ahead]))
             content[low - start : high - start] = self.read(low, high)
         return content
 
@@ -127,9 +217,7 @@ class RemoteArray:
             content[own] = self._file.chunk(number)[at[own] % CHUNK_BYTES]
         return content.view(self.dtype)
 
-    def request(self, starts: Ints, stops: Ints) -> None:
-        """Start to fetch these ranges of items."""
-        filled = starts < stops
-        firsts = (self._start + starts[filled] * self._width) // CHUNK_BYTES
-        lasts = (self._start + stops[filled] * self._width - 1) // CHUNK_BYTES
-        self._file.request(ranges_of(firsts, lasts + 1 - firsts).tolist())
+    def in_file(self, starts: Ints, stops: Ints) -> tuple[RemoteFile, Ints, Ints]:
+        """Ranges of items as ranges of bytes, without those that are empty."""
+        filled, base, width = starts < stops, self._start, self._width
+        return self._file, base + starts[filled] * width, base + stops[filled] * width

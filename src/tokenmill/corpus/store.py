@@ -20,6 +20,7 @@ from tokenmill.corpus.documents import Documents, join_hashes
 from tokenmill.corpus.index import damaged
 from tokenmill.corpus.manifest import read_manifest
 from tokenmill.corpus.names import corpora_in, own_shard_suffixes
+from tokenmill.corpus.remote_arrays import RemoteFile
 from tokenmill.corpus.remote_shards import open_shards
 from tokenmill.corpus.shard import Shard
 from tokenmill.corpus.watch import Watch
@@ -94,15 +95,17 @@ class Store:
         sequences = ranges_of(offsets_of(counts)[documents], counts[documents])
         return self.sequence_lengths(range(self.num_documents))[sequences]
 
-    def request(self, column: Callable[[Shard], Any], starts: Ints, stops: Ints) -> None:
-        """Start to fetch the ranges of a remote store's column, side by side."""
+    def remote_ranges(
+        self, column: Callable[[Shard], Any], starts: Ints, stops: Ints
+    ) -> Iterator[tuple[RemoteFile, Ints, Ints]]:
+        """The ranges of a remote store's column, as ranges of bytes in each of its files."""
         edges = self.first_tokens
         firsts = np.searchsorted(edges[1:-1], starts, side="right")
         lasts = np.searchsorted(edges[1:-1], stops, side="right")
         for owner in set(ranges_of(firsts, lasts + 1 - firsts).tolist()):
             low, high = edges[owner : owner + 2]
             own = (np.minimum(np.maximum(at, low), high) - low for at in (starts, stops))
-            column(self.shards[owner]).request(*own)
+            yield column(self.shards[owner]).in_file(*own)
 
     def read(self, column: Callable[[Shard], Any], starts: Ints, stops: Ints) -> NDArray[Any]:
         """A copy of the ranges of a per-token column, end to end."""
@@ -117,7 +120,8 @@ class Store:
     def views(self, column: Callable[[Shard], Any], starts: Ints, stops: Ints) -> list[Tokens]:
         """An array for each range, not to be written to: most are the files' own memory."""
         if self.remote:
-            self.request(column, starts, stops)
+            for file, *in_bytes in self.remote_ranges(column, starts, stops):
+                file.request_ranges(*in_bytes)
         elif self._watch:
             self._watch.check()
         first = column(self.shards[0])

@@ -85,7 +85,7 @@ class Loader(TorchIterable):
         )
         self._plan = _plan(order, self._request)
         corpora = [source.corpus for source in sources]
-        self._fetch_ahead = FetchAhead(corpora)
+        self._fetch_ahead = FetchAhead(corpora, int(batch_size))
         # A bare pair knows no special ids, so another corpus speaks for it.
         self._reference = next((c for c in corpora if c.tokenizer_fingerprint), corpora[0])
         self._builder = objective.builder(self._reference)
@@ -149,6 +149,7 @@ class Loader(TorchIterable):
         """
         with self._lock:
             self._prefetcher.reset()
+            self._fetch_ahead.reset()
             self._step = self._plan.load(state, allow_change)
 
     def _draw(self, step: int) -> Draw:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -16,7 +18,7 @@ from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.loader.bucketing import BucketedSteps
 from tokenmill.loader.changes import differences, match_sources, phase_of, same_phase
-from tokenmill.loader.plan import Draw, Part, Request
+from tokenmill.loader.plan import Draw, Part, Request, SourceWindow
 from tokenmill.loader.plan_state import damaged_state
 from tokenmill.loader.source_orders import Settings, SourceOrders
 from tokenmill.loader.state import State
@@ -73,6 +75,9 @@ class MixturePlan:
 
     def draw(self, step: int) -> Draw | None:
         return self._run.draw(step)
+
+    def windows(self, step: int) -> list[SourceWindow]:
+        return self._run.windows(step)
 
     def state(self, step: int) -> dict[str, Any]:
         return self._run.state(step).to_dict()
@@ -264,6 +269,20 @@ class _Run:
         own = share.rows(batch_size)
         parts = [part for _, part in self.parts(samples[own.start : own.stop])]
         return Draw(self._objective_at(samples.start), parts, len(own))
+
+    def windows(self, step: int) -> list[SourceWindow]:
+        buckets = self._buckets_at(step)
+        first = (buckets.window_at(step)[1] if buckets else self._steps.batch(step)[0]).start
+        counts, weights = self._timeline.counts(first), self._timeline.weights_at(first)
+        ends = self._timeline.counts(self._end) if self._end else self._start.phases[-1].limits
+        found = []
+        for number in sorted(self._places, key=lambda number: -weights[number]):
+            source, end = self._sources[number], ends[number] if ends else math.inf
+            drawn = weights[number] and source.corpus.store.remote
+            if drawn and (window := source.window(counts[number], end)):
+                following = partial(source.window, window.samples.stop, end)
+                found.append(SourceWindow(number, source.corpus, counts[number], window, following))
+        return found
 
     def state(self, step: int) -> State:
         if step == self._start.step:

@@ -7,14 +7,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from tokenmill.core.ranks import Share
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.objectives.base import Objective
-from tokenmill.order.pieces import Pieces
+from tokenmill.order.pieces import OrderWindow, Pieces
 
 
 class Weighted(NamedTuple):
@@ -72,3 +72,21 @@ class Plan(Protocol):
 
     def report(self, step: int) -> list[dict[str, Any]]:
         """For each source after `step`: `name`, `weight`, `samples`, `passes`, `tokens_dropped`."""
+
+
+class SourceWindow(NamedTuple):
+    """Where a source stands, counted in its own samples."""
+
+    number: int
+    corpus: Corpus
+    sample: int
+    window: OrderWindow
+    following: Callable[[], OrderWindow | None]  # None if the loader ends before it.
+
+
+@runtime_checkable
+class KnowsWindows(Protocol):
+    """A plan whose sources read a window at a time."""
+
+    def windows(self, step: int) -> list[SourceWindow]:
+        """Those of the remote sources as `step` begins, the most drawn first."""

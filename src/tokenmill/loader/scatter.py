@@ -14,7 +14,7 @@ from tokenmill.core.keys import derive_key
 from tokenmill.core.ranks import Share
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.loader.mixture import MixturePlan
-from tokenmill.loader.plan import Draw, Plan, Request
+from tokenmill.loader.plan import Draw, Request, SourceWindow
 from tokenmill.loader.plan_state import VERSION, damaged_state, parse_state, require_same
 
 _WHY = {
@@ -66,8 +66,11 @@ class ScatterPlan:
         ]
         self._plans = self._new_plans()
 
-    def _new_plans(self) -> list[Plan]:
+    def _new_plans(self) -> list[MixturePlan]:
         return [MixturePlan(each, may_idle=True) for each in self._requests]
+
+    def windows(self, step: int) -> list[SourceWindow]:
+        return self._plans[self._own].windows(step)
 
     @property
     def samples_per_epoch(self) -> int:

@@ -11,8 +11,16 @@ from tokenmill.core.keys import derive_key
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.loader.changes import label
 from tokenmill.loader.state import Cursor
-from tokenmill.order.continued import Continued, Shifted, continued, epochs_at, mark_of, restore
-from tokenmill.order.pieces import Pieces, RowOrder
+from tokenmill.order.continued import (
+    Continued,
+    Shifted,
+    continued,
+    epochs_at,
+    mark_of,
+    restore,
+    window_of,
+)
+from tokenmill.order.pieces import OrderWindow, Pieces, RowOrder
 from tokenmill.order.streams import StreamsOrder
 
 Settings = dict[str, Any]
@@ -59,6 +67,14 @@ class SourceOrders:
         period = bisect_right(self._firsts, samples.start) - 1
         first = self._firsts[period]
         return self._order(period).pieces(range(samples.start - first, samples.stop - first))
+
+    def window(self, sample: int, end: float) -> OrderWindow | None:
+        """The window of `sample`, unless the source ends at `end` before it."""
+        if sample >= end:
+            return None
+        period = bisect_right(self._firsts, sample) - 1
+        window = window_of(self._order(period), sample - self._firsts[period])
+        return window.shifted(self._firsts[period]) if window else None
 
     def limit(self, epochs: int) -> int:
         """The sample at which the source has had `epochs`."""

@@ -14,7 +14,15 @@ from tokenmill.core.arrays import Ints
 from tokenmill.core.keys import derive_key
 from tokenmill.order.boundaries import CutOrder, uncut
 from tokenmill.order.permutation import Keys, subkeys
-from tokenmill.order.pieces import CountsEpochs, OverlappingRows, Pieces, RowOrder, Seekable
+from tokenmill.order.pieces import (
+    CountsEpochs,
+    OrderWindow,
+    OverlappingRows,
+    Pieces,
+    RowOrder,
+    Seekable,
+    Windowed,
+)
 from tokenmill.order.stream import StreamOrder
 from tokenmill.order.windows import Marks, Ranges, Recent, Rows, Unread, cut, joined, merged
 
@@ -102,6 +110,15 @@ class Continued:
             parts.append(self._new.refine(part) if isinstance(self._new, CutOrder) else part)
             sample = first + stop
         return joined(parts)
+
+    def window(self, sample: int) -> OrderWindow | None:
+        number, first = self._find(sample)
+        if number == self._num_windows:
+            later = window_of(self._new, sample - first)
+            return later.shifted(first) if later else None
+        rows = self._window(number)[0]
+        samples = range(first, first + rows.num_rows)
+        return OrderWindow(samples, lambda: merged(rows.starts, rows.stops, touching=True))
 
     def mark(self, samples: int) -> list[int]:
         if not samples:
@@ -238,6 +255,11 @@ def continued(old: RowOrder, consumed: int, new: RowOrder, key: int) -> RowOrder
     if isinstance(old, OverlappingRows) and isinstance(new, OverlappingRows):
         return Shifted(new, epochs_at(old, consumed))
     return Continued(old, consumed, new, key)
+
+
+def window_of(order: RowOrder, sample: int) -> OrderWindow | None:
+    inner = uncut(order)
+    return inner.window(sample) if isinstance(inner, Windowed) else None
 
 
 def mark_of(order: RowOrder, samples: int) -> list[int]:

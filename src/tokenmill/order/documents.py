@@ -13,7 +13,7 @@ from tokenmill.core.errors import DataError
 from tokenmill.core.keys import derive_key
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.order.permutation import Keys, subkeys
-from tokenmill.order.pieces import Pieces
+from tokenmill.order.pieces import OrderWindow, Pieces
 from tokenmill.order.shuffle import ORDER_VERSION
 from tokenmill.order.windows import (
     Marks,
@@ -126,6 +126,16 @@ class DocumentOrder:
             return 0.0
         turn, first = self._find(samples - 1)
         return (turn + (samples - first) / self._turn_size(turn)) / self._num_windows
+
+    def window(self, sample: int) -> OrderWindow | None:
+        if self._num_windows == 1:
+            return None
+        turn, first = self._find(sample)
+
+        def ranges() -> Ranges:
+            return merged(*self._documents(self._window_of(turn))[1:], touching=True)
+
+        return OrderWindow(range(first, first + self._turn_size(turn)), ranges)
 
     def unread(self, samples: int) -> Unread:
         turn, first = self._find(samples - 1)

@@ -1,6 +1,6 @@
 """What an order says about rows: which ranges of a corpus's token stream each one holds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from tokenmill.core.arrays import Ints
@@ -46,6 +46,26 @@ class Seekable(Protocol):
         """What `restore` needs to go on at once after `samples`."""
 
     def restore(self, mark: Sequence[int]) -> None: ...
+
+
+class OrderWindow(NamedTuple):
+    """Consecutive samples that read only a part of the corpus."""
+
+    samples: range
+    ranges: Callable[[], tuple[Ints, Ints]]  # The starts and stops of that part.
+
+    def shifted(self, samples: int) -> "OrderWindow":
+        return self._replace(
+            samples=range(self.samples.start + samples, self.samples.stop + samples)
+        )
+
+
+@runtime_checkable
+class Windowed(Protocol):
+    """An order that reads its corpus a window at a time."""
+
+    def window(self, sample: int) -> OrderWindow | None:
+        """The one that `sample` is in. None if that is the whole corpus."""
 
 
 class OverlappingRows:

@@ -6,7 +6,7 @@ from tokenmill.core.arrays import Ints, ranges_of
 from tokenmill.core.keys import derive_key
 from tokenmill.order.look_ahead import LookAhead
 from tokenmill.order.permutation import subkeys
-from tokenmill.order.pieces import Pieces
+from tokenmill.order.pieces import OrderWindow, Pieces
 from tokenmill.order.shuffle import ORDER_VERSION, WindowShuffle
 from tokenmill.order.windows import Ranges, Rows, Unread, merged
 
@@ -48,6 +48,18 @@ class StreamOrder:
         row_offsets = np.arange(len(starts) + 1, dtype=np.int64)
         keys, flags = subkeys(self._shuffle.key, samples), np.zeros_like(starts)
         return Pieces(starts, starts + (self._seq_length + 1), row_offsets, keys, flags)
+
+    def window(self, sample: int) -> OrderWindow | None:
+        if self._shuffle.num_windows == 1:
+            return None
+        epoch, position = divmod(sample, self.samples_per_epoch)
+        number = self._shuffle.window_at(position)
+
+        def ranges() -> Ranges:
+            firsts, stops = self._shuffle.blocks(epoch, number)
+            return firsts * self._seq_length, stops * self._seq_length + 1
+
+        return OrderWindow(self._shuffle.positions(number), ranges).shifted(sample - position)
 
     def unread(self, samples: int) -> Unread:
         epoch, position = divmod(samples - 1, self.samples_per_epoch)
