@@ -479,6 +479,18 @@ def test_a_store_that_stays_down_is_named_and_the_same_call_goes_on(s3, big, pro
     assert corpus.verify() and not remote.exists(f"{s3}/c.publishing")
 
 
+def test_a_build_goes_on_when_its_input_is_back(s3, proxy, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_RETRY_SECONDS", "0.2")
+    for name in ("a", "b", "c"):
+        remote.upload(write_jsonl(tmp_path / "in.jsonl", TEXTS), f"{s3}/in/{name}.jsonl")
+    proxy.refuse = lambda each: 500 if each.method == "GET" and "c.jsonl" in each.path else None
+    with pytest.raises(StorageError, match=r"c\.jsonl: the store still fails .*InternalError"):
+        build(f"{s3}/in", tmp_path / "web")
+    proxy.refuse = lambda each: None
+    (corpus,) = build(f"{s3}/in", tmp_path / "web").corpora
+    assert len(corpus) == 3 * len(TEXTS) and proxy.count("GET", "a.jsonl") == 1
+
+
 def test_a_glob_lists_only_what_it_can_match(s3, proxy):
     for name in ("a1.jsonl", "a2/deep.txt", "b.jsonl", "huge/a3.jsonl"):
         remote.write(f"{s3}/{name}", b"x")
