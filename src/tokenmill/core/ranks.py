@@ -170,7 +170,7 @@ class AnotherRankError(TokenmillError):
 
 
 @dataclass
-class Tally:
+class StepTally:
     """What `Ranks.add_up` keeps between steps."""
 
     names: dict[str, None] = field(default_factory=dict)  # In the same order on every rank.
@@ -186,7 +186,7 @@ class Ranks:
     size: int = 1
     group: Any = None  # For small values on the CPU. Unset: torch's default group.
     saving_group: Any = None  # For the thread that saves, where a wait may take hours.
-    tally: Tally = field(default_factory=Tally, compare=False)
+    tally: StepTally = field(default_factory=StepTally, compare=False)
 
     @property
     def is_main(self) -> bool:

@@ -21,7 +21,7 @@ from tokenmill.models.base import LanguageModel
 from tokenmill.models.classifier import Classifier
 from tokenmill.models.pieces import piece_file, pieces_folder, write_index
 from tokenmill.models.storage import write_tensors
-from tokenmill.parallel.grid import Grid, Spread
+from tokenmill.parallel.grid import RankGrid, Spread
 from tokenmill.parallel.layout import Layout, on_host
 from tokenmill.parallel.plans import shard_weights, split_layers, split_sizes
 from tokenmill.parallel.settings import ParallelConfig
@@ -50,7 +50,7 @@ class DistributedLayout(Layout):
         shape = self.share.world_size // sharers, sharers, config.tensor
         names = "replicate", "shard", "tensor"
         self._mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
-        self._grid = Grid(dict(zip(names, shape, strict=True)))
+        self._grid = RankGrid(dict(zip(names, shape, strict=True)))
         self._data_axes = names[:2] if shape[0] > 1 and config.shard else names[1:2]
         self._is_ours = isinstance(model, LanguageModel | Classifier)
         # DDP takes no split weights, and needs a gradient for every weight in every pass, which

@@ -32,7 +32,7 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Grid:
+class RankGrid:
     """Ranks count along the last axis first."""
 
     sizes: Mapping[str, int]

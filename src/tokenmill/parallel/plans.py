@@ -139,6 +139,9 @@ def shard_weights(root: nn.Module, mesh: DeviceMesh, dtype: torch.dtype) -> None
     policies: dict[nn.Module, MixedPrecisionPolicy] = {
         x: narrow for x in root.modules() if isinstance(x, Block)
     }
+    for model in (x for x in root.modules() if isinstance(x, Transformer)):
+        if model.output_weight is not model.tokens.weight:  # Then it is needed only for a moment.
+            policies[model.tokens] = MixedPrecisionPolicy()
     for module, policy in (policies | {root: MixedPrecisionPolicy()}).items():
         sharded = fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
         sharded.set_force_sum_reduction_for_comms(mesh.device_type == "cpu")  # Gloo cannot average.
