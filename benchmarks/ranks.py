@@ -48,6 +48,7 @@ def rank(folder: str, settings: dict[str, object], simulated: int) -> None:
         driver._start_weights()
         peaks.setdefault("start", peak_bytes())
         update = take(driver, *arguments)
+        assert "skipped" not in update.metrics  # There would be no optimizer state to save.
         peaks["step"] = max(peaks.get("step", 0), peak_bytes())
         peaks["weights"] = sum(weight.numel() for weight in driver.task.parameters())
         return update
@@ -159,6 +160,7 @@ def main() -> None:
                 )
         for label, steps in (("fresh", 1), ("resumed", 2)) if "7B" in args.sizes else ():
             settings = data | LARGE | {"train.steps": steps, "train.precision": "bf16"}
+            settings["data.seq_length"] = 2  # A CPU without bf16 takes a minute for each token.
             peaks = launch(folder / "large", settings, 64, real=False)
             sizes = ", ".join(
                 f"{key} {peaks[key] / 2**30:.2f}" for key in ("start", "step", "save")
