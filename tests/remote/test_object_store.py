@@ -491,6 +491,22 @@ def test_a_build_goes_on_when_its_input_is_back(s3, proxy, tmp_path, monkeypatch
     assert len(corpus) == 3 * len(TEXTS) and proxy.count("GET", "a.jsonl") == 1
 
 
+def test_small_inputs_are_fetched_side_by_side_and_once(s3, proxy, tmp_path):
+    for number in range(6):
+        remote.upload(write_jsonl(tmp_path / "in.jsonl", TEXTS), f"{s3}/in/{number}.jsonl")
+    together, turns = threading.Barrier(4, timeout=20), count()
+
+    def meet(exchange):
+        if "range" in exchange.headers and next(turns) < together.parties:
+            together.wait()
+
+    proxy.refuse = meet
+    assert len(build(f"{s3}/in", tmp_path / "web").corpora[0]) == 6 * len(TEXTS)
+    assert (
+        not together.broken and proxy.count("GET", ".jsonl") == proxy.count("HEAD", ".jsonl") == 6
+    )
+
+
 def test_a_glob_lists_only_what_it_can_match(s3, proxy):
     for name in ("a1.jsonl", "a2/deep.txt", "b.jsonl", "huge/a3.jsonl"):
         remote.write(f"{s3}/{name}", b"x")

@@ -70,6 +70,13 @@ class ReadAhead(io.BufferedIOBase):
             if start < min(stop, self._size):
                 self._wanted.append((start, min(stop, self._size)))
 
+    def begin(self, *, only_ends: bool) -> None:
+        """Before any read: start to fetch the first range, or only a little of each end."""
+        stop = min(_LEAST_BYTES, self._size) if only_ends else self._size
+        for start, end in ((0, stop), (max(self._size - _LEAST_BYTES, stop), self._size)):
+            if start < end:
+                self._kept.append(self._begin(start, end))
+
     def read(self, size: int | None = -1) -> bytes:
         stop = self._size if size is None or size < 0 else min(self._position + size, self._size)
         self._streak += max(stop - self._position, 0)

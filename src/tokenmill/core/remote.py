@@ -6,7 +6,9 @@ import fnmatch
 import os
 import re
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from itertools import compress
@@ -17,7 +19,14 @@ from tokenmill.core.errors import StorageError
 from tokenmill.core.files import StrPath, storage_errors
 from tokenmill.core.keys import digest
 from tokenmill.core.read_ahead import ReadAhead
-from tokenmill.core.retries import ObjectChanged, is_missing, retried, side_by_side, status_of
+from tokenmill.core.retries import (
+    ObjectChanged,
+    in_background,
+    is_missing,
+    retried,
+    side_by_side,
+    status_of,
+)
 from tokenmill.core.stores import filesystem as filesystem
 from tokenmill.core.stores import is_s3, s3_request
 from tokenmill.core.stores import is_url as is_url
@@ -25,6 +34,7 @@ from tokenmill.core.stores import is_url as is_url
 _Result = TypeVar("_Result")
 _FEW_FOLDERS = 16  # More are listed together with all else that starts as they do.
 _hub_commits: dict[tuple[str, ...], str | None] = {}
+_hub_lock = threading.Lock()
 
 
 class Stat(NamedTuple):
@@ -273,8 +283,20 @@ def open_file(path: str, found: Stat | None = None) -> IO[bytes]:
     if found.size is None or (path.startswith("http") and not _serves_ranges(path, found.size)):
         return _downloaded(path, found)
     if path.startswith("hf://"):
-        inner = _at_one_commit(path, found)
+        with _hub_lock:  # One thread asks, and the others find its answers cached.
+            inner = _at_one_commit(path, found)
     return cast(IO[bytes], ReadAhead(found.size, partial(_read, fs, inner, path, found)))
+
+
+def open_early(url: str, found: Stat, *, only_ends: bool) -> Future[IO[bytes]]:
+    """`open_file` in the background, with its first bytes on their way."""
+
+    def opened() -> IO[bytes]:
+        if isinstance(file := open_file(url, found), ReadAhead):
+            file.begin(only_ends=only_ends)
+        return file
+
+    return in_background(opened)
 
 
 def open_if_present(path: str) -> IO[bytes] | None:

@@ -52,9 +52,13 @@ def filesystem(url: str) -> tuple[Any, str]:
             _filesystems.setdefault(key, _s3(fsspec.config.conf.get("s3", {})))
         return _filesystems[key], _filesystems[key]._strip_protocol(url)
     try:
-        return fsspec.core.url_to_fs(url, use_listings_cache=False)
+        fs, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise ConfigError(f"{url} cannot be opened: {error}. Check its scheme.") from None
+    if url.startswith("hf://"):
+        # fsspec makes one for each thread, and each would ask the hub's limited API anew.
+        fs = _filesystems.setdefault((os.getpid(), fs.endpoint, fs.token), fs)
+    return fs, path
 
 
 def _s3(configured: dict[str, Any]) -> Any:

@@ -20,7 +20,7 @@ from tokenmill.jobs.readiness import check_nodes
 from tokenmill.jobs.receipts import Kept, SpanTask, SpanWork, count_lines, run_span
 from tokenmill.jobs.storage import Storage
 from tokenmill.jobs.threads import in_order
-from tokenmill.readers.inputs import require_unchanged
+from tokenmill.readers.inputs import FileInput, require_unchanged
 from tokenmill.readers.records import (
     BLOCK_BYTES,
     BadRecord,
@@ -33,6 +33,8 @@ from tokenmill.readers.records import (
     place_of,
 )
 from tokenmill.readers.tally import Tally
+
+_OPENED_EARLY = 4  # Inputs after the current one, so that objects cost no round trips in turn.
 
 
 class Checked(Protocol):
@@ -180,6 +182,9 @@ class Pass:
         start = self.start.position
         for number in range(self.start.input, len(self.inputs)):
             source = self.inputs[number]
+            for coming in self.inputs[number + 1 : number + 1 + _OPENED_EARLY]:
+                if isinstance(coming, FileInput):
+                    coming.open_early()
             for block in source.blocks(self.wanted.keys, start, self.wanted.optional):
                 yield number, block
             require_unchanged(source, self.stamps[number])

@@ -8,6 +8,8 @@ import logging
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import IO, Any
 
 import xxhash
@@ -24,11 +26,13 @@ from tokenmill.readers.options import ReadOptions
 from tokenmill.readers.python_data import IterableInput, TableInput, is_table
 from tokenmill.readers.records import Damage, Input, InputBlock, InputPosition, Wanted
 from tokenmill.readers.streams import STDIN, Stream, open_bytes
+from tokenmill.readers.suffixes import suffix_of
 from tokenmill.readers.tally import Tally
 from tokenmill.readers.walking import absolute_path
 
 _log = logging.getLogger(__name__)
 _PROBE_BYTES = 4096
+_READ_FROM_THE_END = ("parquet", "zip")  # Much of such a file may be of no use.
 _LOOKUPS = 16  # Of objects, at a time.
 _BY_CONTENT = ReadOptions()
 
@@ -42,6 +46,7 @@ class FileInput:
         self._options, self._members = options, members
         self._first_stamp: str | None = None
         self._object: remote.Stat | None = None
+        self._early: Future[IO[bytes]] | None = None
         if remote.is_url(name):
             self.name = self.path = name
             self._object = remote.require_object(name)
@@ -84,6 +89,16 @@ class FileInput:
         probe = xxhash.xxh3_64_hexdigest(b"".join(sorted(pages)))
         return f"{status.st_size}-{status.st_mtime_ns}-{probe}{chosen}"
 
+    def open_early(self) -> None:
+        """For an object that will soon be read from its start. A web server's may come whole."""
+        if self._object and not self._early and not self.path.startswith("http"):
+            only_ends = suffix_of(self.name) in _READ_FROM_THE_END
+            self._early = remote.open_early(self.path, self._object, only_ends=only_ends)
+
+    def _open(self) -> AbstractContextManager[IO[bytes]]:
+        early, self._early = self._early, None
+        return early.result() if early else open_bytes(self.path, self._object)
+
     def read_checked(
         self, read: Callable[[IO[bytes]], Iterator[InputBlock]]
     ) -> Iterator[InputBlock]:
@@ -97,7 +112,7 @@ class FileInput:
                 raise _changed(self)
 
         try:  # An open object notices a change by itself.
-            with storage_errors(self.name), open_bytes(self.path, self._object) as file:
+            with storage_errors(self.name), self._open() as file:
                 check(file)
                 for block in read(file):
                     check(file)
@@ -148,7 +163,8 @@ def _changed(source: Input) -> DataError:
 
 
 def require_unchanged(source: Input, stamp: str | None) -> None:
-    if source.stamp() != stamp:
+    """After reading. An object needs no request: each of its ranges was held to the stamp."""
+    if not remote.is_url(source.path) and source.stamp() != stamp:
         raise _changed(source)
 
 
