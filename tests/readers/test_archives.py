@@ -15,7 +15,7 @@ from reading import as_tar, as_zip, assert_cuts_do_not_matter, documents, read, 
 from support import corpus_bytes, tiny_tokenizer
 
 import tokenmill as tm
-from tokenmill.readers import archives, records
+from tokenmill.readers import archives, members, records
 from tokenmill.readers.inputs import find_inputs
 from tokenmill.readers.records import InputPosition
 
@@ -264,3 +264,42 @@ def test_hidden_sheets_and_far_cells(saved):
     far = as_xlsx(sheets, lambda book: book["A"].cell(1_048_576, 16_384, "stray"))
     with pytest.raises(tm.TokenmillError, match="1,048,576 rows and 16,384 columns"):
         read(saved(far))
+
+
+def test_formulas_without_a_result_are_named(saved, tmp_path):
+    path = saved(as_xlsx({"S": [["text"], ["a"], ['=A2&"b"']]}), "a.xlsx")
+    assert "formulas without a stored result" in build(path, tmp_path).summary[-1]
+
+
+def test_text_files_read_by_line_name_the_flag_once(saved, tmp_path):
+    paths = [saved(as_tar({"a.txt": "a\nb\n", "b.txt": "c\nd\n"}), f"{n}.tar") for n in (0, 1)]
+    assert "\n".join(build(paths, tmp_path).summary).count("pass --document-per file") == 1
+    assert "pass" not in "".join(build(paths, tmp_path, "b", document_per="line").summary)
+
+
+def test_members_outside_a_pattern_stay_closed(saved, monkeypatch):
+    inner = as_tar(dict.fromkeys("abcdef", "text"), "xz")
+    files = {"d/0.xz": inner, "d/1.xz": inner, "d/2.xz": inner[:40], "cut.jsonl.gz": b""}
+    path = saved(as_tar(files | {"d/README.md": "About"}))
+    monkeypatch.setattr(archives, "MAX_MEMBERS", 11)
+    assert len(texts(f"{path}::d/1*")) == 6
+    assert texts(f"{path}::d/0.xz::a") == ["text"]
+    path = saved(as_tar({"cut.jsonl.gz": b"", "d/README.md": "About"}))
+    assert texts(f"{path}::*/README.md") == ["About"]
+
+
+@pytest.mark.parametrize("kind", PACKERS)
+def test_nested_members_are_counted_ahead(saved, monkeypatch, kind):
+    pack = PACKERS[kind]
+    path = saved(pack({name: pack({f"{n}.txt": f"{n}" for n in range(9)}) for name in "abc"}))
+    monkeypatch.setattr(members, "_MEMBERS_SAMPLED", 3)
+    monkeypatch.setattr(records, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(archives, "MAX_MEMBERS", 30)
+    assert texts(path) == list("012345678") * 3
+    monkeypatch.setattr(archives, "MAX_MEMBERS", 29)
+    monkeypatch.setattr(archives, "refuse_crowded_tar", lambda top: None)
+    (source,) = find_inputs(path)
+    blocks = []
+    with pytest.raises(tm.TokenmillError, match="limit of 29 members"):
+        blocks.extend(source.blocks(["text"], InputPosition()))
+    assert len(blocks) == 1

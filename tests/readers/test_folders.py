@@ -15,6 +15,7 @@ from support import run_cli, tiny_tokenizer, write_jsonl
 import tokenmill as tm
 from tokenmill.readers import compression, tfrecord
 from tokenmill.readers.example import encode_example
+from tokenmill.readers.inputs import find_inputs
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 ONE = '{"text": "one"}\n'
@@ -223,3 +224,29 @@ def test_an_input_that_is_swapped_and_put_back_gives_its_own_text(tmp_path, kind
     (tmp_path / "kept").replace(own)
     (corpus,) = tm.preprocess(*call).corpora
     assert [corpus.tokenizer.decode(ids) for ids in corpus] == ["first"] * 12 + ["RIGHT"]
+
+
+@pytest.mark.parametrize(
+    ("names", "warned"),
+    [
+        (["data/2024/0.jsonl", "sample/10BT/0.jsonl"], True),
+        (["a.jsonl", "a.jsonl.gz"], True),
+        (["json/train.jsonl", "parquet/train.parquet"], True),
+        (["a.warc.gz", "a.warc.wet.gz"], True),
+        (["wiki.tar.gz", "wiki/en/a.txt"], True),
+        (["sample/a.jsonl", "sample/b.jsonl"], False),
+        (["en/train.jsonl", "de/train.jsonl", "train.en", "train.de", "sample-0.jsonl"], False),
+    ],
+)
+def test_names_that_suggest_repeats_get_a_warning(tmp_path, saved, caplog, names, warned):
+    for name in names:
+        saved(ONE, f"sample/{name}")
+    assert len(find_inputs(tmp_path / "sample")) == len(names)
+    assert ("may repeat the documents" in caplog.text) == warned
+
+
+def test_backups_and_build_files_are_not_data(tmp_path, saved, caplog):
+    for name in ("a.jsonl", "a.jsonl.bak", "a.jsonl~", "a.jsonl.tmp", "Makefile", "NOTICES.txt"):
+        saved(ONE, name)
+    assert texts(tmp_path) == ["one"]
+    assert "Left out 5" in caplog.text

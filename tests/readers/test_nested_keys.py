@@ -101,3 +101,21 @@ def test_one_record_of_json_lines_is_read_as_two_would_be(saved, indent):
     (bad,) = read(saved(record + "\n", "a.jsonl"))
     assert "the key 'text' is missing" in bad.cause
     assert [text for _, text in read(saved(record, "a.jsonl"), records_key="comments")] == ["Nice."]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "csv", "python"])
+def test_a_number_picks_an_item_of_a_list(saved, kind):
+    import pandas
+
+    rows = [{"choices": [{"m": {"text": text}} for text in texts]} for texts in ("ab", "c", "")]
+    source = {
+        "jsonl": write_jsonl(saved("", "a.jsonl"), rows),
+        "parquet": saved(pandas.DataFrame(rows).to_parquet(), "a.parquet"),
+        "csv": saved(pandas.DataFrame(rows).map(json.dumps).to_csv(index=False), "a.csv"),
+        "python": rows,
+    }[kind]
+    *good, bad = read(source, ["choices.0.m.text", "choices.-1.m.text"], ["choices.1.m.text"])
+    assert [row[1:] for row in good] == [("a", "b", "b"), ("c", "c", None)]
+    assert "'choices' is an empty list" in bad.cause
+    assert "a list of 2, whose first item is 'choices.0'" in read(source, ["choices.m"])[0].cause
+    assert "'choices.0.m.text'" in read(source, ["choices.0.m.body"])[0].cause

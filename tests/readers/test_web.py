@@ -149,3 +149,30 @@ def test_an_html_file_is_its_main_content(saved):
         assert read(saved(content, name), ["body"]) == [(1, TEXT)]
     assert texts(saved(PAGE, "a.html"), input_format="text", document_per="file") == [PAGE]
     assert "nests more than" in read(saved("<div>" * 50_000, "a.html"))[0].cause
+
+
+def test_a_page_in_iso_2022_jp_is_not_taken_for_utf8(saved):
+    page = '<html><head><meta charset="iso-2022-jp"></head><body><p>こんにちは</p>'
+    assert texts(saved(page.encode("iso2022_jp"), "a.html")) == ["こんにちは"]
+
+
+@pytest.mark.parametrize("error", [-4, -1, 9])
+def test_a_wet_file_that_was_edited_as_text(saved, tmp_path, monkeypatch, error):
+    def edited(text, error=0):
+        head = f"WARC/1.0\nWARC-Type: conversion\nContent-Length: {len(text) + error}"
+        return f"{head}\n\n{text}\n\n"
+
+    quoting = "A header is\nWARC/1.0\nWARC-Type: so"
+    pages = [edited("One\n\nmill.", error), edited(quoting), edited("Last page", -2)]
+    path = saved("".join(pages))
+    assert texts(path) == ["One\n\nmill.", quoting, "Last page"]
+    assert "Lengths are wrong" in tm.preprocess(path, tmp_path / "o", tiny_tokenizer()).summary[-1]
+    assert_cuts_do_not_matter(path, monkeypatch)
+    with pytest.raises(tm.TokenmillError, match="record 2 is cut short"):
+        read(saved(pages[0] + edited("Last page")[:-5]))
+
+
+def test_the_wet_sample_of_cc_net():
+    path = shared_file("data/web") / "cc_net/sample.warc.txt"
+    stored = path.read_text().split("WARC/1.0\n")[2:]
+    assert texts(path) == [each.partition("\n\n")[2].rstrip("\n") for each in stored]

@@ -43,7 +43,8 @@ class ArchiveMember(NamedTuple):
 def too_many_members(name: str) -> DataError:
     return DataError(
         f"{name} has more than the limit of {MAX_MEMBERS:,} members, counting those of archives "
-        "inside it. Unpack it, and name the folder."
+        "inside it. Unpack it and name the folder, or of nested archives read a part at a time, "
+        f"as in '{name}::folder/part0*'."
     )
 
 

@@ -23,8 +23,8 @@ from tokenmill.readers.suffixes import COMPRESSED, FOREIGN, UNREADABLE, format_o
 from tokenmill.readers.tally import Tally
 from tokenmill.readers.tfrecord_header import is_tfrecord
 
-_CONTAINERS = ("tar", "zip", "workbook")
-_BINARY = ("parquet", "arrow", "tfrecord", "warc", *_CONTAINERS)
+CONTAINERS = ("tar", "zip", "workbook")
+_BINARY = ("parquet", "arrow", "tfrecord", "warc", *CONTAINERS)
 _FOREIGN = re.compile(
     rb"(?P<PDF>%PDF-\d)|(?P<lz4>\x04\x22\x4d\x18)|(?P<RAR>Rar!\x1a\x07)"
     rb"|(?P<SQLite>SQLite format 3\0)|(?P<pickle>\x80[\x04\x05]\x95)"
@@ -57,7 +57,7 @@ class Opened(NamedTuple):
 
     @property
     def is_container(self) -> bool:
-        return self.kind in _CONTAINERS
+        return self.kind in CONTAINERS
 
     @property
     def description(self) -> str:

@@ -141,7 +141,8 @@ class FileInput:
                 from tokenmill.readers.members import MemberReader
 
                 last = ""
-                yield from MemberReader(opened, wanted, self._options, self._members).blocks(start)
+                reader = MemberReader(opened, wanted, self._options, self._members, self.size)
+                yield from reader.blocks(start)
             elif self._members is not None:
                 raise ConfigError(
                     f"{self.name} is no archive or workbook. Leave out ::{self._members}."

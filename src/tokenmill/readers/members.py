@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import fnmatch
 import functools
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.text import printable
 from tokenmill.readers import archives, records
-from tokenmill.readers.formats import Opened, open_stream, read_opened
+from tokenmill.readers.formats import CONTAINERS, Opened, open_stream, read_opened
 from tokenmill.readers.not_data import (
     NOT_DATA,
     SIDE_FILE,
@@ -34,11 +35,14 @@ from tokenmill.readers.records import (
     Records,
     Wanted,
 )
-from tokenmill.readers.suffixes import SIDE, suffix_of
+from tokenmill.readers.suffixes import SIDE, format_of, suffix_of
 from tokenmill.readers.tally import Tally
 
 MAX_NESTING = 4
 _MEMBERS_IN_BLOCK = 2048
+_MEMBERS_SAMPLED = 10_000  # From these, the number of all members is estimated.
+_READ_AHEAD_BYTES = 2 << 20
+_LISTERS = {"tar": archives.tar_members, "zip": archives.zip_members}
 _Part = tuple[int, Callable[[], Records]]  # A member's number, and one of its blocks.
 
 
@@ -46,8 +50,14 @@ class MemberReader:
     """Joins the blocks of small members, since a block has a cost of its own in a build."""
 
     def __init__(
-        self, top: Opened, wanted: Wanted, options: ReadOptions, pattern: str | None
+        self,
+        top: Opened,
+        wanted: Wanted,
+        options: ReadOptions,
+        pattern: str | None,
+        stored_bytes: int | None,
     ) -> None:
+        self._stored_bytes = stored_bytes
         self._top, self._wanted, self._options, self._pattern = top, wanted, options, pattern
         self._number = 0  # Of the member at hand.
         self._first, self._start = 0, InputPosition()  # The member to go on in, and the place.
@@ -92,6 +102,33 @@ class MemberReader:
         self._number += 1
         if self._number > archives.MAX_MEMBERS:
             raise archives.too_many_members(self._top.stream.name)
+        if self._number == _MEMBERS_SAMPLED and self._stored_bytes:
+            read = self._top.stream.stored_position() - _READ_AHEAD_BYTES
+            if self._number * self._stored_bytes > archives.MAX_MEMBERS * read:
+                self._count_ahead()
+
+    def _count_ahead(self) -> None:
+        """At the rate so far there are too many members. Counting is quicker than reading."""
+        count = 0
+        # Reading meets any damage again, and names its member.
+        with self._top.stream.second_reading() as stream, suppress(Damage, DataError):
+            for _ in self._listed(self._top._replace(stream=stream), "", 1) if stream else ():
+                if (count := count + 1) > archives.MAX_MEMBERS:
+                    break
+        if count > archives.MAX_MEMBERS:
+            raise archives.too_many_members(self._top.stream.name)
+
+    def _listed(self, opened: Opened, path: str, depth: int) -> Iterator[archives.ArchiveMember]:
+        """The members at every level. Only those that could be archives are opened."""
+        if opened.kind not in _LISTERS or depth > MAX_NESTING:
+            return
+        for member in _LISTERS[opened.kind](opened.stream):
+            yield member
+            if member.chunks is not None and _could_be_container(member.name):
+                own, name = _names(member, path)
+                if not self._why_left_out(own, name):
+                    inner = open_stream(opened.stream.through(member.chunks, name))
+                    yield from self._listed(inner, name, depth + 1)
 
     def _leave_out(self, cause: str, member: str) -> None:
         if self._number > self._first:
@@ -112,13 +149,11 @@ class MemberReader:
         if opened.kind == "workbook":
             yield from self._sheets(opened, path)
             return
-        listed = archives.tar_members if opened.kind == "tar" else archives.zip_members
-        for member in listed(opened.stream):
+        for member in _LISTERS[str(opened.kind)](opened.stream):
             self._next_member()
             if member.is_folder:
                 continue
-            own = member.name.removeprefix("./")
-            name = records.member_path(path, own) if path else own
+            own, name = _names(member, path)
             if member.chunks is None:
                 self._leave_out("a link or a special file in an archive", name)
             elif cause := self._why_left_out(own, name):
@@ -138,11 +173,24 @@ class MemberReader:
         *folders, last = own.split("/")
         if name == self._pattern:
             return None
-        if is_not_data(last) or any(is_hidden(each) for each in folders if each not in (".", "..")):
+        named = (self._pattern or "").endswith(last)
+        hidden = any(is_hidden(each) for each in folders if each not in (".", ".."))
+        if hidden or (is_not_data(last) and not named):
             return NOT_DATA
         suffix = suffix_of(last)
         asked_for = self._options.document_per or suffix_of(self._pattern or "") == suffix
-        return SIDE_FILE if suffix in SIDE and not asked_for else None
+        if suffix in SIDE and not asked_for:
+            return SIDE_FILE
+        if self._matches(name) or self._could_hold_match(name):
+            return None
+        return f"no match for {self._pattern}"
+
+    def _could_hold_match(self, name: str) -> bool:
+        """If not, the member stays closed: its damage and its own members do not count."""
+        if not _could_be_container(name):
+            return False
+        fixed, inside = re.split(r"[*?\[]", self._pattern or "")[0], name + MEMBER_MARK
+        return inside.startswith(fixed) or fixed.startswith(inside)
 
     def _file(self, opened: Opened, name: str, depth: int) -> Iterator[InputBlock]:
         if opened.is_container:
@@ -157,6 +205,14 @@ class MemberReader:
             read = functools.partial(read_opened, opened, self._wanted, options=self._options)
             yield from self._read(read, name)
 
+    def _note_lines_of_text(self, block: InputBlock) -> None:
+        """In archives such as OpenWebText, a file is a document."""
+        if block.line_format == "text" and block.stop.lines > 1 and not self._options.document_per:
+            self._tally.warn(
+                "Each line of the text files in an archive is read as a document. If each file is "
+                "one, as in OpenWebText, pass --document-per file; if not, --document-per line."
+            )
+
     def _chosen(self, name: str) -> bool:
         if self._pattern is None or self._matches(name):
             self._matched = True
@@ -168,7 +224,7 @@ class MemberReader:
         from tokenmill.readers.workbooks import read_sheet, sheets
 
         refusals, fitting = [], 0
-        for sheet in sheets(opened.stream, self._wanted):
+        for sheet in sheets(opened.stream, self._wanted, self._tally.warn):
             self._next_member()
             name = records.member_path(path, sheet.name) if path else sheet.name
             if not self._chosen(name):
@@ -194,10 +250,21 @@ class MemberReader:
             self._parts.append((self._number, block.decode))
             self._names[self._number] = name
             self._tally.add(block.tally)
+            self._note_lines_of_text(block)
             self._size += block.num_bytes
             if self._size >= records.BLOCK_BYTES // 2 or len(self._parts) >= _MEMBERS_IN_BLOCK:
                 offset, line = block.stop
                 yield self._block(InputPosition(offset, self._number << LINE_BITS | line))
+
+
+def _names(member: archives.ArchiveMember, path: str) -> tuple[str, str]:
+    """Its name in its own archive, which is at `path`, and in the whole input."""
+    own = member.name.removeprefix("./")
+    return own, records.member_path(path, own) if path else own
+
+
+def _could_be_container(name: str) -> bool:
+    return format_of(suffix_of(name)) in (None, *CONTAINERS)
 
 
 @contextmanager

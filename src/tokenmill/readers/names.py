@@ -21,6 +21,7 @@ from tokenmill.readers.not_data import (
     is_not_data,
     require_one_split,
     warn_of_mixed_splits,
+    warn_of_repeats,
     without_side_files,
     without_unlisted,
 )
@@ -118,6 +119,7 @@ def _expanded(name: str, total: Tally | None, *, any_text: bool) -> list[str]:
     if left_out:
         _log.warning("%s Name a file itself to have it read.", left_out)
     warn_of_mixed_splits(name, paths)
+    warn_of_repeats(paths)
     _warn_of_twins(paths)
     return paths
 

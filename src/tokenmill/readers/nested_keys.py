@@ -1,14 +1,16 @@
-"""Keys such as `meta.url`. At every level, a key with a dot in its own name wins."""
+"""Keys such as `meta.url` and `answers.0`. At each level, a key with a dot in its name wins."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 ABSENT: Any = msgspec.UNSET
+_INDEX = re.compile(r"(0|-?[1-9][0-9]{0,17})(?:\.(.*))?", re.DOTALL)
 
 
 @functools.cache
@@ -23,21 +25,25 @@ def outer_keys(key: str) -> list[str]:
     return [key, *(outer for outer, _ in splits(key))]
 
 
-def as_object(value: Any) -> Mapping[Any, Any] | None:
-    """`value` if it is an object, or JSON text of one: tables often store objects so."""
-    if isinstance(value, str) and value.lstrip().startswith("{"):
+def _parsed(value: Any) -> Any:
+    """Tables often store objects and lists as JSON text."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         try:
             return msgspec.json.decode(value)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             return None
-    return value if isinstance(value, dict | Mapping) else None
+    return value
 
 
 def look_up(value: Any, key: str) -> Any:
-    """What `value` has under `key`, or `ABSENT`."""
-    record = value if type(value) is dict else as_object(value)
-    if record is None:
-        return ABSENT
+    """What `value` has under `key`, or `ABSENT`. A list's items count from 0, or back from -1."""
+    record = value
+    if type(record) is not dict:
+        record = _parsed(value)
+        if isinstance(record, list | tuple):
+            return _item(record, key)
+        if not isinstance(record, Mapping):
+            return ABSENT
     if key in record:
         return record[key]
     for outer, inner in splits(key):
@@ -46,10 +52,18 @@ def look_up(value: Any, key: str) -> Any:
     return ABSENT
 
 
-def keys_near(value: Any, key: str) -> list[str]:
-    """The keys of the innermost object that is on the way to `key`, in full."""
-    record = as_object(value) or {}
-    for outer, inner in splits(key):
-        if outer in record and (found := keys_near(record[outer], inner)):
-            return [f"{outer}.{name}" for name in found]
-    return list(map(str, record))
+def _item(items: Sequence[Any], key: str) -> Any:
+    index = _INDEX.fullmatch(key)
+    if not index or not -len(items) <= int(index[1]) < len(items):
+        return ABSENT
+    item = items[int(index[1])]
+    return item if index[2] is None else look_up(item, index[2])
+
+
+def last_reached(record: Any, key: str) -> tuple[str, Any]:
+    """The innermost filled object or list on the way to `key`, after its own key and a dot."""
+    for outer, _ in splits(key):
+        found = _parsed(look_up(record, outer))
+        if isinstance(found, list | tuple) or (isinstance(found, Mapping) and found):
+            return f"{outer}.", found
+    return "", record

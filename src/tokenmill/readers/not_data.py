@@ -11,7 +11,8 @@ from collections.abc import Iterable
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import storage_errors
-from tokenmill.readers.suffixes import FOREIGN, PROSE, SIDE, format_of, suffix_of
+from tokenmill.core.text import printable
+from tokenmill.readers.suffixes import COMPRESSED, FOREIGN, PROSE, SIDE, format_of, suffix_of
 from tokenmill.readers.tally import Tally
 
 _log = logging.getLogger(__name__)
@@ -19,12 +20,14 @@ NOT_DATA = "hidden or not data"
 SIDE_FILE = "code, settings or logs; --document-per reads them"
 _HIDDEN = re.compile(r"[._].*|~\$.*", re.DOTALL)
 _ABOUT_DATA = re.compile(
-    r"(?i:(readme|licen[cs]e|copying|notice|citation|changelog|authors|contributing)"
+    r"(?i:(readme|licen[cs]e|copying|notices?|citation|changelog|authors|contributing)"
     r"(\.(md|txt|rst|cff|bib|html))?"
     r"|(md5|sha\d+|check)sums?(\.txt)?|requirements\.txt|thumbs\.db|desktop\.ini"
     r"|licen[cs]es\.json|(.*[-_])?urls([-_]\w+)?\.txt)"
     r"|(README|LICEN[CS]E)[-_.][\w.-]*(?<!\.jsonl)"
-    r"|.*\.(partial|incomplete|crdownload|lock|crc|md5|sha\d+)",
+    r"|Makefile|Dockerfile|VERSION|MANIFEST\.in"
+    r"|.*\.(partial|incomplete|crdownload|lock|crc|md5|sha\d+)"
+    r"|.+\.\w+(~|\.bak|\.tmp|\.aria2)",
     re.DOTALL,
 )
 _OF_DATASETS = re.compile(
@@ -32,6 +35,7 @@ _OF_DATASETS = re.compile(
 )
 _URL_LIST = re.compile(r"(^|/)urls/[^/]*\.txt$")  # Where Dolma and RedPajama say what to fetch.
 _SHARD_NUMBER = re.compile(r"(?<![^-_./])\d+(-of-\d+(-[0-9a-f]+)?)?(?=\.[^/]*$|$)")
+_SAMPLE = re.compile(r"(?i)(^|/)samples?([-_][^/]*)?/")
 _SPLIT = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|(test)|(valid(?:ation)?|val|dev))(?![a-z])")
 
 
@@ -134,3 +138,39 @@ def warn_of_mixed_splits(name: str, paths: list[str]) -> None:
         example = splits.get("train") or splits["test"]
         pattern = _SHARD_NUMBER.sub("*", example, count=1)
         _log.warning("%s", mixed_splits(name, splits, os.path.join(shared, pattern)))
+
+
+def _likely_repeat(paths: list[str]) -> tuple[str, str] | None:
+    """Two paths whose names say that one holds the other's documents again."""
+    shared = len(os.path.dirname(os.path.commonprefix(paths)))  # noqa: RUF071 - URLs too.
+    by_sample = {bool(_SAMPLE.search(path[shared:])): path for path in reversed(paths)}
+    if len(by_sample) == 2:
+        return by_sample[True], by_sample[False]
+    folders = {os.path.dirname(path) for path in paths}
+    while above := {os.path.dirname(folder) for folder in folders} - folders:
+        folders |= above
+    unpacked: dict[str, str] = {}
+    stems: dict[str, tuple[str, str]] = {}
+    for path in paths:
+        plain = COMPRESSED.sub("", path)
+        if (first := unpacked.setdefault(plain, path)) != path:
+            return path, first
+        suffix = suffix_of(path)
+        stem = plain.rpartition(".")[0].removesuffix(".warc")
+        if format_of(suffix) in ("tar", "zip"):
+            if stem in folders:
+                return path, stem
+        elif format_of(suffix) not in (None, "text", "html"):
+            other, first = stems.setdefault(os.path.basename(stem), (suffix, path))
+            if other != suffix:
+                return path, first
+    return None
+
+
+def warn_of_repeats(paths: list[str]) -> None:
+    """Data is often published in several formats, or with a sample, or unpacked where it lies."""
+    if pair := _likely_repeat(paths):
+        _log.warning(
+            "%s may repeat the documents of %s, and both are read. If so, name one of them.",
+            *map(printable, pair),
+        )

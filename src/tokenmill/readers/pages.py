@@ -27,7 +27,8 @@ def main_text(page: bytes, charset: str | None = None) -> str:
         known = charset and encodings.map_encoding_to_html5(charset, fallback_utf8=False)
         yield known or encodings.detect_encoding(page, from_html_meta=True)
 
-    html = encodings.bytes_to_str(page, "utf-8", "replace", fallback_encodings=stated())
+    first = next(stated()) if b"\x1b$" in page else "utf-8"  # ISO-2022-JP is valid UTF-8 too.
+    html = encodings.bytes_to_str(page, first, "replace", fallback_encodings=stated())
     tree = resiliparse("parse.html").HTMLTree.parse(html)
     # Extraction is quadratic in the depth: 40,000 open tags took a minute.
     if html.count("<") > records.MAX_DEPTH and tree.document.query_selector(_TOO_DEEP):

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.text import excerpt, printable
-from tokenmill.readers.nested_keys import ABSENT, keys_near, look_up, outer_keys, splits
+from tokenmill.readers.nested_keys import ABSENT, last_reached, look_up, outer_keys, splits
 from tokenmill.readers.tally import Tally
 
 _log = logging.getLogger(__name__)
@@ -153,10 +153,12 @@ class Wanted:
             return found
         if key in self.optional:
             return None
-        for outer, _ in splits(key):
-            if isinstance(look_up(record, outer), list):
-                raise DataError(f"{outer!r} is a list, and the key {key!r} cannot reach into one")
-        raise DataError(missing_key(key, keys_near(record, key)))
+        prefix, reached = last_reached(record, key)
+        if isinstance(reached, Mapping):
+            raise DataError(missing_key(key, [f"{prefix}{name}" for name in reached]))
+        what = f"a list of {len(reached):,}, whose first item is {prefix + '0'!r}"
+        what = what if reached else "an empty list"
+        raise DataError(f"the key {key!r} is missing ({prefix[:-1]!r} is {what})")
 
     def in_cell(self, key: str, inner: str | None, cell: Any) -> Any:
         """The value of `key` in the cell of its `KeyPlace`."""

@@ -38,13 +38,18 @@ class Tally(msgspec.Struct):
     def leave_out(self, cause: str, name: str | None) -> None:
         self.left_out.setdefault(cause, Counted()).add(1, [name] if name else [])
 
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings and len(self.warnings) < _NAMES_KEPT:
+            self.warnings.append(warning)
+
     def add(self, other: Tally | None) -> None:
         if other is None:
             return
         for own, given in ((self.formats, other.formats), (self.left_out, other.left_out)):
             for key, counted in given.items():
                 own.setdefault(key, Counted()).add(counted.count, counted.names)
-        self.warnings += other.warnings[: _NAMES_KEPT - len(self.warnings)]
+        for warning in other.warnings:
+            self.warn(warning)
 
     def copy(self) -> Tally:
         tally = Tally()

@@ -1,7 +1,8 @@
 """WARC and WET: a document for each page. Its line is the number of its record, from 1.
 
 warcio parses the headers and undoes chunked transfer. Records are cut here, by their stated length
-alone, since warcio passes over a cut file or a wrong length with at most a printed line.
+alone, since warcio passes over a cut file or a wrong length with at most a printed line. The one
+exception is a WET file that was edited as text: see `_edited_length`.
 
 A position's `offset` is the byte of the stored file at which a record and its gzip member start.
 It is 0 where the two do not coincide, and a rerun then counts its way to the record.
@@ -24,6 +25,8 @@ from tokenmill.readers.streams import HEAD_BYTES, Stream
 from tokenmill.readers.tally import Tally
 
 _HEADER_END = re.compile(rb"\r?\n\r?\n")
+_RECORD_END = re.compile(rb"[\r\n]*(WARC/|\Z)")
+_NEXT_RECORD = re.compile(rb"\nWARC/\d+\.\d+\nWARC-[\w-]+:")
 _CHARSET = re.compile(r"""charset\s*=\s*["']?([\w.:-]+)""", re.IGNORECASE)
 _HTML = ("text/html", "application/xhtml+xml")
 _ABOUT_CRAWL = "requests and metadata of a crawl"
@@ -51,7 +54,7 @@ def read_warc(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterator[
     tally, size, at = Tally(), 0, _skip_line_ends(stream)
     while stream.peek(1) or stream.damage:
         number += 1
-        fields, content, taken = _record(stream, parser, number)
+        fields, content, taken, edited = _record(stream, parser, number)
         at += taken + _skip_line_ends(stream)
         following = stream.peek(5)
         if following != b"WARC/"[: len(following)]:
@@ -59,6 +62,11 @@ def read_warc(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterator[
         offset = stream.restart_offset(at)
         if number <= start.lines:
             continue
+        if edited:
+            tally.warn(
+                f"{stream.name} was edited as text, and its Content-Lengths are wrong. Such a "
+                "record was read up to the next WARC header."
+            )
         page, place = _page(fields, content, parser), _url(fields)
         if isinstance(page, str):
             tally.leave_out(page, None if page == _ABOUT_CRAWL else place)
@@ -82,8 +90,8 @@ def _skip_line_ends(stream: Stream) -> int:
     return skipped
 
 
-def _record(stream: Stream, parser: Any, number: int) -> tuple[Any, bytes, int]:
-    """The next record's headers and content, and its size."""
+def _record(stream: Stream, parser: Any, number: int) -> tuple[Any, bytes, int, bool]:
+    """The next record's headers and content, its size, and whether its stated length is wrong."""
     head = stream.peek(2048)
     if not _HEADER_END.search(head):
         head = stream.peek(HEAD_BYTES)
@@ -94,8 +102,10 @@ def _record(stream: Stream, parser: Any, number: int) -> tuple[Any, bytes, int]:
     fields = parser.parse(io.BytesIO(stream.read(end.end())))
     if not re.fullmatch(r"[0-9]{1,18}", length := fields.get_header("Content-Length", "")):
         raise Damage(f"record {number} has no Content-Length")
-    # A crawl holds videos too. The start of a record is enough to tell that it is no page.
     size = int(length)
+    if end[0] == b"\n\n" and fields.get_header("WARC-Type") in ("warcinfo", "conversion"):
+        size = _edited_length(stream, size)
+    # A crawl holds videos too. The start of a record is enough to tell that it is no page.
     content = stream.read(size if size <= records.MAX_RECORD_BYTES else HEAD_BYTES)
     if size > records.MAX_RECORD_BYTES:
         if not isinstance(_page(fields, content, parser), str):
@@ -106,7 +116,29 @@ def _record(stream: Stream, parser: Any, number: int) -> tuple[Any, bytes, int]:
         complete = len(content) == size
     if not complete:
         raise stream.damage or Damage(f"record {number} is cut short")
-    return fields, content, end.end() + size
+    return fields, content, end.end() + size, size != int(length)
+
+
+def _edited_length(stream: Stream, stated: int) -> int:
+    """The length of a text whose header has lost its CRs, as an editor or Git leaves it.
+
+    If `stated` does not fit, the text ends at the next header, or else with the file. A file that
+    ends before `stated` bytes is still cut short.
+    """
+    if stated > records.MAX_RECORD_BYTES:
+        return stated
+    ahead = stream.peek(stated + 64)
+    if len(ahead) >= stated and _RECORD_END.match(ahead, stated):
+        return stated
+    content, end = stream.piece(_up_to_next_record)
+    if not end and len(content) < stated:
+        return stated
+    return len(content[: end or None].rstrip(b"\n"))
+
+
+def _up_to_next_record(content: bytes) -> int:
+    found = _NEXT_RECORD.search(content)
+    return found.start() + 1 if found else 0
 
 
 def _url(fields: Any) -> str:

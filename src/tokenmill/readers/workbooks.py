@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
@@ -19,6 +19,9 @@ from tokenmill.readers.streams import Stream
 MAX_CELLS = 50_000_000  # calamine holds a sheet's whole rectangle, at 32 bytes a cell.
 MAX_UNPACKED_BYTES = 2 << 30
 _CELL_NAME = re.compile(rb"""[<:]c\s(?:[^<>]{0,200}\s)?r=["']([A-Za-z]+)(\d+)["'][^<>/]*>""")
+
+# A result of "" is stored as an empty value too, but with the type `str`.
+_UNCALCULATED = re.compile(rb'<c (?![^<>]*t="str")[^<>]*><f[^<>]*>[^<>]*</f>(<v ?/>|<v></v>)?</c>')
 
 
 class Sheet(NamedTuple):
@@ -44,13 +47,13 @@ def _damage(name: str, calamine: Any) -> Iterator[None]:
         raise Damage(f"the workbook is cut or corrupt, or is no workbook ({cause})") from None
 
 
-def sheets(stream: Stream, wanted: Wanted) -> Iterator[Sheet]:
+def sheets(stream: Stream, wanted: Wanted, warn: Callable[[str], None]) -> Iterator[Sheet]:
     """Those that hold anything."""
     calamine = import_extra("python_calamine", "workbooks")
     zipped = stream.peek(2) == b"PK"
     with stream.seekable() as file, _damage(stream.name, calamine):
         if zipped:
-            _check_size(stream.name, file)
+            _check_cells(stream.name, file, warn)
         file.seek(0)
         book = calamine.CalamineWorkbook.from_filelike(file)
     listed = [x for x in book.sheets_metadata if x.typ == calamine.SheetTypeEnum.WorkSheet]
@@ -62,7 +65,7 @@ def sheets(stream: Stream, wanted: Wanted) -> Iterator[Sheet]:
             yield Sheet(about.name, hidden, len(listed) == 1, rows, *_header(rows, wanted))
 
 
-def _check_size(name: str, file: IO[bytes]) -> None:
+def _check_cells(name: str, file: IO[bytes], warn: Callable[[str], None]) -> None:
     """One value in a far corner would make calamine ask for 500 GB, and abort the process."""
     archive = opened_zip(name, file)
     if sum(each.file_size for each in archive.infolist()) > MAX_UNPACKED_BYTES:
@@ -77,6 +80,11 @@ def _check_size(name: str, file: IO[bytes]) -> None:
             if info.filename.endswith(".xml") and (cells := _CELL_NAME.findall(before + chunk)):
                 width = max(width, *map(_column_number, {column for column, _ in cells}))
                 height = max(height, *(int(row[:18]) for _, row in cells))
+            if b"</f>" in chunk and _UNCALCULATED.search(before + chunk):
+                warn(
+                    f"{name} has formulas without a stored result, which are read as empty. "
+                    "Open it in Excel or LibreOffice, and save it."
+                )
             before = chunk[-512:]
         if width * height > MAX_CELLS:
             raise DataError(
