@@ -29,7 +29,8 @@ Corpus.remote_ranges
 Corpus.token_offsets Corpus.views DataLoader.even_out_for_training DataSet.column_values
 DataSet.flat_column Evaluator.driver Experiment.following Experiment.prepare
 LRSchedCallback.larger_better MaskedLM.builder MaskedLM.order MaskedLM.settings MultiTask.following
-MultiTask.inherited MultiTask.keys_for MultiTask.prepare RecordLoader.fingerprint
+MultiTask.inherited MultiTask.keys_for MultiTask.prepare MultiTask.refuse_split_weights
+RecordLoader.fingerprint
 RecordTask.following RecordTask.prepare SequentialSampler.seed SequentialSampler.shuffle
 SortedSampler.seed SortedSampler.shuffle SpanCorruption.builder SpanCorruption.order
 SpanCorruption.settings Task.following Task.prepare Tokenizer.config Tokenizer.configured_template

@@ -151,6 +151,7 @@ def runs(tmp_path_factory):
     runs = Runs(tmp_path_factory.mktemp("runs"))
     for family in MODELS:
         runs.alone(family, family)
+    runs.alone("gpt", "gpt-8", {"data.batch_size": 8})  # Two micro-batches on each of four ranks.
     for family in LONG_CASES:
         runs.alone(family, f"{family}-long", LONG)
 
@@ -186,6 +187,7 @@ def runs(tmp_path_factory):
     two.append({"routed": str(runs.corpus), "folder": str(runs.root / "routed-ddp")})
     runs.launch(2, [*two, runs.case("xl", "killed", TENSOR, kill=10)])
     four = cases(FOUR) + [runs.case("xl", f"from-one-{x}", FOUR[x]) for x in FOUR]
+    four.append(runs.case("gpt", "gpt-8-hybrid", {"data.batch_size": 8, **FOUR["hybrid"]}))
     runs.launch(4, [*four, runs.case("xl", "failed", SHARD | TENSOR, error=7)])
     yield runs
     torch.set_num_threads(threads)
@@ -205,6 +207,10 @@ def test_split_weights_and_their_averages_stay_those_of_one_process(runs, family
     runs.cut(f"{family}-long-ranks", cut := f"{family}-long-cut")
     runs.alone(family, cut, LONG)
     runs.assert_same(cut, f"{family}-long")
+
+
+def test_groups_of_shards_accumulate_micro_batches(runs):
+    runs.assert_same("gpt-8-hybrid", "gpt-8")
 
 
 def test_sharded_ranks_compile_and_compute_in_bf16(runs):

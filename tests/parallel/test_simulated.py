@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from support import write_corpus
+from support import run_cli, write_corpus
 from torch import distributed
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -125,6 +125,15 @@ def test_a_step_builds_its_own_rows_and_sends_its_figures_once(train, in_step_2)
     assert [(name, size < 32) for name, _, size in others] == [("allreduce_", True)]
 
 
+def test_groups_of_shards_sum_their_gradients_once_in_a_step(train, in_step_2):
+    in_step_2(watch := Collectives())
+    train(4, {"parallel.shard": True, "parallel.shard_ranks": 2, "train.micro_batch_size": 1})
+    summed = [
+        size for name, dtype, size in watch.sent if (name, dtype) == ("allreduce_", torch.float32)
+    ]
+    assert LAYERS < len(summed) <= LAYERS + 2
+
+
 def test_tensor_parallel_ranks_send_what_megatrons_do(train, in_step_2):
     in_step_2(watch := Collectives())
     train(2, {"parallel.tensor": 2, "train.precision": "bf16", "model.qk_norm": True})
@@ -175,3 +184,18 @@ def test_a_dry_run_gives_a_ranks_true_share_and_builds_nothing(train, in_step_2,
     assert (
         "Tokens: 256, " in printed and "c: weight 1, 2,000 tokens to train on, 0.13 pass" in printed
     )
+
+
+def test_a_dry_run_refuses_what_training_would(tmp_path):
+    corpus = write_corpus(tmp_path / "c", [range(50)] * 40, vocab_size=64)
+    flags = [f"--set={key}={value}" for key, value in (SMALL | {"data.train": corpus.path}).items()]
+    command = [
+        "train",
+        "lm.gpt.Tiny",
+        "--dry-run",
+        "--ranks=2",
+        "--set=parallel.shard=true",
+        *flags,
+    ]
+    assert "on 2 ranks (2 sharded), in bf16" in run_cli(*command, "--set=train.device=cuda").stdout
+    assert "needs whole weights" in run_cli(*command, "--set=train.optimizer=adafactor").stderr

@@ -80,12 +80,14 @@ class Pretrained:
         if heads is not None and self.layout != "glm":
             raise ConfigError(f"{self.path} has a config of its own. Leave heads out.")
 
-    def open(self, *, heads: int | None = None) -> tuple[Model, dict[str, StoredTensor]]:
+    def open(
+        self, *, heads: int | None = None, verify: bool = True
+    ) -> tuple[Model, dict[str, StoredTensor]]:
         """The model, on the meta device if it is of a built-in family, and its unread weights."""
         self._refuse_heads(heads)
         if self.layout == "tokenmill":
             model = without_weights(read_model_config(self.path))
-            return model, open_weights(model, self.path)
+            return model, open_weights(model, self.path, verify=verify)
         if self.layout == "glm":
             config, tensors = read_original(rank_files(self.path), heads)
         else:

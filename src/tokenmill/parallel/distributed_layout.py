@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import compress
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -57,12 +59,14 @@ class DistributedLayout(Layout):
         # only our own models promise.
         self._uses_ddp = self._is_ours and not config.splits_weights
         self._ddp: DistributedDataParallel | None = None
+        self._sharded: FSDPModule | None = None
 
     def split(self, task: nn.Module, model: nn.Module, dtype: torch.dtype) -> None:
         if self._config.tensor > 1:
             split_layers(model, self._mesh["tensor"])
         if self.is_sharded:
             shard_weights(task, self._mesh[self._data_axes], dtype)
+            self._sharded = cast(FSDPModule, task)
 
     def freeze_others(self, model: nn.Module, trained: Mapping[str, Tensor]) -> None:
         if self._config.splits_weights:  # FSDP2 goes by the flag. No other task shares these.
@@ -83,6 +87,10 @@ class DistributedLayout(Layout):
         return self._ddp, "module."
 
     def accumulating(self, *, is_last: bool) -> AbstractContextManager[object]:
+        if (
+            self._sharded is not None and len(self._data_axes) > 1
+        ):  # Groups of shards sum their gradients once in a step.
+            self._sharded.set_requires_all_reduce(is_last)
         return nullcontext() if self._ddp is None or is_last else self._ddp.no_sync()
 
     def average_gradients(self, trained: Mapping[str, Tensor]) -> None:

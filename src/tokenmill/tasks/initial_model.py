@@ -11,6 +11,7 @@ from torch import nn
 
 from tokenmill.core.config import to_data
 from tokenmill.core.errors import ConfigError
+from tokenmill.core.ranks import current_ranks
 from tokenmill.models.base import LanguageModelConfig, LayeredModel, ModelConfig
 from tokenmill.models.devices import CPU, keyed_randomness
 from tokenmill.models.lstm import LSTMConfig
@@ -48,11 +49,16 @@ def initial_weights(config: ModelConfig, seed: int) -> Iterator[tuple[str, Store
     model = without_weights(config)
     if config.init_from:
         found = _source(config)
-        stored = found.open()[1]
+        stored = found.open(verify=False)[1]
         require_shapes(stored, model.state_dict(), found.path, "Give a model of this shape.")
-        return iter(stored.items())
+        return _read(found)
     assert isinstance(model, LayeredModel)
     return _drawn(model, seed)
+
+
+def _read(found: Pretrained) -> Iterator[tuple[str, StoredTensor]]:
+    """Only now are checksums verified, by one rank: a run that resumes reads none of this."""
+    yield from found.open(verify=current_ranks().is_main)[1].items()
 
 
 def _drawn(model: LayeredModel, seed: int) -> Iterator[tuple[str, StoredTensor]]:

@@ -94,13 +94,16 @@ class MultiTask(Experiment):
             tasks[name] = replace(task, seed=derive_key(self.seed, name, task.seed), **sections)
         return tasks
 
-    def prepare(self) -> Job:
+    def refuse_split_weights(self, ranks: int) -> None:
         layouts = [each.parallel for each in (self, *self.tasks.values())]
-        if current_ranks().size > 1 and any(layout.splits_weights for layout in layouts):
+        if ranks > 1 and any(layout.splits_weights for layout in layouts):
             raise ConfigError(
                 "several tasks need whole weights on each rank. Unset parallel.shard and "
                 "parallel.tensor."
             )
+
+    def prepare(self) -> Job:
+        self.refuse_split_weights(current_ranks().size)
         jobs = {name: _prepare(name, task) for name, task in self.inherited().items()}
         drivers = self._drivers(jobs)
         turns = _Turns({name: job.batches for name, job in jobs.items()}, self)

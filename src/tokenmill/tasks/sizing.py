@@ -19,14 +19,17 @@ from tokenmill.tasks.language import LanguageModeling
 from tokenmill.tasks.multitask import MultiTask
 from tokenmill.tasks.own_task import Task
 from tokenmill.tasks.record_task import RecordTask
+from tokenmill.train.driver import refuse_conflicts
 from tokenmill.train.experiment import Experiment
 from tokenmill.train.optimizer import trained_weights
+from tokenmill.train.settings import TrainConfig
 
 _SLOTS = {"adamw": 2, "adam": 2, "sgd": 1, "adafactor": 0}  # Values kept for each weight.
 
 
 def describe(experiment: Experiment, ranks: int) -> list[str]:
     if isinstance(experiment, MultiTask):
+        experiment.refuse_split_weights(ranks)
         lines = ["Each task by itself, as if it took every step and shared no weight."]
         for name, task in experiment.inherited().items():
             lines += [f"Task {name}:", *(f"  {line}" for line in describe(task, ranks))]
@@ -71,6 +74,7 @@ def _describe_model(
             f"{type(config).__name__}.build needs real tensors ({error}), so a dry run cannot "
             "size it. Leave out --dry-run."
         ) from error
+    refuse_conflicts(experiment, ranks)
     parallel, train = experiment.parallel, experiment.train
     parallel.require_divides({"the number of ranks": ranks} | split_sizes(model))
     replicas = ranks // parallel.tensor
@@ -83,12 +87,16 @@ def _describe_model(
     }
     own = {name: 4 * math.ceil(count / sharers) for name, count in split.items()}
     gradients = sum(own[name] for name in trained)
-    width = DTYPES[choose_precision(train.precision, find_device(train.device))].itemsize
+    precision = _precision(train)
+    width = DTYPES[precision].itemsize
+    keeps_narrow = width < 4 and sharers == 1 and not train.activation_checkpointing
     parts = {
         "weights": sum(own.values()),
         "gradients": gradients,
         "optimizer": gradients * _SLOTS[train.optimizer],
         "moving averages": sum(own.values()) if experiment.theta.ema_decay else 0,
+        "DDP's buckets": gradients if ranks > 1 and not parallel.splits_weights else 0,
+        f"{precision} copies": sum(own.values()) // 2 if keeps_narrow else 0,
         "gathered weights": _gathered(model, split, width) if sharers > 1 else 0,
     }
     if tokens and isinstance(config, TransformerConfig):
@@ -100,9 +108,19 @@ def _describe_model(
     return [
         f"Parameters: {total:,}" + (f", of which {count:,} are trained" if count < total else ""),
         f"Memory for each rank: {_size(sum(parts.values()))}"
-        + (f", on {ranks:,} ranks ({layout})" if ranks > 1 else ", in one process"),
+        + (f", on {ranks:,} ranks ({layout})" if ranks > 1 else ", in one process")
+        + f", in {precision}",
         *(f"  {name}: {_size(size)}" for name, size in parts.items() if size),
     ]
+
+
+def _precision(train: TrainConfig) -> str:
+    """A dry run may be on a login node, which lacks the accelerator that `train.device` names."""
+    if train.precision != "auto":
+        return train.precision
+    if train.device in ("auto", "cpu"):
+        return choose_precision("auto", find_device(train.device))
+    return "bf16"
 
 
 def _gathered(model: nn.Module, counts: dict[str, int], width: int) -> int:

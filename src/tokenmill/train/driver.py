@@ -60,7 +60,7 @@ class TorchDriver:
         A model on the meta device gets the `initial` weights, unless others are loaded first.
         """
         self._initial = initial
-        _refuse_conflicts(experiment)
+        refuse_conflicts(experiment, current_ranks().size)
         self.task, self._checks, self._seed = task.train(), experiment.checks, experiment.seed
         config = self._config = experiment.train
         self.device = devices.find_device(config.device)
@@ -340,7 +340,7 @@ def _layout_of(experiment: Experiment, model: nn.Module, device: torch.device) -
     return DistributedLayout(ranks, experiment.parallel, model, device)
 
 
-def _refuse_conflicts(experiment: Experiment) -> None:
+def refuse_conflicts(experiment: Experiment, ranks: int) -> None:
     train, theta = experiment.train, experiment.theta
     is_placed = experiment.placement.devices or experiment.placement.by_name
     if train.activation_checkpointing and (theta.noise_scale or is_placed):
@@ -348,7 +348,7 @@ def _refuse_conflicts(experiment: Experiment) -> None:
             "train.activation_checkpointing would recompute layers with other weights than "
             "theta.noise_scale or placement gave them. Unset one or the other."
         )
-    if current_ranks().size == 1:
+    if ranks == 1:
         return
     if is_placed:
         raise ConfigError("placement is for one process. Unset it, and use parallel.shard=true.")

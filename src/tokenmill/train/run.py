@@ -95,6 +95,7 @@ def _run(experiment: Experiment, folder: RunFolder, allow_change: bool, ranks: R
             )
         if ranks.is_main and start.step:
             _finish_last_save(folder, start.step)
+        ranks.for_saving().wait()  # That upload may outlast the patience of a step's collectives.
         if start.step >= settings.steps:
             message = "%s is at step %d already. Raise train.steps to go on."
             logger.info(message, folder.path, start.step)
