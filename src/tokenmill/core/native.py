@@ -1,0 +1,142 @@
+"""Runs a kernel from its saved machine code, so that only its first use ever needs numba.
+
+numba takes up to a second to load, even with its own cache, and a build of 100 MB takes less.
+llvmlite, which numba runs on, loads the same code in 35 ms. The price is that such a kernel
+cannot allocate or raise, and returns one integer.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.util
+import logging
+import os
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tokenmill.core.remote import cache_folder
+
+_log = logging.getLogger(__name__)
+ENTRY = "tokenmill_entry"
+_CALL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # ctypes releases the GIL.
+_lock = threading.Lock()  # LLVM's context serves one thread at a time.
+
+
+class NativeKernel:
+    """The function `name` of `module`, which is imported only to compile it.
+
+    Arguments are C-contiguous arrays, Python numbers, and named tuples of those. The code is
+    compiled again when a file of the module's package changes, so it may call nothing outside
+    that package but `core.native_compiler`.
+    """
+
+    def __init__(self, module: str, name: str) -> None:
+        self._module, self._name = module, name
+        self._loaded: dict[tuple[Any, ...], tuple[Callable[[bytes], int], object]] = {}
+
+    def __call__(self, *arguments: Any) -> int:
+        words: list[int] = []
+        kinds: list[Any] = []
+        _flatten(arguments, words, kinds)
+        if (signature := tuple(kinds)) not in self._loaded:
+            with _lock:
+                if signature not in self._loaded:
+                    self._loaded[signature] = _load(self._code(arguments, signature))
+        return self._loaded[signature][0](struct.pack(f"{len(words)}q", *words))
+
+    def _code(self, arguments: tuple[Any, ...], signature: tuple[Any, ...]) -> bytes:
+        spec = importlib.util.find_spec(self._module)
+        assert spec is not None and spec.origin is not None
+        source = Path(spec.origin)
+        variant = xxhash.xxh3_64_hexdigest(repr((signature, _processor())).encode())
+        name = f"{source.stem}.{self._name}-{variant}.bin"
+        own = cache_folder() / "kernels" / xxhash.xxh3_64_hexdigest(os.fsencode(source.parent))
+        paths = [source.parent / "__pycache__" / name, own / name]
+        sources = _sources_hash(source.parent)
+        for path in paths:
+            with suppress(OSError):
+                saved = path.read_bytes()
+                if saved[:16] == xxhash.xxh3_128_digest(sources + saved[16:]):
+                    return saved[16:]
+        from tokenmill.core.native_compiler import machine_code
+
+        _log.debug("Compiling %s.%s", self._module, self._name)
+        function = getattr(importlib.import_module(self._module), self._name)
+        code = machine_code(function, arguments, target_machine(), ENTRY)
+        for path in paths:
+            with suppress(OSError):  # A file that is cut short or mixed up fails its checksum.
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(xxhash.xxh3_128_digest(sources + code) + code)
+                break
+        return code
+
+
+def _flatten(values: tuple[Any, ...], words: list[int], kinds: list[Any]) -> None:
+    """An array becomes its address and its shape, in the order that the compiled entry reads."""
+    for value in values:
+        if isinstance(value, np.ndarray):
+            assert value.flags.c_contiguous
+            words += (value.ctypes.data, *value.shape)
+            kinds.append((value.dtype.str, value.ndim))
+        elif isinstance(value, tuple):
+            kinds.append(type(value).__name__)
+            _flatten(value, words, kinds)
+        elif isinstance(value, float):
+            words += struct.unpack("q", struct.pack("d", value))
+            kinds.append("float")
+        else:
+            words.append(value)
+            kinds.append("bool" if isinstance(value, bool) else "int")
+
+
+@cache
+def _sources_hash(package: Path) -> bytes:
+    files = [*sorted(package.glob("*.py")), *sorted(Path(__file__).parent.glob("native*.py"))]
+    return xxhash.xxh3_128_digest(b"".join(file.read_bytes() for file in files))
+
+
+@cache
+def _processor() -> tuple[str, str, str]:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    features = ""
+    with suppress(RuntimeError):  # Some systems do not list them.
+        features = binding.get_host_cpu_features().flatten()
+    return binding.get_process_triple(), binding.get_host_cpu_name(), features
+
+
+def target_machine() -> Any:
+    from llvmlite import binding
+
+    triple, name, features = _processor()
+    target = binding.Target.from_triple(triple)
+    return target.create_target_machine(name, features, opt=3, jit=True)
+
+
+def _load(code: bytes) -> tuple[Callable[[bytes], int], object]:
+    """The entry, and the engine whose memory holds it."""
+    from llvmlite import binding
+
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return _CALL(engine.get_function_address(ENTRY)), engine
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_new_lock)

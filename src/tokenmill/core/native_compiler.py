@@ -1,0 +1,146 @@
+"""Compiles the kernels of `core.native`, and gives them the instructions that numba lacks.
+
+Importing this module imports numba. An index that is not unsigned costs a test for its sign.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba.extending import intrinsic
+
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_BYTE, _INT32, _INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+routine = numba.njit(no_cpython_wrapper=True, **_OPTIONS)  # A kernel, or a large part of one.
+inlined = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+
+
+def machine_code(function: Any, arguments: tuple[Any, ...], machine: Any, entry: str) -> bytes:
+    """An object file in which `entry` calls `function` with the flattened arguments."""
+    kind = _type_of(arguments)
+
+    @intrinsic
+    def unflatten(_: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            start = builder.inttoptr(values[0], _INT64.as_pointer())
+            words = (builder.load(builder.gep(start, [_INT64(n)]), align=1) for n in count())
+            return _value(context, builder, kind, words)
+
+        return kind(address), generate
+
+    @numba.cfunc("int64(int64)", _nrt=False, error_model="numpy")
+    def call(address: int) -> int:
+        return function(*unflatten(address))
+
+    module = binding.parse_assembly(call.inspect_llvm())
+    module.get_function(call.native_name).name = entry
+    for each in (*module.functions, *module.global_variables):
+        if not each.is_declaration and each.name != entry and not each.name.startswith("llvm."):
+            each.linkage = "internal"
+    passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(3))
+    passes.getModulePassManager().run(module, passes)
+    outside = [each.name for each in module.functions if each.is_declaration]
+    outside = [name for name in outside if not name.startswith("llvm.")]
+    assert not outside, f"{function.__name__} can raise or allocate: it needs {outside}"
+    return machine.emit_object(module)
+
+
+def _type_of(value: Any) -> Any:
+    if isinstance(value, np.ndarray):  # Whether it is writable is no part of a kernel's signature.
+        return numba.types.Array(numba.from_dtype(value.dtype), value.ndim, "C")
+    if isinstance(value, tuple):
+        return numba.types.BaseTuple.from_types(list(map(_type_of, value)), type(value))
+    return {bool: numba.boolean, float: numba.float64}.get(type(value), numba.int64)
+
+
+def _value(context: Any, builder: Any, kind: Any, words: Iterator[Any]) -> Any:
+    if isinstance(kind, numba.types.BaseTuple):
+        parts = [_value(context, builder, each, words) for each in kind]
+        return context.make_tuple(builder, kind, parts)
+    if kind == numba.float64:
+        return builder.bitcast(next(words), ir.DoubleType())
+    if not isinstance(kind, numba.types.Array):
+        return context.cast(builder, next(words), numba.int64, kind)
+    array = context.make_array(kind)(context, builder)
+    data = builder.inttoptr(next(words), array.data.type)
+    shape = [next(words) for _ in range(kind.ndim)]
+    strides = [_INT64(kind.dtype.bitwidth // 8)]
+    for size in reversed(shape[1:]):
+        strides.insert(0, builder.mul(size, strides[0]))
+    layout = {"shape": shape, "strides": strides, "itemsize": strides[-1]}
+    context.populate_array(array, data=data, meminfo=None, **layout)
+    return array._getvalue()
+
+
+def _instruction(result: Any, *more: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Makes `f(array, index, *more)` from a function of the builder, a pointer and those values."""
+
+    def make(build: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            data = context.make_array(signature.args[0])(context, builder, values[0]).data
+            return build(builder, builder.gep(data, [values[1]]), *values[2:])
+
+        def unary(_: Any, array: Any, index: Any) -> Any:
+            return result(array, numba.int64), generate
+
+        def binary(_: Any, array: Any, index: Any, value: Any) -> Any:
+            return result(array, numba.int64, *more), generate
+
+        return intrinsic(binary if more else unary)
+
+    return make
+
+
+@_instruction(numba.uint64)
+def load_word(builder: Any, place: Any) -> Any:
+    """The eight bytes from an index on, the first of them lowest."""
+    return builder.load(builder.bitcast(place, _INT64.as_pointer()), align=1)
+
+
+@_instruction(numba.void, numba.uint64)
+def store_word(builder: Any, place: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(place, _INT64.as_pointer()), align=1)
+
+
+@_instruction(numba.void)
+def prefetch(builder: Any, place: Any) -> None:
+    pointer = _BYTE.as_pointer()
+    kind = ir.FunctionType(ir.VoidType(), [pointer, _INT32, _INT32, _INT32])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+    to_read_data = [_INT32(0), _INT32(3), _INT32(1)]
+    builder.call(function, [builder.bitcast(place, pointer), *to_read_data])
+
+
+@_instruction(numba.uint64)
+def load_acquire(builder: Any, place: Any) -> Any:
+    return builder.load_atomic(place, "acquire", 8)
+
+
+@_instruction(numba.void, numba.uint64)
+def store_release(builder: Any, place: Any, value: Any) -> None:
+    builder.store_atomic(value, place, "release", 8)
+
+
+@_instruction(numba.uint64, numba.uint64)
+def fetch_add(builder: Any, place: Any, value: Any) -> Any:
+    return builder.atomic_rmw("add", place, value, "monotonic")
+
+
+@_instruction(numba.boolean, numba.uint64)
+def claim(builder: Any, place: Any, value: Any) -> Any:
+    """Writes the value over a zero, atomically, and says whether there was one."""
+    return builder.extract_value(builder.cmpxchg(place, _INT64(0), value, "monotonic"), 1)
+
+
+@intrinsic
+def trailing_zeros(_: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.cttz(values[0], ir.IntType(1)(0))
+
+    return numba.int64(numba.uint64), generate
