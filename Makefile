@@ -71,7 +71,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/dev.installed
+bench: $(VENV)/dev.installed $(VENV)/bench.installed
 	$(BIN)/python -m compileall -q src  # As pip does for the peers, and for a plain install.
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
@@ -80,7 +80,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # The stem names an extra. constraints.txt pins torch, which would otherwise be the newest release.
-$(VENV)/train.installed $(VENV)/dev.installed: $(VENV)/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
+$(patsubst %,$(VENV)/%.installed,train dev bench): $(VENV)/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing tokenmill[$*] into $(VENV). The first time, this takes a few minutes."
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
 	@touch $@

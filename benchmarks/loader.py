@@ -1,8 +1,9 @@
-"""Causal batches to torch, in tokens per CPU second, beside megatron-core and a memory copy.
+"""Causal batches to torch, in tokens per CPU second, beside its peers and a memory copy.
 
 Usage: python benchmarks/loader.py CORPUS
 """
 
+import importlib.util
 import sys
 import tempfile
 import time
@@ -49,6 +50,32 @@ def megatron_batches(prefix: Path, cache: str, seq_length: int = SEQ_LENGTH) -> 
         yield from torch.utils.data.DataLoader(dataset, batch_size=BATCH_SIZE, drop_last=True)
 
 
+def numpy_batches(prefix: Path) -> Iterator[object]:
+    """Random windows, with no epochs, positions or loss mask. Inputs and targets share memory."""
+    tokens = np.memmap(f"{prefix}.bin", tm.Corpus(prefix).dtype, "r")
+    random = np.random.default_rng(0)
+    while True:
+        starts = random.integers(len(tokens) - SEQ_LENGTH, size=BATCH_SIZE)
+        rows = np.stack([tokens[start : start + SEQ_LENGTH + 1] for start in starts])
+        yield inputs_and_targets(rows)
+
+
+def grain_batches(prefix: Path) -> Iterator[object]:
+    """Shuffled epochs of the same rows as ours. Reading threads would only cost it CPU time."""
+    import grain
+
+    tokens = np.memmap(f"{prefix}.bin", tm.Corpus(prefix).dtype, "r")
+    rows = np.lib.stride_tricks.sliding_window_view(tokens, SEQ_LENGTH + 1)[::SEQ_LENGTH]
+    batches = grain.MapDataset.source(rows).shuffle(seed=0).repeat().batch(BATCH_SIZE)
+    options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+    return iter(batches.map(inputs_and_targets).to_iter_dataset(options))
+
+
+def inputs_and_targets(rows: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    ids = torch.from_numpy(rows.astype(np.int64))
+    return ids[:, :-1], ids[:, 1:]
+
+
 def memory_copies(num_bytes: int) -> Iterator[object]:
     source = np.ones(num_bytes, np.uint8)
     while True:
@@ -74,14 +101,21 @@ def run(corpus_prefix: Path) -> None:
     torch.set_num_threads(1)  # Idle threads spin, which would count against megatron-core.
     loader = tm.Loader(corpus_prefix, tm.Causal(SEQ_LENGTH), batch_size=BATCH_SIZE, backend="torch")
     batch_bytes = sum(tensor.nbytes for tensor in loader.batch_at(1).values())
+    twice = {name: (tm.Corpus(corpus_prefix), 1) for name in "ab"}
+    mixture = tm.Loader(twice, tm.Causal(SEQ_LENGTH), batch_size=BATCH_SIZE, backend="torch")
     with tempfile.TemporaryDirectory() as cache:
-        rates = alternate(
-            {
-                "tokenmill": rate(loader),
-                "megatron-core": rate(megatron_batches(corpus_prefix, cache)),
-                "memory copy": rate(memory_copies(batch_bytes)),
-            }
-        )
+        contenders = {
+            "tokenmill": loader,
+            "  a mixture": mixture,
+            "NumPy loop": numpy_batches(corpus_prefix),
+            "megatron-core": megatron_batches(corpus_prefix, cache),
+            "memory copy": memory_copies(batch_bytes),
+        }
+        if importlib.util.find_spec("grain"):
+            contenders["grain"] = grain_batches(corpus_prefix)
+        else:
+            print("grain is not installed. It needs Python 3.11 or later, and the bench extra.")
+        rates = alternate({name: rate(batches) for name, batches in contenders.items()})
     print(f"Causal batches of {BATCH_SIZE} x {SEQ_LENGTH} to torch, tokens per CPU second")
     for name, value in rates.items():
         ratio = "" if name == "tokenmill" else f"   tokenmill: {rates['tokenmill'] / value:.2f}x"
