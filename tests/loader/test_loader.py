@@ -181,3 +181,16 @@ def test_numpy_batches_need_no_torch(counting, tmp_path):
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code, tmp_path / "counting"]).returncode == 0
+
+
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+def test_a_batch_may_be_kept_and_changed(counting, backend):
+    loader = tm.Loader(counting(999), tm.Causal(5), batch_size=3, backend=backend)
+    kept = next(loader)
+    for number, array in enumerate(kept.values()):
+        array[:] = -number
+    later = [next(loader) for _ in range(9)]
+    assert [np.unique(array).tolist() for array in kept.values()] == [[0], [-1], [-2], [-3]]
+    for batch in later:
+        assert (batch.targets == batch.input_ids + 1).all() and (batch.loss_mask == 1).all()
+        assert batch.position_ids.tolist() == [[0, 1, 2, 3, 4]] * 3

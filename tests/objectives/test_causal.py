@@ -8,6 +8,7 @@ from support import write_corpus
 
 import tokenmill as tm
 from tokenmill.objectives.base import Text
+from tokenmill.order.pieces import Pieces
 
 
 def causal_reference(rows, masks):
@@ -65,3 +66,15 @@ def test_a_corpus_loss_mask_follows_the_targets(tmp_path):
     corpus = write_corpus(tmp_path / "c", documents.tolist(), masks=documents % 3 == 0)
     batch = next(tm.Loader(corpus.split("1,1,0")[1], tm.Causal(7), batch_size=20))
     assert (batch.loss_mask == (batch.targets % 3 == 0)).all()
+
+
+@pytest.mark.parametrize("start", [-1, 7, 2**63 - 1])
+def test_a_row_outside_the_tokens_is_not_read_in_place(start):
+    builder = tm.Causal(3).builder(SimpleNamespace(special_ids={}))
+
+    def in_place(start):
+        starts = np.array([0, start])
+        return builder.in_place(np.arange(10), None, Pieces(starts, None, None, starts, None), 2)
+
+    assert in_place(6).targets.tolist() == [[1, 2, 3], [7, 8, 9]]
+    assert in_place(start) is None

@@ -148,9 +148,11 @@ def test_wrong_options_are_named(options):
         tm.Causal(8, **options)
 
 
-def test_the_plain_stream_does_not_import_numba(tmp_path):
+def test_the_plain_stream_does_not_import_numba_once_it_is_compiled(tmp_path):
+    corpus = counting(tmp_path / "c", [30])
+    next(tm.Loader(corpus, tm.Causal(4), batch_size=2))
     code = (
         "import sys, tokenmill as tm; next(tm.Loader(sys.argv[1], tm.Causal(4), batch_size=2));"
         "assert 'numba' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", code, counting(tmp_path / "c", [30]).path], check=True)
+    subprocess.run([sys.executable, "-c", code, corpus.path], check=True)

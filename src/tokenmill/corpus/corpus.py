@@ -327,6 +327,13 @@ class Corpus:
             return self.store.views(column, *self._ranges(starts, stops))
         return [whole[start:stop] for start, stop in pairwise(offsets_of(stops - starts).tolist())]
 
+    def arrays(self) -> tuple[Tokens, Bytes | None] | None:
+        """The stream and its loss mask, uncopied; None if remote, in shards or a selection."""
+        if self._selection or (arrays := self.store.arrays()) is None:
+            return None
+        own = slice(self._first_token, self._first_token + self.num_tokens)
+        return arrays[0][own], None if arrays[1] is None else arrays[1][own]
+
     def request(self, starts: Ints, stops: Ints) -> None:
         """Start to fetch ranges that will be read soon, if they are remote."""
         for file, *in_bytes in self.remote_ranges(starts, stops):

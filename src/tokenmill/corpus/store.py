@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.core import remote
-from tokenmill.core.arrays import Ints, Tokens, offsets_of, ranges_of
+from tokenmill.core.arrays import Bytes, Ints, Tokens, offsets_of, ranges_of
 from tokenmill.core.errors import DataError, did_you_mean
 from tokenmill.core.keys import digest
 from tokenmill.corpus.documents import Documents, join_hashes
@@ -106,6 +106,14 @@ class Store:
             low, high = edges[owner : owner + 2]
             own = (np.minimum(np.maximum(at, low), high) - low for at in (starts, stops))
             yield column(self.shards[owner]).in_file(*own)
+
+    def arrays(self) -> tuple[Tokens, Bytes | None] | None:
+        """All tokens and their loss mask, uncopied and read-only, if each is one local array."""
+        if self.remote or len(self.shards) > 1:
+            return None
+        if self._watch:
+            self._watch.check()
+        return self.shards[0].tokens, self.shards[0].mask
 
     def read(self, column: Callable[[Shard], Any], starts: Ints, stops: Ints) -> NDArray[Any]:
         """A copy of the ranges of a per-token column, end to end."""

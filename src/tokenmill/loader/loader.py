@@ -17,7 +17,7 @@ from tokenmill.loader.locking import LoaderLock
 from tokenmill.loader.mixture import MixturePlan
 from tokenmill.loader.plan import Draw, Plan, Request
 from tokenmill.loader.prefetch import Prefetcher, pinned, require_pinning
-from tokenmill.loader.source import Piece, read, trace
+from tokenmill.loader.source import Piece, build, trace
 from tokenmill.loader.torch_dataset import TorchIterable
 from tokenmill.objectives.base import Builder, Objective
 from tokenmill.order.documents import DocumentOrder
@@ -175,7 +175,7 @@ class Loader(TorchIterable):
             if earlier is None or earlier[0] is not draw.objective:
                 earlier = self._earlier = draw.objective, draw.objective.builder(self._reference)
             builder = earlier[1]
-        batch = builder(read(draw.parts), draw.num_rows)
+        batch = build(builder, draw)
         for key, array in batch.items():
             value = self._convert(array)
             batch[key] = pinned(value) if self._pin_memory else value

@@ -120,6 +120,10 @@ class _Run:
         self._timeline = past.with_phases(phases, saved.samples)
         self._start = replace(self._start, phases=phases)
         self._continue_steps(saved, changed=phases[-1] is phase)
+        # One source under one objective, in steps of one size, needs none of the searches.
+        simple = len(cursors) == len(phases) == len(self._steps.stretches) == 1
+        self._only = self._sources[0] if simple and not self._buckets_at(1) else None
+        self._only_stop = min([self._end or math.inf, *(phases[0].limits or ())])
         if changes:
             _log.info("From step %d on, %s", saved.step + 1, "; ".join(changes))
 
@@ -256,6 +260,13 @@ class _Run:
 
     def draw(self, step: int) -> Draw | None:
         share = self._request.share
+        if source := self._only:
+            batch_size = self._steps.stretches[0].batch_size
+            first, own = (step - 1) * batch_size, share.rows(batch_size)
+            if first + batch_size <= self._only_stop:
+                pieces = source.pieces(range(first + own.start, first + own.stop))
+                part = Part(source.corpus, pieces, range(len(own)))
+                return Draw(self._request.objective, [part], len(own))
         if buckets := self._buckets_at(step):
             if (chosen := buckets.step(step)) is None:
                 return None

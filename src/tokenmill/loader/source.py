@@ -1,18 +1,19 @@
-"""From a step's pieces to their text, and back to their origin."""
+"""From a step's pieces to its batch, and back to their origin."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tokenmill.core.arrays import offsets_of
+from tokenmill.core.nested import NestedMap
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.loader.plan import Draw, Part
-from tokenmill.objectives.base import Text
+from tokenmill.objectives.base import Builder, BuildsInPlace, Text
 from tokenmill.order.windows import joined, pieces_of
 
 
@@ -31,18 +32,32 @@ class Piece:
     line: int | None
 
 
-def read(parts: Sequence[Part]) -> Text:
+def build(builder: Builder, draw: Draw) -> NestedMap:
+    # Not isinstance: on a protocol that takes a fifth of a batch's time.
+    if len(draw.parts) == 1 and hasattr(builder, "in_place"):
+        corpus, pieces, places = draw.parts[0]
+        if _in_order(places) and (arrays := corpus.arrays()):
+            batch = cast(BuildsInPlace, builder).in_place(*arrays, pieces, draw.num_rows)
+            if batch is not None:
+                return batch
+    return builder(_read(draw.parts), draw.num_rows)
+
+
+def _in_order(places: Sequence[int]) -> bool:
+    return places == range(len(places)) or places == list(range(len(places)))
+
+
+def _read(parts: Sequence[Part]) -> Text:
     """The parts' rows, each in its place."""
     if not parts:
         starts, _, row_offsets, keys, flags = joined([])
         return Text(starts.astype(np.int32), None, starts, row_offsets, keys, flags)
-    places = [place for part in parts for place in part.places]
-    if len(parts) == 1 and places == list(range(len(places))):
+    if len(parts) == 1 and _in_order(parts[0].places):
         corpus, (starts, stops, row_offsets, keys, flags), _ = parts[0]
         tokens, mask = corpus.read(starts, stops), corpus.read_mask(starts, stops)
         return Text(tokens, mask, stops - starts, row_offsets, keys, flags)
 
-    rows = np.array(places).argsort()
+    rows = np.array([place for part in parts for place in part.places]).argsort()
     keys = np.concatenate([part.pieces.keys for part in parts])
     flags = np.concatenate([part.pieces.flags for part in parts])
     if all(len(part.pieces.starts) == len(part.places) for part in parts):

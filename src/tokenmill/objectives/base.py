@@ -9,7 +9,7 @@ from tokenmill.core.arrays import Bytes, Ints, Tokens
 from tokenmill.core.nested import NestedMap
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.order.permutation import Keys
-from tokenmill.order.pieces import RowOrder
+from tokenmill.order.pieces import Pieces, RowOrder
 
 
 class Text(NamedTuple):
@@ -25,6 +25,18 @@ class Text(NamedTuple):
 
 # New NumPy arrays of the given number of rows: those of the text, then padding without loss.
 Builder = Callable[[Text, int], NestedMap]
+
+
+class BuildsInPlace(Protocol):
+    """A builder that can take rows from where they are stored, which saves a copy of their text."""
+
+    def in_place(
+        self, tokens: Tokens, loss_mask: Bytes | None, pieces: Pieces, num_rows: int
+    ) -> NestedMap | None:
+        """The batch of `pieces`, which are ranges of a corpus's `tokens` and not yet checked.
+
+        None if it cannot be built so. The builder is then called with their text.
+        """
 
 
 @runtime_checkable

@@ -8,17 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.core.arrays import Bytes, Ints, Tokens
 from tokenmill.core.errors import ConfigError, DataError, did_you_mean
+from tokenmill.core.native import NativeKernel
 from tokenmill.core.nested import NestedMap
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.objectives.base import Builder, Text
 from tokenmill.objectives.options import find_id, normalize, padding_id, require_id, settings_of
 from tokenmill.order.boundaries import CutOrder
-from tokenmill.order.pieces import RowOrder
+from tokenmill.order.pieces import Pieces, RowOrder
 from tokenmill.order.stream import StreamOrder
 
 _PACKINGS = ("stream", "whole", "none")
 _REPORT_DOCUMENTS = 1 << 20
+_fill = NativeKernel("tokenmill.objectives.full_rows", "fill")
+_copy_loss = NativeKernel("tokenmill.objectives.full_rows", "copy_loss")
 
 
 @dataclass(frozen=True)
@@ -122,27 +126,68 @@ class Causal:
         others = {value for role, value in corpus.special_ids.items() if role != "pad"}
         if masked_id in others | {self.eod_id}:
             masked_id = None
-        return partial(self._build, padding_id(self, corpus), eod_id, masked_id)
+        return _CausalBuilder(self, padding_id(self, corpus), eod_id, masked_id)
 
-    def _build(
-        self, pad_id: int, eod_id: int | None, masked_id: int | None, text: Text, num_rows: int
-    ) -> NestedMap:
-        isolated = self.isolate_documents or self.packing == "whole"
-        has_segments = isolated or self.inter_document_masking
-        full = len(text.tokens) == (len(text.row_offsets) - 1) * (self.seq_length + 1)
-        if full and not has_segments:
-            batch = self._full_rows(pad_id, text, num_rows)
-        else:
-            from tokenmill.objectives.segments import segmented
 
-            width = self.seq_length
-            if self.packing == "none" and not self.fixed_shape:
-                width = int(text.lengths.max(initial=2)) - 1  # The last token is only a target.
-            batch = segmented(text, num_rows, width, pad_id, across=not isolated)
-            if not has_segments:
-                del batch["segment_ids"], batch["cu_seqlens"]
-                batch["position_ids"][:] = np.arange(width)
-        if self.inter_document_masking:
+class _CausalBuilder:
+    def __init__(
+        self, options: Causal, pad_id: int, eod_id: int | None, masked_id: int | None
+    ) -> None:
+        self._options, self._pad_id = options, pad_id
+        self._eod_id, self._masked_id = eod_id, masked_id
+        self._isolated = options.isolate_documents or options.packing == "whole"
+        self._has_segments = self._isolated or options.inter_document_masking
+
+    def __call__(self, text: Text, num_rows: int) -> NestedMap:
+        options, size = self._options, self._options.seq_length + 1
+        if not self._has_segments and len(text.tokens) == (len(text.row_offsets) - 1) * size:
+            starts = np.arange(0, len(text.tokens), size, dtype=np.int64)
+            batch = self._full_rows(text.tokens, text.loss_mask, starts, num_rows)
+            assert batch is not None
+            return batch
+        from tokenmill.objectives.segments import segmented
+
+        width = options.seq_length
+        if options.packing == "none" and not options.fixed_shape:
+            width = int(text.lengths.max(initial=2)) - 1  # The last token is only a target.
+        batch = segmented(text, num_rows, width, self._pad_id, across=not self._isolated)
+        if not self._has_segments:
+            del batch["segment_ids"], batch["cu_seqlens"]
+            batch["position_ids"][:] = np.arange(width)
+        return self._with_options(batch)
+
+    def in_place(
+        self, tokens: Tokens, loss_mask: Bytes | None, pieces: Pieces, num_rows: int
+    ) -> NestedMap | None:
+        plain = self._options.packing == "stream" and not self._has_segments
+        if plain and len(pieces.starts) == len(pieces.keys):
+            return self._full_rows(tokens, loss_mask, pieces.starts, num_rows)
+        return None
+
+    def _full_rows(
+        self, tokens: Tokens, loss_mask: Bytes | None, starts: Ints, num_rows: int
+    ) -> NestedMap | None:
+        assert len(starts) <= num_rows and (loss_mask is None or len(loss_mask) == len(tokens))
+        length = self._options.seq_length
+        size = num_rows * length
+        # One block, which the allocator keeps for a later batch. Several would go back to the
+        # system together, and their pages would have to be faulted in again.
+        memory = np.empty(3 * size + size // 2 + 8, np.int64)
+        first = _fill(tokens, starts, num_rows, length, self._pad_id, memory)
+        if first < 0:
+            return None
+        ids = np.ndarray((3, num_rows, length), np.int64, memory, 8 * first)
+        weights = np.ndarray((num_rows, length), np.float32, memory, 8 * (first + 3 * size))
+        if loss_mask is not None:
+            _copy_loss(loss_mask, starts, weights)
+        return self._with_options(
+            NestedMap(input_ids=ids[0], targets=ids[1], loss_mask=weights, position_ids=ids[2])
+        )
+
+    def _with_options(self, batch: NestedMap) -> NestedMap:
+        """Apply Megatron's options."""
+        options, eod_id, masked_id = self._options, self._eod_id, self._masked_id
+        if options.inter_document_masking:
             batch["max_seqlen"] = np.diff(batch["cu_seqlens"]).max(axis=1)
         if eod_id is not None:
             self._reset_at(batch["input_ids"] == eod_id, batch)
@@ -150,43 +195,23 @@ class Causal:
             batch["loss_mask"][batch["targets"] == masked_id] = 0
             for ids in batch["input_ids"], batch["targets"]:
                 ids[ids == masked_id] = 0
-        if self.create_attention_mask:
+        if options.create_attention_mask:
             segments = batch.get("segment_ids", np.ones_like(batch["input_ids"]))
             hidden = segments[:, None, :, None] != segments[:, None, None, :]
             batch["attention_mask"] = hidden | ~np.tri(segments.shape[1], dtype=bool)
         return batch
 
     def _reset_at(self, is_eod: Any, batch: NestedMap) -> None:
-        if self.eod_mask_loss:
+        options = self._options
+        if options.eod_mask_loss:
             batch["loss_mask"][is_eod] = 0
         begins = np.zeros_like(is_eod)
         begins[:, 1:] = is_eod[:, :-1]
-        if self.reset_position_ids:
+        if options.reset_position_ids:
             places = np.arange(begins.shape[1])
             since_eod = places - np.maximum.accumulate(begins * places, axis=1)
             np.minimum(batch["position_ids"], since_eod, out=batch["position_ids"])
-        if self.reset_attention_mask:
+        if options.reset_attention_mask:
             segments = batch.get("segment_ids", np.ones_like(batch["input_ids"]))
             begins[:, 1:] |= segments[:, 1:] != segments[:, :-1]
             batch["segment_ids"] = (np.cumsum(begins, axis=1) + 1) * (segments > 0)
-
-    def _full_rows(self, pad_id: int, text: Text, num_rows: int) -> NestedMap:
-        # Four array copies: a kernel has nothing to add to them.
-        rows = text.tokens.reshape(-1, self.seq_length + 1)
-        real = len(rows)
-        shape = (num_rows, self.seq_length)
-        input_ids, targets, position_ids = np.empty((3, *shape), np.int64)
-        loss_mask = np.empty(shape, np.float32)
-        input_ids[:real] = rows[:, :-1]
-        targets[:real] = rows[:, 1:]
-        position_ids[:] = np.arange(self.seq_length)
-        if text.loss_mask is None:
-            loss_mask[:real] = 1
-        else:
-            loss_mask[:real] = text.loss_mask.reshape(rows.shape)[:, 1:]
-        if real < num_rows:
-            input_ids[real:] = targets[real:] = pad_id
-            loss_mask[real:] = 0
-        return NestedMap(
-            input_ids=input_ids, targets=targets, loss_mask=loss_mask, position_ids=position_ids
-        )

@@ -38,7 +38,7 @@ class StreamOrder:
     def pieces(self, samples: range) -> Pieces:
         rows, first = self._ahead.rows(samples, self.pieces_at)
         own = slice(first, first + len(samples))
-        row_offsets = np.arange(len(samples) + 1, dtype=np.int64)
+        row_offsets = rows.row_offsets[: len(samples) + 1]
         return Pieces(
             rows.starts[own], rows.stops[own], row_offsets, rows.keys[own], rows.flags[own]
         )
