@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from hypothesis import strategies as st
 from support import make_corpus, numbers_tokenizer, run_cli, tiny_tokenizer, write_jsonl
 
 import tokenmill as tm
+from tokenmill.core import utf8
 from tokenmill.prepare.framing import Framing
-from tokenmill.readers import records
+from tokenmill.readers import jsonl, records
 from tokenmill.tokenizers.base import Encoded
 
 
@@ -166,17 +168,19 @@ def test_begin_and_end_tokens_are_set_apart_and_appear_once(tmp_path, name, bos,
     st.sampled_from([[], [21], [21, 22]]),
     st.sampled_from([[], [23], [23, 24]]),
     st.sampled_from([None, 25]),
+    st.sampled_from([0, utf8.KERNEL_BYTES]),
 )
-def test_framing_equals_the_plain_rule(documents, bos, before, after, eod):
+def test_framing_equals_the_plain_rule(documents, bos, before, after, eod, kernel_bytes):
     expected = [[before + s + after for s in each if before + s + after] for each in documents]
     for sequences in filter(None, expected):
         sequences[0] = [bos] * (bos is not None) + sequences[0]
         sequences[-1] = sequences[-1] + [eod] * (eod is not None)
-    found = Framing(np.dtype("<u2"), bos, before, after, eod).documents(
-        Encoded.from_lists([ids for each in documents for ids in each]),
-        np.array(list(map(len, documents)), np.int64),
-        np.arange(len(documents)),
-    )
+    with mock.patch.object(utf8, "KERNEL_BYTES", kernel_bytes):
+        found = Framing(np.dtype("<u2"), bos, before, after, eod).documents(
+            Encoded.from_lists([ids for each in documents for ids in each]),
+            np.array(list(map(len, documents)), np.int64),
+            np.arange(len(documents)),
+        )
     flat = [ids for each in expected for ids in each]
     assert found.tokens.tolist() == [token for ids in flat for token in ids]
     assert found.lengths.tolist() == list(map(len, flat))
@@ -225,3 +229,26 @@ def test_nothing_is_written_beside_the_input(tmp_path):
     command += ["--tokenizer-type", "NullTokenizer", "--vocab-size", "9", "--partitions", "2"]
     assert run_cli(*command, "--presplit-sentences").returncode == 0
     assert os.listdir(tmp_path / "in") == ["a.jsonl"]
+
+
+@pytest.mark.parametrize("where", [[], ["meta.score >= 1", "title != t3"]])
+def test_a_corpus_is_the_same_whether_or_not_its_texts_stay_bytes(tmp_path, monkeypatch, where):
+    rows = [
+        {
+            "text": "é \n" * (n % 9),
+            "title": f"t{n % 7}",
+            "meta": {"score": n % 3 if n % 50 else "x"},
+        }
+        for n in range(400)
+    ]
+    rows[33]["title"] = "\ud800"
+    del rows[77]["text"]
+    source, built = write_jsonl(tmp_path / "in.jsonl", rows), []
+    options = {"json_keys": ["text", "title"], "where": where, "on_bad_record": "skip"}
+    for least in (1 << 30, 0):
+        monkeypatch.setattr(utf8, "KERNEL_BYTES", least)
+        if not least:
+            monkeypatch.delattr(jsonl, "json_records")
+        tm.preprocess(source, tmp_path / f"{least}/a", tiny_tokenizer(), append_eod=True, **options)
+        built.append({x.name: x.read_bytes() for x in tmp_path.glob(f"{least}/*") if x.is_file()})
+    assert built[0] == built[1] and len(built[0]) >= 8

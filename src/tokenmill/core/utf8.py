@@ -10,6 +10,7 @@ import numpy as np
 from tokenmill.core.arrays import Bytes, Ints, offsets_of
 
 PADDING = 64  # Kernels load whole words, and so read beyond a text's end.
+KERNEL_BYTES = 256 << 10  # Less than this is left to Python, so a small build loads no kernel.
 
 
 class Utf8Texts(Sequence[str]):

@@ -12,9 +12,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tokenmill.core import utf8
 from tokenmill.core.arrays import Bytes, Ints, Tokens, offsets_of
+from tokenmill.core.native import NativeKernel
 
 _BASE = 0x9E3779B97F4A7C15  # Odd, so that its powers never vanish modulo 2**64.
+_hash_pieces = NativeKernel("tokenmill.corpus.kernels", "hash_pieces")
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,11 @@ class Documents:
         return int((hashes * powers).sum())
 
     def _hash_each(self, values: NDArray[Any]) -> NDArray[np.uint64]:
+        if values.nbytes + 16 * len(self) >= utf8.KERNEL_BYTES:
+            assert self.lengths.min(initial=0) >= 0 and self.token_offsets[-1] <= len(values)
+            hashes, lanes = np.empty(len(self), np.uint64), np.empty(8, np.uint64)
+            _hash_pieces(values.view(np.uint8), self.token_offsets * values.itemsize, hashes, lanes)
+            return hashes
         offsets = self.token_offsets.tolist()
         pieces = map(values.data.__getitem__, map(slice, offsets, offsets[1:]))
         return np.fromiter(map(xxhash.xxh3_64_intdigest, pieces), np.uint64, len(self))

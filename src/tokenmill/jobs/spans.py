@@ -87,7 +87,10 @@ def blocks_of(source: Input, span: Span, wanted: Wanted, lines: int) -> Iterator
     else:
         blocks = source.blocks(wanted.keys, start, wanted.optional)
     for block in blocks:
-        if not last and block.stop.lines >= span.stop:
+        if not last and block.stop.lines == span.stop:
+            yield block
+            return
+        if not last and block.stop.lines > span.stop:
             decode = partial(_up_to, block, span.stop)
             stop = InputPosition(span.stop, span.stop)
             yield InputBlock(stop, 0, block.num_bytes, decode, tally=block.tally)

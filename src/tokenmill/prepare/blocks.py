@@ -56,7 +56,7 @@ class BlockTokenizer:
         self._calls = itertools.count()
 
     def __call__(self, block: InputBlock) -> Tokenized:
-        selected = self.select(block.decode())
+        selected = self.select(block)
         try:
             return self._tokenized(selected)
         except BadText:
@@ -92,17 +92,18 @@ class BlockTokenizer:
         return result
 
     def _documents(self, source: Texts, counts: Counter[str]) -> Documents:
-        refuse_long_words(self._tokenizer, source.texts)
+        texts = list(source.texts)
+        refuse_long_words(self._tokenizer, texts)
         lines = np.array(source.lines, np.int64)
         if self._layout.parts_are_one_text:  # Its template spells out special tokens on purpose.
             encoded, mask = masks.as_whole_texts(
                 source, self._checked_encode, self._tokenizer.decode
             )
         elif self._layout.masked:
-            encoded, mask = masks.joined(source, self._encode(source.texts, counts))
+            encoded, mask = masks.joined(source, self._encode(texts, counts))
         else:
             per_document = np.array(source.per_document, np.int64)
-            return self._framing.documents(self._encode(source.texts, counts), per_document, lines)
+            return self._framing.documents(self._encode(texts, counts), per_document, lines)
         ones = np.ones(len(lines), np.int64)
         return self._framing.documents(encoded, ones, lines, mask, masks.ends_with_loss(source))
 

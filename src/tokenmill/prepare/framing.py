@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.core.arrays import Bytes, Ints, offsets_of
+from tokenmill.core import utf8
+from tokenmill.core.arrays import Bytes, Ints, Tokens, offsets_of, ranges_of
 from tokenmill.core.errors import ConfigError
+from tokenmill.core.native import NativeKernel
 from tokenmill.corpus.documents import Documents
 from tokenmill.corpus.index import dtype_for
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.tokenizers.base import Encoded, Tokenizer
+
+_spread = NativeKernel("tokenmill.prepare.kernels", "spread")
 
 
 @dataclass(frozen=True)
@@ -76,17 +80,25 @@ class Framing:
                 encoded.ids.astype(self.dtype, copy=False), lengths, counts, lines, mask
             )
         tokens = np.empty(offsets[-1], self.dtype)
-        from_text = np.ones(len(tokens), bool)
+        starts, stops = heads + len(self.before), tails - len(self.after)
+        _fill(tokens, starts, stops, encoded.ids)
         for places, token in added:
             tokens[places] = token
-            from_text[places] = False
-        tokens[from_text] = encoded.ids
         if mask is not None and end_loss is not None:
             own, mask = mask, np.zeros(len(tokens), np.uint8)
-            mask[from_text] = own
+            _fill(mask, starts, stops, own)
             for back in range(len(self.after) + (self.eod is not None)):
                 mask[offsets[1:] - 1 - back] = end_loss[counts > 0]
         return Documents(tokens, lengths, counts, lines, mask)
+
+
+def _fill(target: Tokens, starts: Ints, stops: Ints, values: Tokens) -> None:
+    """Puts `values` into the ranges of `target`, in order."""
+    assert (stops - starts).sum() == len(values)
+    if target.nbytes < utf8.KERNEL_BYTES:
+        target[ranges_of(starts, stops - starts)] = values
+    else:
+        _spread(np.ascontiguousarray(values), starts, stops, target)
 
 
 def special_ids(recipe: Recipe, tokenizer: Tokenizer) -> dict[str, int]:

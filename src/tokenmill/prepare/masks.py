@@ -19,15 +19,15 @@ def joined(source: Texts, parts: Encoded) -> tuple[Encoded, Bytes]:
     tokens = {at: [part.token] for at, part in enumerate(source.parts) if part.token is not None}
     if tokens:
         parts = parts.replacing(list(tokens), Encoded.from_lists(list(tokens.values())))
-    bounds = offsets_of(parts.lengths)[offsets_of(np.array(source.per_document, np.int64))]
+    bounds = offsets_of(parts.lengths)[offsets_of(source.per_document)]
     return Encoded(parts.ids, np.diff(bounds)), _mask(source, parts.lengths)
 
 
 def as_whole_texts(source: Texts, encode: Encode, decode: Decode) -> tuple[Encoded, Bytes]:
     """Each document gets the ids of its whole text. A token across an edge has loss."""
-    spans = [slice(*edges) for edges in pairwise(accumulate(source.per_document, initial=0))]
+    spans = [slice(*edges) for edges in pairwise(offsets_of(source.per_document).tolist())]
     wholes = encode(["".join(source.texts[span]) for span in spans])
-    parts = encode(source.texts)
+    parts = encode(list(source.texts))
     lengths, offsets = parts.lengths.copy(), offsets_of(parts.lengths)
     for span, whole in zip(spans, wholes.rows(), strict=True):
         if not np.array_equal(whole, parts.ids[offsets[span.start] : offsets[span.stop]]):
@@ -63,6 +63,5 @@ def _mask(source: Texts, lengths: Ints) -> Bytes:
 
 def ends_with_loss(source: Texts) -> Bytes:
     """For each document, whether its last part has loss: then so has its end token."""
-    stops = accumulate(source.per_document)
-    pairs = zip(stops, source.per_document, strict=True)
+    pairs = zip(source.per_document.cumsum().tolist(), source.per_document.tolist(), strict=True)
     return np.array([count > 0 and source.parts[stop - 1].loss for stop, count in pairs], np.uint8)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
+import numpy as np
+
+from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.prepare.filters import FilterWatch, filter_name
 from tokenmill.prepare.layouts.base import Draft, DraftPart, Plain, Prompted, RecordLayout
@@ -16,7 +19,7 @@ from tokenmill.prepare.layouts.presets import KEY_READER, PRESETS
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.sentences import sentence_splitter
 from tokenmill.readers.conditions import Condition
-from tokenmill.readers.records import BadRecord, Records, Wanted
+from tokenmill.readers.records import BadRecord, InputBlock, Records, TextRecords, Wanted
 from tokenmill.tokenizers.base import Tokenizer
 
 # How the names of two kinds of counts begin.
@@ -46,22 +49,35 @@ def describe_count(name: str) -> str:
 class Texts:
     """One corpus's share of a block. `parts` is filled only for a layout with a mask."""
 
-    texts: list[str] = field(default_factory=list)
-    per_document: list[int] = field(default_factory=list)
-    lines: list[int] = field(default_factory=list)
+    texts: Sequence[str]  # `Utf8Texts`, if the reader could keep them as bytes.
+    per_document: Ints
+    lines: Ints
     parts: list[DraftPart] = field(default_factory=list)
     counts: list[Mapping[str, int]] = field(default_factory=list)  # For each document, or empty.
 
     def without(self, lines: Container[int]) -> Texts:
-        kept = [line not in lines for line in self.lines]
-        of_texts = [keep for keep, n in zip(kept, self.per_document, strict=True) for _ in range(n)]
+        kept = np.array([line not in lines for line in self.lines.tolist()], bool)
+        of_texts = kept.repeat(self.per_document)
         return Texts(
             list(compress(self.texts, of_texts)),
-            list(compress(self.per_document, kept)),
-            list(compress(self.lines, kept)),
+            self.per_document[kept],
+            self.lines[kept],
             list(compress(self.parts, of_texts)),
             list(compress(self.counts, kept)),
         )
+
+
+@dataclass
+class _GrowingTexts:
+    texts: list[str] = field(default_factory=list)
+    per_document: list[int] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)
+    parts: list[DraftPart] = field(default_factory=list)
+    counts: list[Mapping[str, int]] = field(default_factory=list)
+
+    def texts_so_far(self) -> Texts:
+        arrays = np.array(self.per_document, np.int64), np.array(self.lines, np.int64)
+        return Texts(self.texts, *arrays, self.parts, self.counts)
 
 
 @dataclass
@@ -72,7 +88,7 @@ class Selected:
 
     def without(self, causes: Mapping[int, str]) -> Selected:
         """With the documents of these lines as bad records. No filter sees a text again."""
-        lines = [line for line in self.corpora[0].lines if line in causes]
+        lines = [line for line in self.corpora[0].lines.tolist() if line in causes]
         bad = sorted([*self.bad, *(BadRecord(line, causes[line]) for line in lines)])
         return Selected([each.without(causes) for each in self.corpora], bad, self.counts)
 
@@ -95,40 +111,62 @@ class Selector:
         self.wanted = Wanted.of(keys, self.layout.optional_keys)
         self.watch = FilterWatch(self._filters)
         self._split = sentence_splitter(recipe)
+        self._as_read = isinstance(self.layout, Plain) and not self._filters and self._split is None
 
-    def __call__(self, records: Records) -> Selected:
+    def __call__(self, block: InputBlock) -> Selected:
+        if self._as_read and (found := block.decode_texts(self._names)):
+            return self._of_bytes(found)
+        return self._of_records(block.decode())
+
+    def _of_bytes(self, found: TextRecords) -> Selected:
+        counts: Counter[str] = Counter()
+        lines, bad, texts = found.lines, found.bad, [found.texts[name] for name in self._names]
+        if self._conditions:
+            compared = {each.key for each in self._conditions} & found.texts.keys()
+            columns = {**found.columns, **{key: list(found.texts[key]) for key in compared}}
+            records = Records(lines.tolist(), columns, bad)
+            for condition in self._conditions:
+                records = _meeting(condition, records, counts)
+            kept = np.isin(lines, records.lines)
+            lines, bad, texts = lines[kept], records.bad, [each.take(kept) for each in texts]
+        return Selected([Texts(x, np.ones_like(lines), lines.copy()) for x in texts], bad, counts)
+
+    def _of_records(self, records: Records) -> Selected:
         counts: Counter[str] = Counter()
         for condition in self._conditions:
             records = _meeting(condition, records, counts)
-        if isinstance(self.layout, Plain) and not self._filters and self._split is None:
+        if self._as_read:
             columns = [records.columns[name] for name in self._names]
             if all(set(map(type, column)) <= {str} for column in columns):
-                ones = [1] * len(records.lines)
-                return Selected(
-                    [Texts(x, ones, records.lines) for x in columns], records.bad, counts
-                )
-        selected = Selected([Texts() for _ in self._names], list(records.bad), counts)
+                lines = np.array(records.lines, np.int64)
+                corpora = [Texts(column, np.ones_like(lines), lines.copy()) for column in columns]
+                return Selected(corpora, records.bad, counts)
+        growing, bad = [_GrowingTexts() for _ in self._names], list(records.bad)
         rows = zip(*records.columns.values(), strict=True)
         for line, row in zip(records.lines, rows, strict=True):
             record = dict(zip(records.columns, row, strict=True))
             try:
-                self._select(record, line, records.columnar, selected)
+                self._select(record, line, records.columnar, growing, counts)
             except DataError as error:
-                selected.bad.append(BadRecord(line, str(error)))
+                bad.append(BadRecord(line, str(error)))
                 if isinstance(error, _FilterFailed):
                     counts[error.count] += 1
-        selected.bad.sort()
-        return selected
+        return Selected([each.texts_so_far() for each in growing], sorted(bad), counts)
 
     def _select(
-        self, record: Mapping[str, Any], line: int, columnar: bool, selected: Selected
+        self,
+        record: Mapping[str, Any],
+        line: int,
+        columnar: bool,
+        growing: list[_GrowingTexts],
+        left_out: Counter[str],
     ) -> None:
         read = [self.layout.counted_drafts(record, name, columnar=columnar) for name in self._names]
         found = list(zip(*(drafts for drafts, _ in read), strict=True))
         kept = list(filter(self._wanted, found)) if self._filters else found
-        selected.counts["filtered_out"] += max(len(found), 1) - len(kept)
+        left_out["filtered_out"] += max(len(found), 1) - len(kept)
         for drafts in kept:
-            for corpus, draft, (_, counts) in zip(selected.corpora, drafts, read, strict=True):
+            for corpus, draft, (_, counts) in zip(growing, drafts, read, strict=True):
                 self._add(corpus, draft, line)
                 corpus.counts.append(counts)
 
@@ -143,7 +181,7 @@ class Selector:
                 raise _FilterFailed(filter_name(function), error) from error
         return True
 
-    def _add(self, corpus: Texts, draft: Draft, line: int) -> None:
+    def _add(self, corpus: _GrowingTexts, draft: Draft, line: int) -> None:
         texts = [part.text for part in draft]
         if self._split is not None:
             texts = [sentence for text in texts for sentence in self._split(text)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import io
 import json
@@ -9,10 +10,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
-from tokenmill.core import remote
+from tokenmill.core import remote, utf8
+from tokenmill.core.arrays import Ints, offsets_of
 from tokenmill.core.errors import DataError, TokenmillError
+from tokenmill.core.native import NativeKernel
 from tokenmill.readers import records
 from tokenmill.readers.nested_keys import splits
 from tokenmill.readers.records import (
@@ -20,13 +24,22 @@ from tokenmill.readers.records import (
     InputBlock,
     InputPosition,
     Records,
+    TextRecords,
     Wanted,
     missing_key,
     text_if_possible,
 )
 from tokenmill.readers.streams import Stream
 
-_MOST_ROWS = 1024  # Sizes in a Parquet footer are averages, and understate repeated values.
+_MOST_ROWS = 1024  # In a batch of Parquet.
+_FEW_ROWS = 128  # So many are read without a look at the values that they could repeat.
+_count_invalid = NativeKernel("tokenmill.readers.kernels", "count_invalid")
+# Without a buffer, a row group's whole column would be read at once.
+_PAGE_BY_PAGE = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
+_OFFSET_TYPES = {
+    **dict.fromkeys((pa.string().id, pa.binary().id), np.int32),
+    **dict.fromkeys((pa.large_string().id, pa.large_binary().id), np.int64),
+}
 _JSON = "extension<arrow.json>"
 
 
@@ -78,10 +91,7 @@ def read_parquet(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterat
     import pyarrow.parquet as pq
 
     with stream.seekable() as file, _damage("Parquet"):
-        # With a buffer, pages are read one by one; without, a row group's whole column at once.
-        table = pq.ParquetFile(
-            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        )
+        table = pq.ParquetFile(file, **_PAGE_BY_PAGE)
         names = column_names(stream.name, wanted, table.schema_arrow.names)
         size, total, before = file.seek(0, io.SEEK_END), table.metadata.num_rows, 0
         groups: list[int] = []
@@ -98,22 +108,55 @@ def read_parquet(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterat
             first_row += count
         remote.will_read(file, _column_ranges(table.metadata, size, coming, names))
 
-        def batches() -> Iterator[Any]:
-            for number in groups:
-                group = table.metadata.row_group(number)
-                # Of all columns: `group.column` aborts the process if the footer is damaged.
-                row_bytes = max(group.total_byte_size // max(group.num_rows, 1), 1)
-                rows = min(records.BLOCK_BYTES // row_bytes + 1, _MOST_ROWS)
-                yield from table.iter_batches(rows, [number], names, use_threads=False)
-
-        stop = start
-        for block in batch_blocks(stream.name, batches(), wanted, start, before):
+        stop, batches = start, _parquet_batches(file, table, groups, names)
+        for block in batch_blocks(stream.name, batches, wanted, start, before):
             stop = block.stop
-            yield InputBlock(
-                stop, size * stop.lines // max(total, 1), block.num_bytes, block.decode
-            )
+            yield dataclasses.replace(block, bytes_read=size * stop.lines // max(total, 1))
         if stop.lines != total:
             raise Damage(f"the Parquet footer promises {total:,} rows")
+
+
+def _parquet_batches(file: Any, table: Any, groups: list[int], names: list[str]) -> Iterator[Any]:
+    """Each of about a block when decoded, which the footer cannot tell: a value may be repeated.
+
+    So the batch before says how many rows to take, and a dictionary how long they could be.
+    """
+    rows = 1
+    for number in groups:
+        group = table.metadata.row_group(number)
+        # Of all columns: `group.column` aborts the process if the footer is damaged.
+        row_bytes = max(group.total_byte_size // max(group.num_rows, 1), 1)
+        most = min(records.BLOCK_BYTES // row_bytes + 1, _MOST_ROWS)
+        if most > _FEW_ROWS and group.num_rows > 4 * _MOST_ROWS:
+            longest = _longest_in_dictionaries(file, table, number, names)
+            most = min(most, 32 * records.BLOCK_BYTES // longest + 1)
+        else:  # The look would decode much of a small group twice.
+            most = min(most, _FEW_ROWS)
+        for batch in table.iter_batches(min(rows, most), [number], names, use_threads=False):
+            fitting = records.BLOCK_BYTES * batch.num_rows // (batch.get_total_buffer_size() + 1)
+            rows = min(fitting + 1, 16 * rows, _MOST_ROWS)
+            table.reader.set_batch_size(min(rows, most))
+            yield batch
+
+
+def _longest_in_dictionaries(file: Any, table: Any, group: int, names: list[str]) -> int:
+    """In bytes, summed over the columns. A first row that is left encoded brings them all."""
+    import pyarrow.parquet as pq
+
+    paths = [each.path for each in _leaves(table, names) if each.physical_type == "BYTE_ARRAY"]
+    encoded = pq.ParquetFile(file, metadata=table.metadata, read_dictionary=paths, **_PAGE_BY_PAGE)
+    waiting = next(encoded.iter_batches(1, [group], names, use_threads=False), None)
+    waiting, longest = waiting.columns if waiting else [], 1
+    while waiting:
+        if pa.types.is_dictionary((array := waiting.pop()).type):
+            longest += int(_text_sizes(array.dictionary).max(initial=0))
+        waiting += _children(array)
+    return longest
+
+
+def _leaves(table: Any, names: list[str]) -> list[Any]:
+    inner = tuple(f"{name}." for name in names)
+    return [column for column in table.schema if f"{column.path}.".startswith(inner)]
 
 
 def _column_ranges(
@@ -128,8 +171,7 @@ def _column_ranges(
 
     file = _NotingFile(size)
     table = pq.ParquetFile(file, metadata=footer, pre_buffer=False)
-    inner = tuple(f"{name}." for name in names)
-    paths = [column.path for column in table.schema if f"{column.path}.".startswith(inner)]
+    paths = [column.path for column in _leaves(table, names)]
     for number in groups:
         for path in paths:
             with suppress(pa.ArrowException, OSError):
@@ -193,7 +235,7 @@ def read_arrow(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterator
 
     with _damage("Arrow"):
         for block in batch_blocks(stream.name, batches(), wanted, start):
-            yield InputBlock(block.stop, read, block.num_bytes, block.decode)
+            yield dataclasses.replace(block, bytes_read=read)
 
 
 def batch_blocks(
@@ -204,8 +246,9 @@ def batch_blocks(
     first, size = start.lines, 0
 
     def block() -> InputBlock:
-        decode = functools.partial(_decode, held, range(first + 1, before + 1), wanted)
-        return InputBlock(InputPosition(before, before), 0, size, decode)
+        given = held, range(first + 1, before + 1), wanted
+        decode, texts = functools.partial(_decode, *given), functools.partial(_decode_texts, *given)
+        return InputBlock(InputPosition(before, before), 0, size, decode, decode_texts=texts)
 
     for batch in batches:
         skipped = min(max(start.lines - before, 0), batch.num_rows)
@@ -216,15 +259,16 @@ def batch_blocks(
         batch = batch.select(list(dict.fromkeys(column for column, _ in columns.values())))
         batch.validate(full=False)
         waiting = [batch.slice(skipped)]
+        _check(waiting[0].columns)
         while waiting:
             part = waiting.pop()
-            weight = part.nbytes + 16 * part.num_rows
-            if weight > 2 * records.BLOCK_BYTES and part.num_rows > 1 and not _shares(part):
+            weight = sum(map(_decoded_bytes, part.columns)) + 16 * part.num_rows
+            heavy = weight > 2 * records.BLOCK_BYTES or part.num_rows > records.BLOCK_RECORDS // 2
+            if heavy and part.num_rows > 1:
                 waiting += [part.slice(part.num_rows // 2), part.slice(0, part.num_rows // 2)]
                 continue
-            if part.num_rows == 1 and weight > records.MAX_RECORD_BYTES and not _shares(part):
+            if part.num_rows == 1 and weight > records.MAX_RECORD_BYTES:
                 raise records.too_long(name, before + 1, "row")
-            _check(part.columns)
             held.append(
                 {
                     key: _descended(name, wanted, key, _Cells(part.column(column), inner))
@@ -232,28 +276,101 @@ def batch_blocks(
                 }
             )
             before, size = before + part.num_rows, size + weight
-            if size >= records.BLOCK_BYTES // 2:
+            if records.fills_block(2 * size, 2 * (before - first)):
                 yield block()
                 held, first, size = [], before, 0
     if held:
         yield block()
 
 
-def _shares(part: Any) -> bool:
-    """Whether halving is in vain: a slice is charged with all that its rows could point into."""
-    return part.num_rows <= _MOST_ROWS and any(
-        "dictionary" in str(kind) or "_view" in str(kind) for kind in part.schema.types
-    )
+def _children(array: Any) -> list[Any]:
+    kind = array.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return [array.storage]
+    if pa.types.is_struct(kind):
+        return array.flatten()
+    if pa.types.is_map(kind):
+        first, last = (array.offsets[at].as_py() for at in (0, -1))
+        return [array.values[first:last]]
+    return [array.flatten()] if hasattr(kind, "value_field") else []
+
+
+def _offsets(array: Any) -> Ints | None:
+    """Of texts or bytes that lie end to end. None for any other array."""
+    width = _OFFSET_TYPES.get(array.type.id)
+    if width is None or not len(array):
+        return None
+    stop = array.offset + len(array) + 1
+    return np.frombuffer(array.buffers()[1], width, stop)[array.offset :].astype(np.int64)
+
+
+def _text_sizes(array: Any) -> Ints:
+    """In bytes, for each value. Zeros if they are neither texts nor bytes."""
+    if (offsets := _offsets(array)) is not None:
+        return np.diff(offsets)
+    if len(array) and str(array.type) in ("string_view", "binary_view"):
+        views = np.frombuffer(array.buffers()[1], np.int32, 4 * (array.offset + len(array)))
+        valid = array.is_valid().to_numpy(zero_copy_only=False)
+        return views[4 * array.offset :: 4].astype(np.int64) * valid
+    return np.zeros(len(array), np.int64)
+
+
+def _decoded_bytes(array: Any) -> int:
+    """Unlike `nbytes`, it counts a shared value each time that it is used, and no other."""
+    if pa.types.is_dictionary(array.type):
+        used, values = array.indices.drop_null().to_numpy(), array.dictionary
+        return int(_text_sizes(values)[used].sum()) + 8 * len(array)
+    if children := _children(array):
+        return sum(map(_decoded_bytes, children)) + 4 * len(array)
+    return int(_text_sizes(array).sum()) if "_view" in str(array.type) else array.nbytes
 
 
 def _check(arrays: Iterable[Any]) -> None:
     """Arrow has no checksums, and a corrupt offset would be followed out of bounds."""
     for array in arrays:
         try:
-            array.validate(full=True)
+            (array.view(pa.binary()) if pa.types.is_string(array.type) else array).validate(
+                full=True
+            )
         except pa.ArrowInvalid as error:
             if "UTF8" not in str(error):  # That makes one bad record, when it is decoded.
                 raise
+
+
+def _decode_texts(
+    parts: list[dict[str, _Cells]], numbers: range, wanted: Wanted, keys: tuple[str, ...]
+) -> TextRecords | None:
+    texts = {key: _as_bytes([part[key] for part in parts]) for key in keys}
+    found = {key: each for key, each in texts.items() if each is not None}
+    if len(found) < len(keys):
+        return None
+    lines = np.arange(numbers.start, numbers.stop)
+    if not (others := tuple(key for key in wanted.names if key not in keys)):
+        return TextRecords(lines, found, {}, [])
+    rest = _decode([{key: part[key] for key in others} for part in parts], numbers, Wanted(others))
+    return None if rest.bad else TextRecords(lines, found, rest.columns, [])
+
+
+def _as_bytes(column: list[_Cells]) -> utf8.Utf8Texts | None:
+    """None if they are few, or if one is not a valid text."""
+    contents, sizes = [], []
+    for array, inner in column:
+        if pa.types.is_dictionary(array.type):
+            array = array.dictionary_decode() if _offsets(array.dictionary) is not None else array
+        elif "_view" in str(array.type) and not pa.types.is_nested(array.type):
+            array = array.cast(pa.large_binary())
+        if inner is not None or array.null_count or (offsets := _offsets(array)) is None:
+            return None
+        contents.append(
+            np.frombuffer(array.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
+        )
+        sizes.append(np.diff(offsets))
+    offsets = offsets_of(np.concatenate(sizes))
+    if offsets[-1] + 16 * len(offsets) < utf8.KERNEL_BYTES:
+        return None
+    data = np.concatenate([*contents, np.zeros(utf8.PADDING, np.uint8)])
+    texts = utf8.Utf8Texts(data, offsets[:-1], offsets[1:])
+    return None if _count_invalid(data, texts.starts, texts.stops) else texts
 
 
 def _decode(parts: list[dict[str, _Cells]], numbers: range, wanted: Wanted) -> Records:

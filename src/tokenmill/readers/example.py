@@ -175,7 +175,7 @@ def read_examples(stream: Stream, wanted: Wanted, start: InputPosition) -> Itera
     try:
         for record, stop in framed(stream, start):
             held.append((stop.lines, record))
-            if stop.offset - start.offset >= records.BLOCK_BYTES:
+            if records.fills_block(stop.offset - start.offset, len(held)):
                 yield block(stop)
                 held, start = [], stop
     except Damage:

@@ -140,7 +140,7 @@ class _Values:
             self._at = start
         closed = False
         while not closed:
-            content, end = stream.piece(self._whole_values)
+            content, end = stream.piece(self._whole_values, b"," if self._array else b"}]")
             if not end:
                 self._refuse_rest(content)
                 return

@@ -10,14 +10,19 @@ from operator import attrgetter
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from tokenmill.core.errors import DataError
-from tokenmill.readers.lines import Lines, line_blocks
+from tokenmill.core.native import NativeKernel
+from tokenmill.core.utf8 import Utf8Texts
+from tokenmill.readers.key_tree import USUAL, key_tree
+from tokenmill.readers.lines import Lines, line_blocks, slices
 from tokenmill.readers.nested_keys import ABSENT, look_up, splits
-from tokenmill.readers.records import InputBlock, InputPosition, Records, Wanted, utf8
+from tokenmill.readers.records import InputBlock, InputPosition, Records, TextRecords, Wanted, utf8
 from tokenmill.readers.streams import HEAD_BYTES, Stream
 
 _REFUSALS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_json_lines = NativeKernel("tokenmill.readers.kernels", "json_lines")
 
 
 class BrokenJson(DataError):
@@ -29,7 +34,34 @@ def read_jsonl(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterator
     stream.skip(start.offset)
     for lines in line_blocks(stream, start, lone_returns=lone_returns):
         decode = functools.partial(_decode, lines, wanted)
-        yield InputBlock(lines.stop, stream.bytes_read, len(lines.content), decode, "jsonl")
+        texts = functools.partial(_decode_texts, lines, wanted)
+        yield InputBlock(
+            lines.stop, stream.bytes_read, lines.size, decode, "jsonl", decode_texts=texts
+        )
+
+
+def _decode_texts(lines: Lines, wanted: Wanted, keys: tuple[str, ...]) -> TextRecords | None:
+    if not lines.worth_a_kernel or not (found := key_tree(wanted.names, keys)):
+        return None
+    tree, nodes = found
+    out, states = np.empty_like(lines.data), np.empty(len(lines.ends), np.uint8)
+    spans = np.empty((len(states), len(tree.kinds), 2), np.int64)
+    _json_lines(lines.data, lines.ends, tree, out, spans, states)
+    if (bad := lines.bad(states, wanted, functools.partial(json_row, wanted=wanted))) is None:
+        return None
+    rows = np.flatnonzero(states == USUAL)
+    result = TextRecords(rows + (lines.start.lines + 1), {}, {}, bad)
+    for key, node in nodes.items():
+        starts, stops = spans[rows, node, 0], spans[rows, node, 1]
+        if key in keys:
+            result.texts[key] = Utf8Texts(out, starts, stops)
+            continue
+        values = slices(lines.data, starts.tolist(), stops.tolist())
+        try:
+            result.columns[key] = list(map(msgspec.json.decode, values))
+        except msgspec.DecodeError:  # A number out of range.
+            return None
+    return result
 
 
 def _decode(lines: Lines, wanted: Wanted) -> Records:

@@ -2,38 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from tokenmill.core import utf8
 from tokenmill.core.arrays import Bytes, Ints
+from tokenmill.core.native import NativeKernel
 from tokenmill.readers import records
-from tokenmill.readers.records import InputPosition, too_long
+from tokenmill.readers.key_tree import ODD
+from tokenmill.readers.records import BadRecord, InputPosition, Wanted, too_long
 from tokenmill.readers.streams import Stream
 
 NEWLINE, RETURN = 10, 13
+MARGIN = 256  # Bytes after a block's last line, which kernels may read.
 _SCAN_BYTES = 4 << 20
+_find_ends = NativeKernel("tokenmill.readers.kernels", "find_ends")
 
 
 @dataclass(frozen=True)
 class Lines:
-    content: Bytes
+    data: Bytes  # The lines, and a `MARGIN`.
     ends: Ints  # One past each line's last byte, its newline included.
     start: InputPosition
 
     @property
+    def size(self) -> int:
+        return int(self.ends[-1])
+
+    @property
     def stop(self) -> InputPosition:
-        return InputPosition(
-            self.start.offset + len(self.content), self.start.lines + len(self.ends)
-        )
+        return InputPosition(self.start.offset + self.size, self.start.lines + len(self.ends))
+
+    @property
+    def worth_a_kernel(self) -> bool:
+        return self.size >= utf8.KERNEL_BYTES or len(self.ends) == records.BLOCK_RECORDS
+
+    @property
+    def starts(self) -> Ints:
+        return np.concatenate([[0], self.ends[:-1]])
 
     def numbers(self) -> range:
         return range(self.start.lines + 1, self.stop.lines + 1)
 
     def each(self) -> Iterator[memoryview]:
         ends = self.ends.tolist()
-        return map(self.content.data.__getitem__, map(slice, [0, *ends], ends))
+        return slices(self.data, [0, *ends], ends)
+
+    def bad(
+        self, states: Bytes, wanted: Wanted, read: Callable[[memoryview], Mapping[str, Any] | None]
+    ) -> list[BadRecord] | None:
+        """What `read` has against the lines that a kernel found odd. None if it takes one.
+
+        None too if many are odd: it is then quicker to decode all lines in one go.
+        """
+        odd = np.flatnonzero(states == ODD)
+        if not len(odd):
+            return []
+        if len(odd) > len(states) // 8 + 1:
+            return None
+        contents = slices(self.data, self.starts[odd].tolist(), self.ends[odd].tolist())
+        numbers = (odd + self.start.lines + 1).tolist()
+        found = wanted.gather(zip(numbers, contents, strict=True), read)
+        return None if found.lines else found.bad
+
+
+def slices(data: Bytes, starts: list[int], stops: list[int]) -> Iterator[memoryview]:
+    return map(data.data.__getitem__, map(slice, starts, stops))
 
 
 def positions_of(byte: int, content: Bytes) -> Ints:
@@ -54,37 +91,54 @@ def line_ends(content: Bytes) -> Ints:
     return np.sort(np.concatenate([ends, lone])) if len(lone) else ends
 
 
-def line_blocks(stream: Stream, start: InputPosition, *, lone_returns: bool) -> Iterator[Lines]:
-    """The lines of `stream`, which stands at `start`. A block grows to hold a long line."""
+def _first_ends(buffer: Bytes, start: int, stop: int, lone_returns: bool) -> Ints:
+    """The line ends in a part of `buffer`, as many as a block may have."""
+    if stop - start >= utf8.KERNEL_BYTES:
+        ends = np.empty(records.BLOCK_RECORDS, np.int64)
+        return ends[: _find_ends(buffer, start, stop, lone_returns, ends)].copy()
+    content = buffer[start:stop]
+    ends = line_ends(content) if lone_returns else positions_of(NEWLINE, content) + 1
+    return ends[: records.BLOCK_RECORDS] + start
+
+
+def line_blocks(
+    stream: Stream, start: InputPosition, *, lone_returns: bool, fix: str = ""
+) -> Iterator[Lines]:
+    """The lines of `stream`, which stands at `start`. A block grows to hold a long line.
+
+    `fix` is the advice for one that is too long.
+    """
     step, limit = records.BLOCK_BYTES, records.MAX_RECORD_BYTES
-    buffer: Bytes = np.empty(step, np.uint8)
+    buffer: Bytes = np.empty(step + MARGIN, np.uint8)
     used = 0
-    while count := stream.readinto(buffer[used : used + step].data):
-        if lone_returns:
-            back = max(used - 1, 0)
-            ends = line_ends(buffer[back : used + count]) + back
-        else:
-            ends = np.flatnonzero(buffer[used : used + count] == NEWLINE) + (used + 1)
-        used += count
+
+    def taken(first: int, ends: Ints) -> Lines:
+        data = buffer[first : ends[-1] + MARGIN]
+        # The blocks of thousands of small files are held at once.
+        return Lines(data.copy() if used < step // 8 else data, ends - first, start)
+
+    while count := stream.readinto(buffer[:-MARGIN][used : used + step].data):
+        ends = _first_ends(buffer, max(used - 1, 0), used + count, lone_returns)
+        first, used = 0, used + count
         if (ends[0] if len(ends) else used) > limit:
-            raise too_long(stream.name, start.lines + 1, "line")
-        if len(ends):
-            content = buffer[: ends[-1]]
-            # An archive's reader holds the blocks of thousands of small files at once.
-            lines = Lines(content.copy() if used < step // 8 else content, ends, start)
-            start, rest = lines.stop, buffer[ends[-1] : used]
-            buffer, used = _starting_with(rest, len(rest) + step), len(rest)
+            raise too_long(stream.name, start.lines + 1, "line", fix)
+        while len(ends):
+            lines = taken(first, ends)
+            first, start = int(ends[-1]), lines.stop
             yield lines
-            del lines, rest, content
-        elif used == len(buffer):  # Pages that stay untouched cost nothing, and copies do.
-            buffer = _starting_with(buffer, min(8 * used, limit + step))
+            del lines
+            if len(ends) < records.BLOCK_RECORDS:
+                break
+            ends = _first_ends(buffer, first, used, lone_returns)
+        if first:
+            buffer, used = _starting_with(buffer[first:used], used - first + step), used - first
+        elif used + MARGIN == len(buffer):  # Pages that stay untouched cost nothing, and copies do.
+            buffer = _starting_with(buffer[:used], min(8 * used, limit + step))
     if used:
-        yield Lines(
-            buffer[:used].copy() if used < step // 8 else buffer[:used], np.array([used]), start
-        )
+        yield taken(0, np.array([used]))
 
 
 def _starting_with(content: Bytes, size: int) -> Bytes:
-    buffer = np.empty(size, np.uint8)
+    buffer = np.empty(size + MARGIN, np.uint8)
     buffer[: len(content)] = content
     return buffer

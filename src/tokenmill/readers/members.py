@@ -16,6 +16,7 @@ from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.text import printable
 from tokenmill.readers import archives, records
 from tokenmill.readers.formats import CONTAINERS, Opened, open_stream, read_opened
+from tokenmill.readers.joining import PARTS_IN_BLOCK, Part, decode_joined, texts_of_joined
 from tokenmill.readers.not_data import (
     NOT_DATA,
     SIDE_FILE,
@@ -28,22 +29,18 @@ from tokenmill.readers.options import ReadOptions
 from tokenmill.readers.records import (
     LINE_BITS,
     MEMBER_MARK,
-    BadRecord,
     Damage,
     InputBlock,
     InputPosition,
-    Records,
     Wanted,
 )
 from tokenmill.readers.suffixes import SIDE, format_of, suffix_of
 from tokenmill.readers.tally import Tally
 
 MAX_NESTING = 4
-_MEMBERS_IN_BLOCK = 2048
 _MEMBERS_SAMPLED = 10_000  # From these, the number of all members is estimated.
 _READ_AHEAD_BYTES = 2 << 20
 _LISTERS = {"tar": archives.tar_members, "zip": archives.zip_members}
-_Part = tuple[int, Callable[[], Records]]  # A member's number, and one of its blocks.
 
 
 class MemberReader:
@@ -61,9 +58,9 @@ class MemberReader:
         self._top, self._wanted, self._options, self._pattern = top, wanted, options, pattern
         self._number = 0  # Of the member at hand.
         self._first, self._start = 0, InputPosition()  # The member to go on in, and the place.
-        self._parts: list[_Part] = []
+        self._parts: list[Part] = []
         self._names: dict[int, str] = {}
-        self._tally, self._size = Tally(), 0
+        self._tally, self._size, self._lines = Tally(), 0, 0
         self._splits: dict[str, str] = {}
         self._matched = self._columnar = False
 
@@ -91,11 +88,12 @@ class MemberReader:
             stop,
             self._top.stream.stored_position(),
             self._size,
-            functools.partial(_decode, self._parts, self._wanted),
+            functools.partial(decode_joined, self._parts, self._wanted),
             members=self._names,
             tally=self._tally,
+            decode_texts=functools.partial(texts_of_joined, self._parts),
         )
-        self._parts, self._names, self._tally, self._size = [], {}, Tally(), 0
+        self._parts, self._names, self._tally, self._size, self._lines = [], {}, Tally(), 0, 0
         return block
 
     def _next_member(self) -> None:
@@ -246,13 +244,17 @@ class MemberReader:
     ) -> Iterator[InputBlock]:
         if self._number < self._first:
             return
-        for block in read(self._start if self._number == self._first else InputPosition()):
-            self._parts.append((self._number, block.decode))
+        start = self._start if self._number == self._first else InputPosition()
+        for block in read(start):
+            self._parts.append((self._number, block))
             self._names[self._number] = name
             self._tally.add(block.tally)
             self._note_lines_of_text(block)
             self._size += block.num_bytes
-            if self._size >= records.BLOCK_BYTES // 2 or len(self._parts) >= _MEMBERS_IN_BLOCK:
+            self._lines += block.stop.lines - start.lines
+            start = block.stop
+            full = records.fills_block(2 * self._size, self._lines)
+            if full or len(self._parts) >= PARTS_IN_BLOCK:
                 offset, line = block.stop
                 yield self._block(InputPosition(offset, self._number << LINE_BITS | line))
 
@@ -273,17 +275,3 @@ def _named_damage(name: str) -> Iterator[None]:
         yield
     except Damage as damage:
         raise DataError(f"{name}: {damage}. Restore the file, or fetch it again.") from None
-
-
-def _decode(parts: list[_Part], wanted: Wanted) -> Records:
-    joined = Records([], {key: [] for key in wanted.names})
-    for number, decode in parts:
-        part, base = decode(), number << LINE_BITS
-        for key in [key for key in part.columns if key not in joined.columns]:
-            joined.columns[key] = [None] * len(joined.lines)
-        for key, values in joined.columns.items():
-            values += part.columns.get(key) or [None] * len(part.lines)
-        joined.columnar |= part.columnar
-        joined.lines += [base + line for line in part.lines]
-        joined.bad += [BadRecord(base + line, cause) for line, cause in part.bad]
-    return joined

@@ -11,11 +11,25 @@ from collections.abc import Iterator
 import numpy as np
 
 from tokenmill.core.errors import ConfigError
+from tokenmill.core.native import NativeKernel
+from tokenmill.core.utf8 import Utf8Texts
 from tokenmill.readers import records
-from tokenmill.readers.records import InputBlock, InputPosition, Records, Wanted, too_long, utf8
+from tokenmill.readers.key_tree import USUAL
+from tokenmill.readers.lines import Lines, line_blocks
+from tokenmill.readers.records import (
+    InputBlock,
+    InputPosition,
+    Records,
+    TextRecords,
+    Wanted,
+    too_long,
+    utf8,
+)
 from tokenmill.readers.streams import Stream
 
 SEPARATOR = b"<|endoftext|>"
+_TOO_LONG = "Split the document, or give a smaller --document-per."
+_plain_lines = NativeKernel("tokenmill.readers.kernels", "plain_lines")
 
 
 def read_plain(
@@ -27,13 +41,20 @@ def read_plain(
             "are asked for. If it is not plain text, name its format with --input-format."
         )
     stream.skip(start.offset)
+    if unit == "line":
+        for each in line_blocks(stream, start, lone_returns=True, fix=_TOO_LONG):
+            decode = functools.partial(_decode_lines, each, key, wanted)
+            texts = functools.partial(_decode_texts, each, wanted)
+            yield InputBlock(
+                each.stop, stream.bytes_read, each.size, decode, "text", decode_texts=texts
+            )
+        return
     while True:
-        content, end = stream.piece(_WHOLE[unit])
+        content, end = stream.piece(_WHOLE[unit], _ONE_IN_EACH[unit])
         if not content:
             return
         if not end and len(content) > records.MAX_RECORD_BYTES:
-            fix = "Split the document, or give a smaller --document-per."
-            raise too_long(stream.name, start.lines + 1, unit, fix)
+            raise too_long(stream.name, start.lines + 1, unit, _TOO_LONG)
         content = content[: end or None]
         decode = functools.partial(_decode, content, start.lines + 1, unit, key, wanted)
         lines = int(np.count_nonzero(np.frombuffer(content, np.uint8) == 10))
@@ -41,9 +62,23 @@ def read_plain(
             lines += content.count(b"\r") - content.count(b"\r\n")
         start = InputPosition(start.offset + len(content), start.lines + lines)
         stream.skip(len(content))
-        yield InputBlock(
-            start, stream.bytes_read, len(content), decode, "text" if unit == "line" else None
-        )
+        yield InputBlock(start, stream.bytes_read, len(content), decode)
+
+
+def _decode_lines(lines: Lines, key: str, wanted: Wanted) -> Records:
+    return _decode(lines.data[: lines.size].tobytes(), lines.start.lines + 1, "line", key, wanted)
+
+
+def _decode_texts(lines: Lines, wanted: Wanted, keys: tuple[str, ...]) -> TextRecords | None:
+    if not lines.worth_a_kernel:
+        return None
+    stops, states = np.empty_like(lines.ends), np.empty(len(lines.ends), np.uint8)
+    _plain_lines(lines.data, lines.ends, stops, states)
+    if (bad := lines.bad(states, wanted, lambda line: {keys[0]: utf8(line)})) is None:
+        return None
+    rows = np.flatnonzero(states == USUAL)
+    texts = Utf8Texts(lines.data, lines.starts[rows], stops[rows])
+    return TextRecords(rows + (lines.start.lines + 1), {keys[0]: texts}, {}, bad)
 
 
 def _whole_lines(content: bytes) -> int:
@@ -69,11 +104,11 @@ def _whole_stories(content: bytes) -> int:
 
 
 _WHOLE = {
-    "line": _whole_lines,
     "paragraph": _whole_paragraphs,
     "file": lambda content: 0,
     "endoftext": _whole_stories,
 }
+_ONE_IN_EACH = {"paragraph": b"\n\r", "file": b"", "endoftext": b"|"}
 
 
 def _decode(content: bytes, first: int, unit: str, key: str, wanted: Wanted) -> Records:

@@ -33,7 +33,7 @@ class IterableInput:
             for number, item in items:
                 item, weight = _snapshot(item, 8)
                 held.append((number, item))
-                if (size := size + weight) >= records.BLOCK_BYTES:
+                if records.fills_block(size := size + weight, len(held)):
                     break
             if not held:
                 return

@@ -10,11 +10,13 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.text import excerpt, printable
+from tokenmill.core.utf8 import Utf8Texts
 from tokenmill.readers.nested_keys import ABSENT, last_reached, look_up, outer_keys, splits
 from tokenmill.readers.tally import Tally
 
 _log = logging.getLogger(__name__)
 BLOCK_BYTES = 3 << 20
+BLOCK_RECORDS = 1 << 15  # As Python objects, short records take some 500 bytes each.
 MAX_RECORD_BYTES = 256 << 20
 MAX_DEPTH = 1000
 SKIPS_SHOWN = 10
@@ -61,6 +63,19 @@ class Records:
 
 
 @dataclass(frozen=True)
+class TextRecords:
+    """`Records` whose texts have stayed bytes."""
+
+    lines: Ints
+    texts: dict[str, Utf8Texts]
+    columns: dict[str, list[Any]]  # Of the other wanted keys.
+    bad: list[BadRecord]
+
+
+DecodeTexts = Callable[[tuple[str, ...]], TextRecords | None]
+
+
+@dataclass(frozen=True)
 class InputBlock:
     """Whole records, read but not yet decoded."""
 
@@ -71,6 +86,8 @@ class InputBlock:
     line_format: Literal["jsonl", "text"] | None = None  # If reading can start at any line.
     members: MemberNames = field(default_factory=dict)
     tally: Tally | None = None  # What is new since the block before.
+    # A quicker `decode`, given the keys that should hold texts. None says to use `decode`.
+    decode_texts: DecodeTexts = lambda keys: None
 
 
 class Input(Protocol):
@@ -224,6 +241,10 @@ class BadRecords:
             last = " Further skips are only counted." if number == SKIPS_SHOWN else ""
             _log.warning("Skipped %s: %s.%s", place_of(source.name, line, members), cause, last)
         self.count += len(bad)
+
+
+def fills_block(num_bytes: int, count: int) -> bool:
+    return num_bytes >= BLOCK_BYTES or count >= BLOCK_RECORDS
 
 
 def member_path(path: str, member: str) -> str:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import IO
 
+import numpy as np
+
 from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError
 from tokenmill.readers import records
@@ -20,6 +22,7 @@ from tokenmill.readers.records import Damage
 STDIN = "<stdin>"
 HEAD_BYTES = 64 << 10  # What guesses are made from, wherever reading starts.
 _READ_BYTES = 8 << 20
+_COUNTED_BYTES = 256 << 10
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),
@@ -189,14 +192,16 @@ class Stream:
                 count = len(self.read(1)) or size  # Raises, if damage is why it ended.
             self._ahead, size = self._ahead[count:], size - count
 
-    def piece(self, whole: Callable[[bytes], int]) -> tuple[bytes, int]:
+    def piece(self, whole: Callable[[bytes], int], marks: bytes = b"\n\r") -> tuple[bytes, int]:
         """The coming bytes, and how many are `whole` records. Nothing is consumed.
 
         It looks further until there is a record. With none, the bytes are all that is left, or
-        else more than a record may have.
+        else more than a record may have. Each record has one of the bytes `marks`, and fewer
+        bytes are taken where those are dense.
         """
-        size = records.BLOCK_BYTES
+        size, most = records.BLOCK_BYTES, records.BLOCK_RECORDS
         while True:
+            size = self._sparse_bytes(size, marks, most)
             content = self.peek(size)
             if (end := whole(content)) or len(content) > records.MAX_RECORD_BYTES:
                 return content, end
@@ -206,7 +211,19 @@ class Stream:
                 return content, 0
             del content
             limit = records.MAX_RECORD_BYTES
-            size = 3 * size if 6 * size < limit else limit + 1
+            size, most = 3 * size if 6 * size < limit else limit + 1, 3 * most
+
+    def _sparse_bytes(self, size: int, marks: bytes, most: int) -> int:
+        """`size`, or less if the coming bytes would then have more than `most` of `marks`."""
+        self._fill(size)
+        ahead = np.frombuffer(self._ahead[:size], np.uint8)
+        for at in range(0, len(ahead), _COUNTED_BYTES) if marks and len(ahead) > most else ():
+            part = ahead[at : at + _COUNTED_BYTES]
+            found = np.logical_or.reduce([part == mark for mark in marks])
+            if (count := int(np.count_nonzero(found))) > most:
+                return at + int(np.flatnonzero(found)[most])
+            most -= count
+        return size
 
     @contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:

@@ -75,7 +75,7 @@ def read_warc(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterator[
             if fields.get_header("WARC-Truncated"):
                 tally.leave_out("the end of a page, which the crawler cut", place)
         size += taken
-        if size >= records.BLOCK_BYTES or not following:
+        if records.fills_block(size, len(held)) or not following:
             decode = functools.partial(wanted.gather, held, lambda page: wanted.pick(_row(page)))
             stop = InputPosition(offset, number)
             yield InputBlock(stop, stream.bytes_read, size, decode, tally=tally)

@@ -138,7 +138,7 @@ def read_sheet(sheet: Sheet, wanted: Wanted, start: InputPosition) -> Iterator[I
         row = sheet.rows[number - 1]
         held.append((number, row))
         size += 16 + sum(len(_text(row[at])) for at, _ in sheet.places.values())
-        if size >= records.BLOCK_BYTES or number == len(sheet.rows):
+        if records.fills_block(size, len(held)) or number == len(sheet.rows):
             decode = functools.partial(wanted.gather, held, read)
             yield InputBlock(InputPosition(number, number), 0, size, decode)
             held, size = [], 0
