@@ -12,7 +12,7 @@ from support import GOLDEN, make_corpus
 import tokenmill as tm
 from tokenmill.core.arrays import offsets_of
 from tokenmill.objectives.base import Text
-from tokenmill.objectives.infilling.cuts import ENDS_DOCUMENT, Drawn, cut_rows
+from tokenmill.objectives.infilling.cuts import ENDS_DOCUMENT, Drawn, TokenKinds, cut_rows
 from tokenmill.objectives.infilling.vocabulary import ENC, EOS, SENTENCE_END, WORD
 from tokenmill.order.permutation import subkeys
 
@@ -191,7 +191,8 @@ def test_samples_are_cut_and_shortened_as_the_twin_does(seed, length, density):
     limit, place = rng.choice([length, rng.integers(4, length)]), rng.random()
 
     drawn = Drawn(bounds[:-1], bounds[1:], np.full_like(sizes, ENDS_DOCUMENT), begins, moves, rooms)
-    one_row = np.array([0, len(sizes)]), kinds, np.zeros_like(sizes)
+    by_id = np.arange(4, dtype=np.uint8)
+    one_row = np.array([0, len(sizes)]), TokenKinds(kinds, by_id, by_id * 0), np.zeros_like(sizes)
     found = []
     pieces = cut_rows(drawn, *one_row, np.array([limit]), np.array([place]), length)
     for start, stop, flags in zip(*pieces, strict=True):

@@ -8,7 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import GOLDEN
 
-from tokenmill.objectives.infilling.layout import Blanks, Samples, Style, lay_out, widths
+from tokenmill.objectives.infilling.layout import (
+    Blanks,
+    Samples,
+    StoredText,
+    Style,
+    join,
+    lay_out,
+    widths,
+)
+from tokenmill.objectives.infilling.vocabulary import ENC, EOS, SENTENCE_END, UNSEEN, WORD
 
 LAYOUT = json.loads((GOLDEN / "glm" / "layout.json").read_text())
 IDS = LAYOUT["special"]
@@ -26,12 +35,14 @@ def kernel_row(case):
     part_a = [i for i in range(size) if not any(a < i < b for a, b in case["spans"])]
     hidden = np.zeros((1, size), np.uint8)
     hidden[0, options["dblock_tokens"] + [part_a[i] for i in options["dblock_context"]]] = 1
+    spans = sorted(case["spans"])
     blanks = Blanks(
         modes=np.array([MODES.index(case["mode"])]),
         counts=np.array([len(case["spans"])]),
         suffixes=np.array([int(case["layout"] == "suffix")]),
         offsets=np.array([options["position_offset"]]),
-        spans=np.array(case["spans"], np.int64).reshape(1, -1, 2),
+        spans=np.array(spans, np.int64).reshape(1, -1, 2),
+        order=np.array([[spans.index(span) for span in case["spans"]]], np.int64),
         hidden=hidden,
     )
     style = Style(
@@ -47,8 +58,8 @@ def kernel_row(case):
     )
     sentinels = np.stack([IDS["sentinel_MASK"], IDS["sentinel_sop"]], axis=1)
     [width] = widths(samples, blanks, style)
-    tokens, targets = np.zeros((2, 1, width), np.int64)
-    loss, positions = np.zeros((1, width), np.float32), np.zeros((1, 2, width), np.int64)
+    tokens, targets = np.full((2, 1, width), -1)
+    loss, positions = np.full((1, width), -1, np.float32), np.full((1, 2, width), -1)
     sep = np.zeros(1, np.int64)
     lay_out(samples, blanks, style, sentinels, tokens, targets, loss, positions, sep)
     return {
@@ -101,3 +112,33 @@ def test_any_spans_and_loss_mask_are_laid_out_as_the_twin_does(data, mask, offse
     case = LAYOUT["cases"][0] | {"tokens": tokens, "loss_mask": mask, "spans": spans}
     case["options"] = case["options"] | {"position_offset": offset}
     assert kernel_row(case) == plain_row(tokens, mask, spans, offset)
+
+
+@settings(deadline=None, derandomize=True, max_examples=300)
+@given(st.integers(0, 2**32), st.booleans(), st.booleans())
+def test_pieces_are_joined_as_the_twin_does_or_refused(seed, sentences, masked):
+    rng, (eos, enc) = np.random.default_rng(seed), (2, 3)
+    by_id = np.array([WORD, SENTENCE_END, EOS, ENC, UNSEEN], np.uint8)
+    tokens = rng.choice([-1, 0, 1, 2, 3, 4, 5], 90, p=[0.002, 0.6, 0.2, 0.1, 0.09, 0.006, 0.002])
+    mask = rng.integers(3, size=90 * masked).astype(np.uint8)
+    starts = rng.integers(-1, 55, 2)
+    stops, flags = starts + rng.integers(40, size=2), rng.choice([0, 1, 3], 2)
+    samples = Samples(np.zeros((1, 99), np.int32), *np.zeros((2, 1, 99), np.uint8), np.array([0]))
+    text = StoredText(tokens, mask, starts, stops, flags, np.array([0, 2]))
+    joined = join(text, enc, eos, by_id, sentences, samples)
+
+    places = [at for piece in map(range, starts, stops) for at in piece]
+    known = range(4 if sentences else 5)
+    inside = starts.min() >= 0 and stops.max() <= 90
+    assert joined == (inside and all(tokens[at] in known for at in places))
+    if joined:
+        kinds = by_id if sentences else [WORD, WORD, EOS, ENC, WORD]
+        expected = []
+        for start, stop, flag in zip(starts, stops, flags, strict=True):
+            expected.append((enc, ENC, 0))
+            for at in range(start, stop):
+                has_loss = tokens[at] != enc and (not masked or mask[at] > 0)
+                expected.append((tokens[at], kinds[tokens[at]], has_loss))
+            expected += [(eos, EOS, flag == 1)] * int(flag > 0)
+        rows = (array[0, : samples.sizes[0]] for array in samples[:3])
+        assert list(zip(*rows, strict=True)) == expected

@@ -217,8 +217,10 @@ def test_blanks_equal_the_plain_version(seed):
         length_cdf(3),
     )
     spans, hidden = np.zeros((1, length, 2), np.int64), np.zeros((1, length), np.uint8)
-    blanks = Blanks(*np.zeros((4, 1), np.int64), spans, hidden)
+    order = np.zeros((1, length), np.int64)
+    blanks = Blanks(*np.zeros((4, 1), np.int64), spans, order, hidden)
     choose(kinds[None], np.array([size]), generator(seed), options, cumulative, blanks)
     mode, count, suffix, offset = (column[0] for column in blanks[:4])
-    found = mode, spans[0, :count].tolist(), suffix, offset, np.flatnonzero(hidden).tolist()
+    blocks = spans[0, order[0, :count]].tolist()
+    found = mode, blocks, suffix, offset, np.flatnonzero(hidden).tolist()
     assert found == plain_blanks(kinds[:size].tolist(), options, cumulative, generator(seed))

@@ -10,6 +10,8 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.extending import overload
 
+from tokenmill.core import native_compiler
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # Kernels raise none of these. An index that names a class since renamed gives an AttributeError.
 _CACHE_ERRORS = (OSError, EOFError, UnpicklingError, AttributeError)
@@ -44,3 +46,15 @@ def kernel(function: _Function, **options: Any) -> _Function:
     # Lets one kernel call another.
     overload(call, jit_options=options, strict=False)(lambda *args, **kwargs: function)
     return cast(_Function, call)
+
+
+def leaf_kernel(function: _Function) -> _Function:
+    """A kernel that allocates nothing, and so need not count the references to its arrays."""
+    return kernel(function, _nrt=False)
+
+
+def prefetch(array: Any, index: int) -> None:
+    """In a kernel, ask for the memory at any index without waiting. In Python it does nothing."""
+
+
+overload(prefetch)(lambda array, index: lambda array, index: native_compiler.prefetch(array, index))

@@ -300,12 +300,8 @@ class Corpus:
         positions = np.asarray(positions, np.int64)
         if self._selection:
             return self._selection.documents_at(positions)
-        first, positions = self._first_document, positions + self._first_token
-        found = np.full(positions.shape, first)
-        for bit in reversed(range(len(self).bit_length())):
-            further = np.minimum(found + (1 << bit), first + len(self) - 1)
-            found = np.where(self.store.token_offsets(further) <= positions, further, found)
-        return found - first
+        found = self.store.documents_at(positions + self._first_token) - self._first_document
+        return np.maximum(np.minimum(found, len(self) - 1), 0)
 
     def read(self, starts: Ints, stops: Ints) -> Tokens:
         """The tokens of the ranges, end to end, in a new array of the stored dtype."""

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tokenmill.core.arrays import Bytes, Ints, offsets_of
 from tokenmill.core.errors import DataError
+from tokenmill.core.native import NativeKernel
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, dtype code, sequences, documents + 1.
@@ -20,6 +21,7 @@ _LEGACY_HEADER = struct.Struct("<8s6Q")  # Magic, version, code, width, sequence
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _FLOAT_CODES = (6, 7)
 MAX_SEQUENCE_TOKENS = 2**31 - 1  # The file holds lengths as int32.
+_search = NativeKernel("tokenmill.corpus.search", "search")
 
 
 def dtype_for(vocab_size: int) -> np.dtype[Any]:
@@ -46,6 +48,19 @@ class Index:
             return np.zeros_like(sequences)
         starts = self.starts[np.clip(sequences, 0, count - 1)] // self.units_per_token
         return np.where(sequences < count, starts, self.num_tokens)
+
+    def documents_at(self, positions: Ints) -> Ints:
+        """The document that holds each token."""
+        found, count = np.zeros(positions.shape, np.int64), len(self.boundaries) - 1
+        if isinstance(self.starts, np.ndarray) and len(self.starts):
+            arrays = self.boundaries.view(np.uint8), self.starts.view(np.uint8)
+            _search(*arrays, (positions * self.units_per_token).ravel(), found.ravel())
+            return found
+        for bit in reversed(range(count.bit_length())):  # A remote index fetches what is read.
+            further = np.minimum(found + (1 << bit), count - 1)
+            begun = self.sequence_offsets(self.boundaries[further]) <= positions
+            found = np.where(begun, further, found)
+        return found
 
 
 def damaged(path: str, cause: str) -> DataError:

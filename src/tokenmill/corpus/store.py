@@ -81,6 +81,19 @@ class Store:
             offsets[own] += self.shards[owner].token_offsets(local)
         return offsets
 
+    def documents_at(self, positions: Ints) -> Ints:
+        if self._watch:
+            self._watch.check()
+        if len(self.shards) == 1:
+            return self.shards[0].index.documents_at(positions)
+        owners = np.searchsorted(self.first_tokens[1:-1], positions, side="right")
+        found = self.first_documents[owners]
+        for owner in np.unique(owners):
+            own = owners == owner
+            local = positions[own] - self.first_tokens[owner]
+            found[own] += self.shards[owner].index.documents_at(local)
+        return found
+
     def sequence_lengths(self, documents: range | Ints) -> Ints:
         """The tokens in each sequence of `documents`, in their order."""
         if isinstance(documents, range):

@@ -5,13 +5,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.core.arrays import Bytes, Ints
-from tokenmill.core.jit import kernel
-from tokenmill.objectives.infilling.vocabulary import ENC, EOS, SENTENCE_END
+from tokenmill.core.arrays import Bytes, Ints, Tokens
+from tokenmill.core.jit import kernel, leaf_kernel, prefetch
+from tokenmill.objectives.infilling.vocabulary import ENC, EOS, SENTENCE_END, UNSEEN, WORD
 
 Floats = NDArray[np.float64]
 
 ENDS_DOCUMENT, ENDS_WITHOUT_LOSS = 1, 2  # A piece's flags: an eos follows it; that has no loss.
+_ROWS_AHEAD = 4
 
 
 class Drawn(NamedTuple):
@@ -25,11 +26,19 @@ class Drawn(NamedTuple):
     rooms: Ints  # Tokens left in the row for ENC, the text and eos.
 
 
+class TokenKinds(NamedTuple):
+    """The kinds of a text's tokens, looked up only where they are needed."""
+
+    tokens: Tokens
+    by_id: Bytes
+    missed: Bytes  # Gets a 1 for each id that was needed and is UNSEEN.
+
+
 @kernel
 def cut_rows(
     drawn: Drawn,
     row_offsets: Ints,
-    kinds: Bytes,
+    kinds: TokenKinds,
     shifts: Ints,
     limits: Ints,
     places: Floats,
@@ -37,7 +46,7 @@ def cut_rows(
 ) -> tuple[Ints, Ints, Ints]:
     """Start, stop and flags of what each document gives its row, which may be nothing.
 
-    Token t of document d has the kind `kinds[t + shifts[d]]`. A row with more than its limit of
+    Token t of document d is `kinds.tokens[t + shifts[d]]`. A row with more than its limit of
     tokens after the first ENC is shortened, at its place from 0 to 1.
     """
     starts = np.empty(len(shifts), np.int64)
@@ -45,6 +54,10 @@ def cut_rows(
     flags = np.empty(len(shifts), np.int64)
     row = np.empty(seq_length, np.uint8)
     for r in range(len(limits)):
+        if r + _ROWS_AHEAD < len(limits):  # Rows lie far apart, and each would wait for memory.
+            for d in range(row_offsets[r + _ROWS_AHEAD], row_offsets[r + _ROWS_AHEAD + 1]):
+                prefetch(kinds.tokens, drawn.begins[d] + shifts[d])
+                prefetch(kinds.tokens, drawn.begins[d] + shifts[d] + drawn.rooms[d] - 2)
         size = -1
         for d in range(row_offsets[r], row_offsets[r + 1]):
             start, move, room = drawn.begins[d], drawn.moves[d], drawn.rooms[d]
@@ -52,17 +65,17 @@ def cut_rows(
                 if start == drawn.starts[d]:
                     if move < 0:
                         break
-                elif kinds[start - 1 + shifts[d]] == SENTENCE_END:
+                elif _kind(kinds, start - 1 + shifts[d]) == SENTENCE_END:
                     break
                 start += move
             stop, flags[d] = drawn.stops[d], drawn.end_flags[d]
             if stop - start + 2 > room:
                 stop, flags[d] = start + room - 1, 0
-                while stop > start and kinds[stop - 1 + shifts[d]] != SENTENCE_END:
+                while stop > start and _kind(kinds, stop - 1 + shifts[d]) != SENTENCE_END:
                     stop -= 1
                 if stop - start + 1 < room // 2:
                     stop = start + room - 1
-            elif kinds[stop - 1 + shifts[d]] == EOS:
+            elif _kind(kinds, stop - 1 + shifts[d]) == EOS:
                 flags[d] = 0
             starts[d], stops[d] = start, stop
             size += (stop > start) + stop - start + (flags[d] != 0)
@@ -75,7 +88,7 @@ def cut_rows(
                 row[at] = ENC
                 at += 1
             for token in range(starts[d], stops[d]):
-                row[at] = kinds[token + shifts[d]]
+                row[at] = _kind(kinds, token + shifts[d])
                 at += 1
             if flags[d]:
                 row[at] = EOS
@@ -89,6 +102,17 @@ def cut_rows(
             if end >= high:
                 flags[d] = 0
     return starts, stops, flags
+
+
+@leaf_kernel
+def _kind(kinds: TokenKinds, place: int) -> int:
+    token = kinds.tokens[place]
+    if not 0 <= token < len(kinds.by_id):  # The builder refuses it, if it comes into a row.
+        return WORD
+    kind = kinds.by_id[token]
+    if kind == UNSEEN:
+        kinds.missed[token] = 1
+    return kind
 
 
 @kernel

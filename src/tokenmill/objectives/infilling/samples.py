@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.arrays import Ints, offsets_of
+from tokenmill.core.arrays import Ints, Tokens, offsets_of
 from tokenmill.core.keys import derive_key
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.objectives.infilling.cuts import (
@@ -14,6 +14,7 @@ from tokenmill.objectives.infilling.cuts import (
     ENDS_WITHOUT_LOSS,
     Drawn,
     Floats,
+    TokenKinds,
     cut_rows,
 )
 from tokenmill.objectives.infilling.options import MIN_SHORT_LENGTH, InfillingOptions
@@ -25,7 +26,8 @@ from tokenmill.order.windows import cut
 
 _MAX_BLOCK_TOKENS = 2**18
 _WINDOW_BLOCKS = 512
-_MAX_AHEAD_TOKENS = 2**19  # Planning this many at once makes NumPy's cost per call small.
+_MAX_AHEAD_ROWS = 4096  # Planning this many at once makes NumPy's cost per call small.
+_MAX_AHEAD_TOKENS = 2**19  # Where planning needs a copy of the text.
 _FRAME = 2  # A template's token and --prepend-bos or --append-eod: the most at a document's end.
 _COINS = 5  # A row's first subkeys. The later ones draw its further documents.
 
@@ -70,7 +72,8 @@ class BlockOrder(OverlappingRows):
         first = _place(samples, ahead[0]) if ahead else None
         if ahead is None or first is None:
             planned = len(ahead[0]) if ahead else 0
-            numbers = _expected(samples, last, min(4 * planned, _MAX_AHEAD_TOKENS // self._stride))
+            most = _MAX_AHEAD_ROWS if self._corpus.arrays() else _MAX_AHEAD_TOKENS // self._stride
+            numbers = _expected(samples, last, min(4 * planned, most))
             first = 0
             ahead = self._ahead = numbers, self._plan(numbers)
         return cut(ahead[1], first, first + len(samples), ahead[1].keys)
@@ -95,24 +98,31 @@ class BlockOrder(OverlappingRows):
         rows, *columns = table.take(np.argsort(table[0], kind="stable"), axis=1)
         drawn = Drawn(*columns)
 
-        # All the text that a piece could hold, wherever its start moves.
-        reach = length // 2 * drawn.moves
-        lows = np.maximum(drawn.begins + np.minimum(reach, 0) - 1, drawn.starts)
-        highs = np.minimum(drawn.begins + np.maximum(reach, 0) + drawn.rooms, drawn.stops)
-        kinds = self._vocabulary.kinds(self._corpus.read(lows, highs))
         limits = MIN_SHORT_LENGTH + (short_length * (length - 1 - MIN_SHORT_LENGTH)).astype(int)
-        starts, stops, flags = cut_rows(
-            drawn,
-            offsets_of(np.bincount(rows)),
-            kinds,
-            offsets_of(highs - lows)[:-1] - lows,
-            np.where(shorten < options.short_seq_prob, limits, length),
-            np.ascontiguousarray(short_place),
-            length,
-        )
+        limits = np.where(shorten < options.short_seq_prob, limits, length)
+        firsts, cuts = offsets_of(np.bincount(rows)), np.ascontiguousarray(short_place)
+        (tokens, shifts), by_id = self._text(drawn), self._vocabulary.kinds
+        while True:
+            kinds = TokenKinds(tokens, by_id, np.zeros_like(by_id))
+            starts, stops, flags = cut_rows(drawn, firsts, kinds, shifts, limits, cuts, length)
+            if not kinds.missed.any():
+                break
+            self._vocabulary.learn(np.flatnonzero(kinds.missed))
         kept = starts < stops
         row_offsets = offsets_of(np.bincount(rows[kept]))
         return Pieces(starts[kept], stops[kept], row_offsets, keys, flags[kept])
+
+    def _text(self, drawn: Drawn) -> tuple[Tokens, Ints]:
+        """Tokens, and for each document what turns a place in the stream into one among them."""
+        if arrays := self._corpus.arrays():
+            return arrays[0], np.zeros_like(drawn.starts)
+        # All the text that a piece could hold, wherever its start moves.
+        reach = self._options.seq_length // 2 * drawn.moves
+        lows = np.maximum(drawn.begins + np.minimum(reach, 0) - 1, drawn.starts)
+        highs = np.minimum(drawn.begins + np.maximum(reach, 0) + drawn.rooms, drawn.stops)
+        tokens = self._corpus.read(lows, highs)
+        tokens.flags.writeable = False  # As the corpus's own, or numba would compile twice.
+        return tokens, offsets_of(highs - lows)[:-1] - lows
 
     def _points(self, numbers: Ints) -> Ints:
         epoch_keys = subkeys(derive_key(self._key, "shift"), numbers // self.samples_per_epoch)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.arrays import Bytes, Ints
-from tokenmill.core.jit import kernel
+from tokenmill.core.jit import kernel, leaf_kernel
 from tokenmill.objectives.infilling.cuts import Floats
 from tokenmill.objectives.infilling.layout import GENERATION, SENTENCE, TOKEN, Blanks
 from tokenmill.objectives.infilling.vocabulary import EOS, SENTENCE_END
@@ -14,6 +14,7 @@ from tokenmill.order.permutation import Keys
 
 TOKEN_RATIO = 0.15  # The share of a sample that token mode masks.
 _MAX_SPAN = 39
+_SKIP = 64  # Tokens that are searched for a boundary at once.
 _CONTEXT = 3  # Tokens on each side of a blank that context masking may hide.
 
 
@@ -45,8 +46,21 @@ def choose(
     kinds: Bytes, sizes: Ints, keys: Keys, options: SpanOptions, cumulative: Floats, blanks: Blanks
 ) -> None:
     """Fill `blanks`, which starts as zeros, for the samples `kinds[r, : sizes[r]]`."""
-    state = np.empty(1, np.uint64)
-    work = np.empty((6, options.seq_length), np.int64)
+    state, work = np.empty(1, np.uint64), np.empty((7, options.seq_length), np.int64)
+    _choose(kinds, sizes, keys, options, cumulative, blanks, state, work)
+
+
+@leaf_kernel
+def _choose(
+    kinds: Bytes,
+    sizes: Ints,
+    keys: Keys,
+    options: SpanOptions,
+    cumulative: Floats,
+    blanks: Blanks,
+    state: Keys,
+    work: Ints,
+) -> None:
     for r in range(len(keys)):
         state[0] = keys[r]
         size = sizes[r]
@@ -62,13 +76,12 @@ def choose(
             shortest = min(max(int(options.gpt_min_ratio * size), 1), longest)
             length = shortest + below(state, longest - shortest + 1)
             suffix = size < 3 or uniform(state) < options.gpt_infill_prob
-            for at in range(1, size - 1):
-                suffix |= row[at] >= EOS
+            suffix |= _has_boundary(row[1 : size - 1])
             spans[0, 0] = size - length if suffix else 1 + below(state, size - 1 - length)
             spans[0, 1] = spans[0, 0] + length
             blanks.suffixes[r] = suffix
 
-        _sort(spans, count)
+        _sort(spans, count, work)
         sep = size + count
         for span in range(count):
             sep -= spans[span, 1] - spans[span, 0]
@@ -78,40 +91,44 @@ def choose(
         if mode == TOKEN and options.context_mask_ratio > 0:
             wanted = int(options.context_mask_ratio * size)
             _hide_context(state, spans, count, size, wanted, work[0], hidden)
+        order = blanks.order[r]
+        for block in range(count):
+            order[block] = block
         if options.shuffle_blocks:
-            for span in range(count):
-                _swap(spans, span, span + below(state, count - span))
+            for block in range(count):
+                other = block + below(state, count - block)
+                order[block], order[other] = order[other], order[block]
         if options.random_position and not blanks.suffixes[r]:
             blanks.offsets[r] = below(state, options.seq_length - sep + 1)
         blanks.modes[r], blanks.counts[r] = mode, count
 
 
-@kernel
+@leaf_kernel
 def _token_spans(
     state: Keys, row: Bytes, single: bool, cumulative: Floats, work: Ints, spans: Ints
 ) -> int:
     lengths, owners, draws = work[0], work[1], work[2]
-    firsts, sizes, free = work[3], work[4], work[5]
+    firsts, sizes, free, keys = work[3], work[4], work[5], work[6]
 
     segments = first = 0  # Kept from shortest to longest, and of equals the later first.
-    for at in range(len(row)):
-        if row[at] >= EOS or at == len(row) - 1:
-            if at > first:
-                place = segments
-                while place and sizes[place - 1] >= at - first:
-                    firsts[place], sizes[place] = firsts[place - 1], sizes[place - 1]
-                    place -= 1
-                firsts[place], sizes[place] = first, at - first
-                segments += 1
-            first = at + 1
+    while first < len(row):
+        at = min(_next_boundary(row, first), len(row) - 1)
+        if at > first:
+            place = segments
+            while place and sizes[place - 1] >= at - first:
+                firsts[place], sizes[place] = firsts[place - 1], sizes[place - 1]
+                place -= 1
+            firsts[place], sizes[place] = first, at - first
+            segments += 1
+        first = at + 1
     if not segments:
         return 0
 
     count = total = 0
     while total < (1 if single else int(TOKEN_RATIO * len(row))):
         length, coin = 1, uniform(state)
-        while coin >= cumulative[length - 1]:
-            length += 1
+        for shorter in range(_MAX_SPAN):  # On vectors, this is quicker than stopping early.
+            length += coin >= cumulative[shorter]
         place = below(state, count + 1)  # Shuffled, since the last one drawn tends to be long.
         lengths[count] = lengths[place]
         lengths[place] = length
@@ -144,12 +161,11 @@ def _token_spans(
         drawn = 0
         for span in range(count):
             if owners[span] == segment:
-                draw, place = below(state, free[segment] + 1), drawn
-                while place and draws[place - 1] > draw:
-                    draws[place] = draws[place - 1]
-                    place -= 1
-                draws[place] = draw
+                # The low bits make the keys distinct.
+                keys[drawn] = below(state, free[segment] + 1) << 32 | drawn
                 drawn += 1
+        for key in keys[:drawn]:
+            draws[_rank(keys[:drawn], key)] = key >> 32
         at, drawn = firsts[segment], 0
         for span in range(count):
             if owners[span] == segment:
@@ -161,7 +177,7 @@ def _token_spans(
     return placed
 
 
-@kernel
+@leaf_kernel
 def _sentences(state: Keys, row: Bytes, ratio: float, spans: Ints) -> int:
     count = 0
     for attempt in range(2):  # Without any sentence, a document's unfinished one will do.
@@ -183,7 +199,7 @@ def _sentences(state: Keys, row: Bytes, ratio: float, spans: Ints) -> int:
     return taken
 
 
-@kernel
+@leaf_kernel
 def _hide_context(
     state: Keys, spans: Ints, count: int, size: int, wanted: int, candidates: Ints, hidden: Bytes
 ) -> None:
@@ -201,16 +217,48 @@ def _hide_context(
         candidates[place] = candidates[taken]
 
 
-@kernel
-def _sort(spans: Ints, count: int) -> None:
-    """By insertion: spans are few or nearly in order, and NumPy's sort is slow to compile."""
+@leaf_kernel
+def _has_boundary(kinds: Bytes) -> bool:
+    found = False
+    for at in range(len(kinds)):
+        found |= kinds[at] >= EOS
+    return found
+
+
+@leaf_kernel
+def _next_boundary(row: Bytes, at: int) -> int:
+    """The place of the first eos or ENC from `at` on, or the end of the row."""
+    while at < len(row) and row[at] < EOS:
+        if not _has_boundary(row[at : at + _SKIP]):
+            at += _SKIP
+            continue
+        while row[at] < EOS:
+            at += 1
+    return min(at, len(row))
+
+
+@leaf_kernel
+def _rank(keys: Ints, key: int) -> int:
+    """Sorting by this is quadratic, but spans are few, and it runs on vectors with no branch."""
+    rank = 0
+    for other in range(len(keys)):
+        rank += keys[other] < key
+    return rank
+
+
+@leaf_kernel
+def _sort(spans: Ints, count: int, work: Ints) -> None:
+    starts, stops, in_order = work[0, :count], work[1, :count], True
     for span in range(count):
-        while span and spans[span - 1, 0] > spans[span, 0]:
-            _swap(spans, span - 1, span)
-            span -= 1
+        starts[span], stops[span] = spans[span, 0], spans[span, 1]
+    for span in range(count - 1):
+        in_order &= starts[span] < starts[span + 1]
+    for span in range(0 if in_order else count):
+        place = _rank(starts, starts[span])
+        spans[place, 0], spans[place, 1] = starts[span], stops[span]
 
 
-@kernel
+@leaf_kernel
 def _swap(spans: Ints, one: int, other: int) -> None:
     for end in range(2):
         spans[one, end], spans[other, end] = spans[other, end], spans[one, end]

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tokenmill.core.arrays import Bytes, Ints, Tokens
+from tokenmill.core.arrays import Ints, Tokens
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.keys import digest
 from tokenmill.corpus.corpus import Corpus
@@ -22,7 +22,7 @@ from tokenmill.tokenizers.extended import numbered
 from tokenmill.tokenizers.sentencepiece_model import SentencePieceTokenizer
 
 WORD, SENTENCE_END, EOS, ENC = range(4)  # The kinds of token.
-_UNSEEN = 255
+UNSEEN = 255  # An id is decoded when its kind is first needed, so that a start is quick.
 _CHINESE_PIECES = 50000  # GLM numbers the commands of its own SentencePiece model differently.
 
 # A mixture may have thousands of corpora, and they share one tokenizer.
@@ -55,27 +55,20 @@ class InfillingVocabulary:
         own = corpus.special_ids
         self.openers = [ids["cls"], *(own[role] for role in ("bos", "cls") if role in own)]
         self.closers = [ids["eos"], *(own[role] for role in ("eod", "eos", "sep") if role in own)]
-        self._kinds = np.full(self.tokenizer.vocab_size, WORD, np.uint8)
-        self._kinds[: self._own.vocab_size] = _UNSEEN
-        self._kinds[[ids["eos"], ids["cls"]]] = EOS, ENC
+        self.kinds = np.full(self.tokenizer.vocab_size, WORD, np.uint8)
+        self.kinds[: self._own.vocab_size] = UNSEEN
+        self.kinds[[ids["eos"], ids["cls"]]] = EOS, ENC
 
-    def kinds(self, tokens: Tokens) -> Bytes:
-        """The kind of each token. An id is decoded when first met, so that a start is quick."""
-        if not len(tokens):
-            return np.empty(0, np.uint8)
-        for extreme in (tokens.min(), tokens.max()):
-            if not 0 <= extreme < len(self._kinds):
+    def learn(self, tokens: Tokens) -> None:
+        """Enter the kinds of these ids, which must be in the vocabulary."""
+        for extreme in (tokens.min(initial=0), tokens.max(initial=0)):
+            if not 0 <= extreme < len(self.kinds):
                 raise DataError(
                     f"A corpus holds the id {extreme}, and its tokenizer has only "
                     f"{self._own.vocab_size:,}. Run `tokenmill verify` on it."
                 )
-        kinds = self._kinds.take(tokens, mode="clip")
-        if kinds.max() == _UNSEEN:
-            positions = np.flatnonzero(kinds == _UNSEEN)
-            new = list(set(tokens[positions].tolist()))
-            self._kinds[new] = np.where(sentence_ends(self._own, new), SENTENCE_END, WORD)
-            kinds[positions] = self._kinds[tokens[positions]]
-        return kinds
+        new = list(set(tokens[self.kinds.take(tokens) == UNSEEN].tolist()))
+        self.kinds[new] = np.where(sentence_ends(self._own, new), SENTENCE_END, WORD)
 
 
 def _with_roles(corpus: Corpus, own: Tokenizer, task_mask: bool, block_mask: bool) -> Tokenizer:
