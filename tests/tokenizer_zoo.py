@@ -3,6 +3,7 @@
 # ruff: noqa: SIM905
 
 import functools
+import io
 import json
 import random
 
@@ -13,9 +14,11 @@ from tokenizers import normalizers as n
 from tokenizers import pre_tokenizers as p
 
 import tokenmill as tm
-from tokenmill.tokenizers import byte_level
+from tokenmill.tokenizers import tiktoken_files as ranks
 from tokenmill.tokenizers.engines import fastest_engine
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
+from tokenmill.tokenizers.sentencepiece_model import SentencePieceTokenizer
+from tokenmill.tokenizers.vocab_files import GPT2_PATTERN
 
 FRAGMENTS = [
     *"the a The ing tion of I x e mill thethe 7 12 2024 ² ٣ ½ 'll 'S 'ſ ' `` ''".split(),
@@ -36,6 +39,7 @@ PUBLIC = {
     "t5": "google-t5/t5-small",
     "gpt2": "openai-community/gpt2",
     "roberta": "FacebookAI/roberta-base",
+    "olmo2": "allenai/OLMo-2-0425-1B-Instruct",
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 FLAGGED = [
@@ -105,9 +109,9 @@ def _revealing(model):
     model.update(vocab={token: number for number, token in enumerate(tokens)}, merges=pairs)
 
 
-def _split(pattern):
-    steps = [p.Split(Regex(pattern), "isolated"), p.ByteLevel(False, use_regex=False)]
-    return p.Sequence(steps)
+def _split(*patterns, behavior="isolated", invert=False):
+    steps = [p.Split(Regex(pattern), behavior, invert) for pattern in patterns]
+    return p.Sequence([*steps, p.ByteLevel(False, use_regex=False)])
 
 
 def _bytes(pre_tokenizer, normalizer=None, added=(), edit=None, **model):
@@ -125,16 +129,71 @@ def _bpe(normalizer, pre_tokenizer, added=(), edit=None, **model):
     return _trained(model, normalizer, pre_tokenizer, added, edit=edit, **affixes)
 
 
+def _sentencepiece(**options):
+    from sentencepiece import SentencePieceTrainer
+
+    texts = [*PROSE[:5000].split("\n"), *random_texts(0, 1500)]
+    texts, model = (text for text in texts if set(text).isdisjoint("文😀\x04")), io.BytesIO()
+    settings = {"vocab_size": 900, "hard_vocab_limit": False, "minloglevel": 2, **options}
+    SentencePieceTrainer.train(sentence_iterator=texts, model_writer=model, **settings)
+    return SentencePieceTokenizer(model.getvalue(), {}, "trained")
+
+
 def _charsmap():
     return tokenizer("t5").reference().normalizer
 
 
 _DIGITS = p.Sequence([p.Digits(True), p.ByteLevel(False)])
-_PATTERNS = dict(
-    zip(
-        ["gpt2", "cl100k", "qwen2", "o200k", "tekken", "tiktoken"], byte_level.PATTERNS, strict=True
-    )
-)
+_PATTERNS = {
+    "gpt2": GPT2_PATTERN,
+    "cl100k": ranks.CL100K,
+    "qwen2": ranks.QWEN2,
+    "o200k": ranks.O200K,
+    "tekken": ranks.TEKKEN,
+    "tiktoken": ranks.CL100K_WHOLE_END,
+    "possessive": r"'(?i:[sdmt]|ll)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}| ?[^\s\p{L}]++|\s++$|\s",
+    "bloom": r" ?[^(\s|[.,!?…。，、।۔،])]+",
+}
+# In the manner of the published tokenizers of those names.
+SPLITS = {
+    "falcon": p.Sequence(
+        [
+            p.Punctuation("contiguous"),
+            p.ByteLevel(False),
+            p.Digits(False),
+            p.Split(Regex("[0-9][0-9][0-9]"), "isolated"),
+        ]
+    ),
+    "deepseek": p.Sequence(
+        [
+            *(
+                p.Split(Regex(pattern), "isolated")
+                for pattern in (
+                    r"[\r\n]",
+                    r"\s?[A-Za-zµÀ-ÖØ-öø-ƺΆΈ-ΊЀ-ҁ]+",
+                    r"\s?[!-/:-~！-／：-～‘-‟　-。]+",
+                    r"\s+$",
+                    "[一-龥ࠀ-一가-\ud7ff]+",
+                )
+            ),
+            p.Digits(True),
+            p.ByteLevel(False, use_regex=False),
+        ]
+    ),
+    "deepseek-v3": _split(
+        r"\p{N}{1,3}",
+        "[一-龥\u3040-ゟ゠-ヿ]+",
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
+        r"|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ),
+    "keeps-matches": _split(r" ?\p{L}+|\d", behavior="removed", invert=True),
+    "drops-matches": _split(r"\s{2,}|,", r"e\p{L}", behavior="removed"),
+    "no-split": p.ByteLevel(False, use_regex=False),
+}
+_OVERLAPPING = [
+    *(AddedToken(token, normalized=True) for token in ("  ", "   ", "e <", "é'", "n<s>.")),
+    AddedToken("<l>", normalized=False),
+]
 BYTE_LEVEL = {
     **{
         f"split-{name}": lambda pattern=pattern: _bytes(_split(pattern), edit=_revealing)
@@ -143,9 +202,11 @@ BYTE_LEVEL = {
     "digits-nfc": lambda: _bytes(_DIGITS, n.NFC(), edit=_revealing),
     "digits-flags": lambda: _bytes(_DIGITS, added=FLAGGED, unk_token="<unk>"),
     "prefix-space": lambda: _bytes(p.ByteLevel(True), n.NFC(), FLAGGED, dropout=0.5),
+    **{name: lambda steps=steps: _bytes(steps, edit=_revealing) for name, steps in SPLITS.items()},
+    "overlapping-added": lambda: _bytes(p.ByteLevel(False), n.NFC(), _OVERLAPPING),
     "scrambled": lambda: _bytes(p.ByteLevel(False), edit=_scrambled),
     "whole-words": lambda: _bytes(p.ByteLevel(False), edit=_scrambled, ignore_merges=True),
-    "ranks": lambda: _bytes(_split(byte_level.CL100K), edit=_every_split, ignore_merges=True),
+    "ranks": lambda: _bytes(_split(ranks.CL100K), edit=_every_split, ignore_merges=True),
 }
 WORDS = {
     "wordpiece": lambda: _trained(
@@ -182,14 +243,28 @@ WORDS = {
         p.Sequence([p.WhitespaceSplit(), p.Metaspace()]),
     ),
 }
-NAMES = [*PUBLIC, *BYTE_LEVEL, *WORDS]
+_LLAMA = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+_SYMBOLS = {"user_defined_symbols": ["<l>", "<l>>", "ﬁ", "▁▁", "\n", "word"]}
+SENTENCEPIECE = {
+    f"spm-{kind}{name}": functools.partial(_sentencepiece, model_type=kind, **options)
+    for kind in ("bpe", "unigram")
+    for name, options in {
+        "": {},
+        "-symbols": {**_SYMBOLS, "add_dummy_prefix": False},
+        "-llama": {**_LLAMA, "byte_fallback": True, "allow_whitespace_only_pieces": True},
+        "-phrases": {"split_by_whitespace": False, "normalization_rule_name": "nfkc_cf"},
+    }.items()
+}
+NAMES = [*PUBLIC, *BYTE_LEVEL, *WORDS, *SENTENCEPIECE]
 
 
 @functools.cache
 def tokenizer(name):
     if name in PUBLIC:
         return tm.load_tokenizer(hub_file(PUBLIC[name], "tokenizer.json"))
-    return {**BYTE_LEVEL, **WORDS}[name]() if name in NAMES else tm.load_tokenizer(name)
+    return (
+        (BYTE_LEVEL | WORDS | SENTENCEPIECE)[name]() if name in NAMES else tm.load_tokenizer(name)
+    )
 
 
 @functools.cache

@@ -18,8 +18,7 @@ from tokenmill.jobs.threads import in_order
 from tokenmill.prepare import build as building
 from tokenmill.prepare.blocks import BlockTokenizer
 from tokenmill.readers import records
-from tokenmill.tokenizers import gigatoken_engine
-from tokenmill.tokenizers.gigatoken_engine import GigatokenEngine
+from tokenmill.tokenizers.words.engine import WordsEngine
 
 # Builds in blocks of 1 KB, and is killed when it has read the given share of the input.
 KILLED_BUILD = """
@@ -200,28 +199,16 @@ def test_a_worker_that_raises_ends_the_build_and_its_threads(source, small_block
 
 
 def test_an_engine_that_differs_is_replaced_by_the_reference(source, monkeypatch, caplog):
+    monkeypatch.setattr("tokenmill.tokenizers.words.engine._WORTH_LOADING_BYTES", 0)
     right = build(source, "right")
     assert right.engine != "reference"
-    real = GigatokenEngine.encode
+    real = WordsEngine.encode
     monkeypatch.setattr(
-        GigatokenEngine, "encode", lambda self, texts: real(self, [t.upper() for t in texts])
+        WordsEngine, "encode", lambda self, texts: real(self, [t.upper() for t in texts])
     )
     built = build(source)
     assert (built.engine, contents(built)) == ("reference", contents(right))
     assert "Starting over on the reference" in caplog.text
-
-
-def test_gigatokens_cache_is_dropped_when_the_process_keeps_growing(monkeypatch):
-    sizes = iter([100, 900, 110, 120, 5000, 5000, 5010])
-    monkeypatch.setattr(gigatoken_engine, "_resident_bytes", lambda: next(sizes))
-    monkeypatch.setattr(gigatoken_engine, "_STRETCH_CHARS", 1)
-    monkeypatch.setattr(gigatoken_engine, "_CACHE_BYTES_PER_CORE", 1000)
-    monkeypatch.setattr(os, "cpu_count", lambda: 1)
-    engine, cores = GigatokenEngine.of(tiny_tokenizer()), []
-    for _ in range(7):
-        assert engine.encode(["the mill"]).ids.tolist() == tiny_tokenizer().encode("the mill")
-        cores.append(engine._core)
-    assert [core is cores[0] for core in cores] == [True] * 4 + [False] * 3
 
 
 @pytest.mark.parametrize(("weight", "most"), [(1, 4), (30, 1)])

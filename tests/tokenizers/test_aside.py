@@ -9,7 +9,7 @@ from support import corpus_bytes, hub_file, write_jsonl
 
 import tokenmill as tm
 from tokenmill.tokenizers.base import Encoded
-from tokenmill.tokenizers.gigatoken_engine import GigatokenEngine, _Growth
+from tokenmill.tokenizers.words.engine import WordsEngine
 
 TEXTS = ["plain words", "", "a\ua7ce'll \x00 中文 😀\r\n", "<|endoftext|> x"]
 
@@ -54,38 +54,19 @@ with tokenizer.reference_aside():
 
 
 def test_a_build_still_catches_a_wrong_engine(tmp_path, monkeypatch):
-    source = write_jsonl(tmp_path / "in.jsonl", ["short", "a long text " * 1000])
+    source = write_jsonl(tmp_path / "in.jsonl", ["short", "a long text " * 50_000])
     right = tm.preprocess(source, tmp_path / "right", checked := gpt2())
-    assert (right.engine, checked._references) == ("gigatoken", {})
-    encode = GigatokenEngine.encode
+    assert (right.engine, checked._references) == ("words", {})
+    encode = WordsEngine.encode
 
     def wrong(self, texts):
         ids, lengths = encode(self, texts)
         return Encoded(np.where(ids == 890, 891, ids), lengths)  # " long"
 
-    monkeypatch.setattr(GigatokenEngine, "encode", wrong)
+    monkeypatch.setattr(WordsEngine, "encode", wrong)
     built = tm.preprocess(source, tmp_path / "again", gpt2())
     assert built.engine == "reference"
     assert corpus_bytes(built.corpora[0].path) == corpus_bytes(right.corpora[0].path)
-
-
-@pytest.mark.parametrize(("longest", "reloads"), [(1000, True), (1 << 40, False)])
-def test_memory_that_a_huge_document_takes_is_no_growth(monkeypatch, longest, reloads):
-    sizes = iter([1 << 20, 1 << 40])
-    monkeypatch.setattr("tokenmill.tokenizers.gigatoken_engine._resident_bytes", sizes.__next__)
-    growth = _Growth()
-    growth.allow_for(longest)
-    assert [growth.too_large(1 << 30) for _ in range(2)] == [False, reloads]
-
-
-@pytest.mark.parametrize(("threads", "reloads"), [("1", True), ("64", False)])
-def test_a_process_may_grow_by_its_own_threads_not_by_the_nodes(monkeypatch, threads, reloads):
-    sizes = iter([100 << 20, 400 << 20])
-    monkeypatch.setattr("tokenmill.tokenizers.gigatoken_engine._resident_bytes", sizes.__next__)
-    monkeypatch.setattr("os.cpu_count", lambda: 64)
-    monkeypatch.setenv("RAYON_NUM_THREADS", threads)  # A worker on Ray sets it to 1.
-    growth = _Growth()
-    assert [growth.too_large(1 << 30) for _ in range(2)] == [False, reloads]
 
 
 def test_a_site_that_prints_a_greeting_does_not_garble_the_answers(tmp_path, monkeypatch):

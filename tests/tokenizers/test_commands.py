@@ -37,8 +37,8 @@ def test_command_ids_are_glms(name, tmp_path):
 
 def test_a_fast_engine_can_serve_the_corpus_text_of_glms_gpt2():
     plain = tm.load_tokenizer(f"glm:{GPT2}").plain
-    texts = [*TEXTS, "word" + " " * (1 << 18) + "x" + " " * 9]  # Its last piece is blank.
-    for engine, name in (fastest_engine, "gigatoken"), (ReferenceEngine, "reference"):
+    texts = [*TEXTS, "word" + " " * (1 << 19) + "x" + " " * 9]  # Its last piece is blank.
+    for engine, name in (fastest_engine, "words"), (ReferenceEngine, "reference"):
         made = engine(plain)
         assert [row.tolist() for row in made.encode(texts).rows()] == plain.encode_batch(texts)
         assert made.name == name

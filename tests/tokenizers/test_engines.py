@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -14,9 +15,13 @@ from hypothesis import strategies as st
 from support import TOKENMILL, write_jsonl
 
 import tokenmill as tm
-from tokenmill.tokenizers.engines import fastest_engine
+from tokenmill.tokenizers.base import Encoded
+from tokenmill.tokenizers.engines import cut_finder, fastest_engine
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
-from tokenmill.tokenizers.rare_characters import RareCharacters
+from tokenmill.tokenizers.long_texts import encode_in_pieces
+from tokenmill.tokenizers.words.byte_level import ByteLevel
+from tokenmill.tokenizers.words.patterns import Pattern, parse
+from tokenmill.tokenizers.words.tables import Unverified
 
 PROSE = zoo.PROSE
 PARTS = st.sampled_from(zoo.FRAGMENTS) | st.characters(exclude_categories=["Cs"])
@@ -24,8 +29,7 @@ PARTS = st.sampled_from(zoo.FRAGMENTS) | st.characters(exclude_categories=["Cs"]
 
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_the_parts_decide_the_engine(name):
-    words = name in zoo.WORDS or name.startswith(("bert", "t5"))
-    assert zoo.engine(name).name == ("words" if words else "gigatoken")
+    assert zoo.engine(name).name == "words"
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)
@@ -43,15 +47,119 @@ def test_awkward_text_and_a_slice_of_unicode_get_the_references_ids(name):
     assert zoo.differing(name, [*texts, " ".join(texts[:400])]) == []
 
 
-def test_a_letter_newer_than_the_reference_is_routed_to_it():
-    text = "a\ua7ce'll"
-    assert zoo.engine("gpt2")._encode([text]).ids.tolist() != zoo.tokenizer("gpt2").encode(text)
-    assert zoo.differing("gpt2", ["plain", f"{PROSE}{text}{PROSE}", "", text]) == []
+def test_characters_are_classed_by_the_references_tables_and_not_by_pythons():
+    assert zoo.differing("gpt2", ["a\ua7ce'll", "a\U00011f02'll", "a\u0295A"]) == []
 
 
-@pytest.mark.parametrize("name", ["bert", "t5", "llama", "smollm2"])
+def _random_pattern(draw, depth=0):
+    def item():
+        if depth < 2 and draw.random() < 0.2:
+            return f"(?:{_random_pattern(draw, depth + 1)})" + draw.choice(["", "?", "+", "*?"])
+        atom = draw.choice(["a", "l", " ", r"\s", r"\S", r"\p{L}", r"[^\d']", ".", "(?i:a)"])
+        if draw.random() < 0.15:
+            return draw.choice([f"(?={atom})", f"(?!{atom})", "$", r"\z"])
+        return atom + draw.choice(
+            ["", "", "", "?", "+", "*", "+?", "??", "++", "?+", "{1,3}", "{2}"]
+        )
+
+    sizes = draw.choices([1, 2, 3], k=draw.randint(1, 3))
+    return "|".join("".join(item() for _ in range(size)) for size in sizes)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_splits_get_the_references_ids_whole_and_at_every_cut(seed):
+    draw, spec, tried = random.Random(seed), json.loads(zoo.tokenizer("no-split").content), 0
+    last = spec["pre_tokenizer"]
+    while tried < 25:
+        steps = [
+            _split({"Regex": _random_pattern(draw)})
+            | {
+                "behavior": draw.choice(["Isolated"] * 3 + ["Removed"]),
+                "invert": draw.random() < 0.5,
+            }
+            for _ in range(draw.randint(1, 3))
+        ]
+        steps.insert(draw.choice([1, 3, 3]), last | {"use_regex": draw.random() < 0.3})
+        spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+        tokenizer = HuggingFaceTokenizer(json.dumps(spec).encode(), {}, "random")
+        if not ByteLevel.of(tokenizer):  # A pattern can match nothing at all.
+            continue
+        tried += 1
+        (engine := fastest_engine(tokenizer)).load()
+        texts = ["".join(draw.choices("aaAl  \n1.'é中", k=draw.randrange(12))) for _ in range(300)]
+        pieced = encode_in_pieces(
+            tokenizer.encode_reference, texts, cut_finder(tokenizer), 1, 1 << 16
+        )
+        for found in engine.encode(texts), pieced:
+            assert [row.tolist() for row in found.rows()] == tokenizer.encode_batch(texts), steps
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *(r"(?<=a)b", r"\bx", "^a", r"(a)\1", "a(?=bc)", "a*", "(?:a?)+b", "a{1,3}+", r"\R"),
+        *("(?i:ss)", r"(?i:\p{Lu})", "(?i)a", "(a", "[a", "[]a]", "a\\", "(?>a+)", "(" * 5000),
+        "(?:(?:a{99}){99}){99}",
+    ],
+)
+def test_a_pattern_that_an_automaton_cannot_follow_is_left_to_the_reference(pattern):
+    with pytest.raises(Unverified):
+        Pattern(parse(pattern))
+
+
+@settings(deadline=None, derandomize=True, max_examples=500)
+@given(st.text(r"ab()[]{}|?*+\\^$:=!i,12p", max_size=10))
+def test_the_parser_of_patterns_accepts_or_declines_and_never_fails(pattern):
+    with suppress(Unverified):
+        Pattern(parse(pattern))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "olmo2", "bert", "spm-bpe"])
+def test_threads_share_a_cache_that_fills_and_is_replaced(name, monkeypatch):
+    monkeypatch.setattr("tokenmill.tokenizers.words.engine._CACHE_ROWS", 256)
+    (engine := fastest_engine(zoo.tokenizer(name))).load()
+    first, draw = engine._cache, random.Random(0)
+    # Of every size, and alike in all but one letter.
+    words = [f" {'x' * size}{end}" for size in (*range(40), 252, 253, 254) for end in "abé"]
+    batches = [["".join(draw.choices(words, k=200)), *zoo.random_texts(n, 50)] for n in range(30)]
+    with ThreadPoolExecutor(4) as pool:
+        assert not any(pool.map(lambda texts: zoo.differing(name, texts, engine.encode), batches))
+    assert engine._cache is not first
+
+
+@pytest.mark.parametrize("name", ["gpt2", "olmo2", "smollm2", "falcon", "deepseek", "deepseek-v3"])
+def test_ordinary_text_is_cut_at_every_word_and_needs_no_reference(name, monkeypatch):
+    (engine := fastest_engine(zoo.tokenizer(name))).load()
+    monkeypatch.setattr(engine, "_reference", pytest.fail)
+    engine.encode(["the old mill the old mill the old mill"])
+    assert engine._cache.rows[1::4].astype(bool).sum() == 4
+
+
+def test_unigram_breaks_ties_as_the_library_does_far_into_a_text():
+    text = " ".join(zoo.random_texts(5, 12_000))
+    assert zoo.differing("spm-unigram", [text, text[1000:]]) == []
+
+
+def test_a_library_that_sums_otherwise_is_not_imitated(monkeypatch):
+    tokenizer = zoo.tokenizer("spm-unigram")
+    real = tokenizer.encode_reference
+
+    def by_word(texts, literal=False):
+        return Encoded.from_lists([real(text.split(" ")).ids.tolist() for text in texts])
+
+    monkeypatch.setattr(tokenizer, "encode_reference", by_word)
+    (engine := fastest_engine(tokenizer)).load()
+    assert engine.name == "reference"
+
+
+@pytest.mark.parametrize("name", ["bert", "t5", "llama", "smollm2", "falcon", *zoo.SENTENCEPIECE])
 def test_a_giant_word_and_more_ids_than_bytes_fit(name):
-    assert zoo.differing(name, ["the" * 20_000, "文" * 9000, "😀" * 3000, "\u0301 " * 500]) == []
+    assert (
+        zoo.differing(
+            name, ["the" * 20_000, "文" * 9000, "😀" * 3000, "\u0301 " * 500, "\ufdfa" * 999]
+        )
+        == []
+    )
 
 
 def test_threads_share_an_engine_while_it_learns_characters():
@@ -86,19 +194,15 @@ def test_parts_that_are_not_verified_go_to_the_reference(name, change):
     assert engine.name == "reference" and not hasattr(engine, "load")
 
 
-def test_rare_characters_are_found_in_any_width():
-    texts = ["a²", "³", "", "\ua7cf", "中\ua7ce", "\U000323b0", "😀"]
-    rare = RareCharacters([0xB2, 0xA7CE, 0x323B0])
-    assert rare.holders([text.encode() for text in texts]) == [0, 4, 5]
-
-
 @pytest.mark.parametrize("name", ["wordpiece", "scrambled"])
-def test_a_small_input_does_not_load_numba(name, tmp_path):
+def test_a_small_input_loads_no_kernel(name, tmp_path):
     zoo.tokenizer(name).save(tmp_path / "tokenizer")
     write_jsonl(tmp_path / "in.jsonl", [PROSE])
     code = "import sys, tokenmill; tokenmill.preprocess('in.jsonl', 'out', 'tokenizer'); "
     subprocess.run(
-        [sys.executable, "-c", code + "sys.exit('numba' in sys.modules)"], cwd=tmp_path, check=True
+        [sys.executable, "-c", code + "sys.exit('llvmlite' in sys.modules)"],
+        cwd=tmp_path,
+        check=True,
     )
 
 

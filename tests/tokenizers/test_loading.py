@@ -16,7 +16,7 @@ from support import GOLDEN, tiny_tokenizer
 
 import tokenmill as tm
 from tokenmill.core.errors import ConfigError, DataError
-from tokenmill.tokenizers.byte_level import TEKKEN
+from tokenmill.tokenizers.tiktoken_files import TEKKEN
 
 GPT2, BERT, T5 = "openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"
 TEXTS = ["Hello, wörld! It's 2°C.", "", " a\t\n b ", "你好 🙂", "x <|endoftext|> [SEP] </s>"]

@@ -15,6 +15,7 @@ from tokenmill.tokenizers.base import BadText
 from tokenmill.tokenizers.engines import cut_finder
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.long_texts import encode_in_pieces, pieces_of
+from tokenmill.tokenizers.sentencepiece_cuts import LETTER
 from tokenmill.tokenizers.sentencepiece_model import SentencePieceTokenizer
 from tokenmill.tokenizers.words.rules import Rules
 
@@ -38,7 +39,7 @@ def test_chinese_without_spaces_is_cut(name):
 
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_every_letter_of_other_scripts_is_a_sound_place_to_cut(name):
-    letters = re.findall(long_texts.LETTER, "".join(map(chr, range(0x370, 0x1000))))
+    letters = re.findall(LETTER, "".join(map(chr, range(0x370, 0x1000))))
     assert {unicodedata.category(letter) for letter in letters} == {"Ll", "Lo"}
     texts = [f"{c}{c} {c}\u0301 {c}\u093c{c},{c}'s {c}.\n{c}\n" for c in letters]
     tokenizer = zoo.tokenizer(name)
@@ -59,18 +60,13 @@ def test_text_that_cannot_be_cut_is_not_examined_character_by_character(monkeypa
 
 @pytest.mark.parametrize(
     ("token", "cut"),
-    [
-        ({"content": "<mask>", "rstrip": True}, (2, 2)),
-        ({"content": "New York"}, None),
-        ({"content": "qqb", "rstrip": True}, None),
-        ({"content": ".b", "single_word": True}, None),
-    ],
+    [({"content": "<mask>", "rstrip": True}, (2, 2)), ({"content": "an o"}, (24, 24))],
 )
-def test_an_added_token_that_touches_a_cut_forbids_cuts(token, cut):
+def test_no_cut_lies_near_an_added_token(token, cut):
     spec = json.loads(tiny_tokenizer().content)
     spec["added_tokens"].append({**token, "id": tiny_tokenizer().vocab_size})
     tokenizer = HuggingFaceTokenizer(json.dumps(spec).encode(), {}, "edited")
-    assert cut_finder(tokenizer)("an old mill", 0) == cut
+    assert cut_finder(tokenizer)("an old mill by waterside and more", 0) == cut
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2", "t5", "smollm2"])

@@ -15,6 +15,7 @@ from llvmlite import binding, ir
 from numba.extending import intrinsic
 
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_FROM_LIBC = ("mem", "strlen", "wcslen", "bcmp")  # LLVM puts these in place of some loops.
 _BYTE, _INT32, _INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 routine = numba.njit(no_cpython_wrapper=True, **_OPTIONS)  # A kernel, or a large part of one.
@@ -46,7 +47,7 @@ def machine_code(function: Any, arguments: tuple[Any, ...], machine: Any, entry:
     passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(3))
     passes.getModulePassManager().run(module, passes)
     outside = [each.name for each in module.functions if each.is_declaration]
-    outside = [name for name in outside if not name.startswith("llvm.")]
+    outside = [name for name in outside if not name.startswith(("llvm.", *_FROM_LIBC))]
     assert not outside, f"{function.__name__} can raise or allocate: it needs {outside}"
     return machine.emit_object(module)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -107,10 +108,10 @@ class BlockTokenizer:
         ones = np.ones(len(lines), np.int64)
         return self._framing.documents(encoded, ones, lines, mask, masks.ends_with_loss(source))
 
-    def _checked_encode(self, texts: list[str]) -> Encoded:
+    def _checked_encode(self, texts: Sequence[str]) -> Encoded:
         return encode_checked(self._engine, self._tokenizer, texts, first=next(self._calls) == 0)
 
-    def _encode(self, texts: list[str], counts: Counter[str]) -> Encoded:
+    def _encode(self, texts: Sequence[str], counts: Counter[str]) -> Encoded:
         encoded = self._checked_encode(texts)
         spelled = self._spelled_special_tokens(texts, encoded)
         counts["spelled_special_tokens"] += int(spelled.sum())
@@ -121,7 +122,7 @@ class BlockTokenizer:
             encoded = encoded.replacing(numbers, again)
         return encoded
 
-    def _spelled_special_tokens(self, texts: list[str], encoded: Encoded) -> Ints:
+    def _spelled_special_tokens(self, texts: Sequence[str], encoded: Encoded) -> Ints:
         """How many each text has. Ids are read a part at a time, to bound the memory."""
         ends, counts = np.cumsum(encoded.lengths), np.zeros(len(texts), np.int64)
         with_unknowns = np.zeros(len(texts), bool)

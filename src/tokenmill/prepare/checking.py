@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from tokenmill.core.arrays import offsets_of
+from tokenmill.core.arrays import Ints, offsets_of
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.keys import derive_key
 from tokenmill.core.text import excerpt
+from tokenmill.core.utf8 import Utf8Texts
 from tokenmill.tokenizers.base import Encoded, Tokenizer
-from tokenmill.tokenizers.engines import REFERENCE, Engine
+from tokenmill.tokenizers.engines import REFERENCE, Engine, ReferenceEngine
 
 # The reference is some 200 times slower, so a share of 1 in 8,192 costs a fortieth of the time.
 _SHARE = 8192
-_FIRST_CHARS = 1 << 14
-_LEAST_CHARS = 64
-_PIECE_CHARS = 2048
+_FIRST_BYTES = 1 << 14
+_LEAST_BYTES = 64
+_PIECE_BYTES = 2048
 
 
 class EngineMismatch(TokenmillError):
@@ -23,41 +26,48 @@ class EngineMismatch(TokenmillError):
 
 
 def encode_checked(
-    engine: Engine, tokenizer: Tokenizer, texts: list[str], *, first: bool
+    engine: Engine, tokenizer: Tokenizer, texts: Sequence[str], *, first: bool
 ) -> Encoded:
-    """`engine.encode(texts)`. The sampled pieces join that call, to wait for the engine once."""
-    if engine.name == REFERENCE or not texts:
+    """`engine.encode(texts)`. The sampled pieces join that call, as further texts."""
+    if isinstance(engine, ReferenceEngine) or not len(texts):
         return engine.encode(texts)
-    numbers, pieces = _sample(texts, first)
-    everything = texts + pieces
+    given = Utf8Texts.of(texts)
+    numbers, starts, stops = _sample(given, first)
+    everything = Utf8Texts(
+        given.data, np.append(given.starts, starts), np.append(given.stops, stops)
+    )
     encoded = engine.encode(everything)
     offsets = offsets_of(encoded.lengths)
     numbers += range(len(texts), len(everything))
-    right = tokenizer.encode_reference([everything[number] for number in numbers])
-    for number, ids in zip(numbers, right.rows(), strict=True):
-        if not np.array_equal(encoded.ids[offsets[number] : offsets[number + 1]], ids):
-            raise EngineMismatch(
-                f"The {engine.name} engine and the reference give different ids for "
-                f"{excerpt(everything[number])}"
-            )
+    if engine.name != REFERENCE:
+        right = tokenizer.encode_reference([everything[number] for number in numbers])
+        for number, ids in zip(numbers, right.rows(), strict=True):
+            if not np.array_equal(encoded.ids[offsets[number] : offsets[number + 1]], ids):
+                raise EngineMismatch(
+                    f"The {engine.name} engine and the reference give different ids for "
+                    f"{excerpt(everything[number])}"
+                )
     return Encoded(encoded.ids[: offsets[len(texts)]], encoded.lengths[: len(texts)])
 
 
-def _sample(texts: list[str], first: bool) -> tuple[list[int], list[str]]:
-    """From keyed places: the numbers of short texts, and pieces of long ones."""
-    chars = sum(map(len, texts))
-    budget = _FIRST_CHARS if first else max(chars // _SHARE, _LEAST_CHARS)
-    start, step = derive_key("sample", chars, len(texts)), max(len(texts) // 61, 1)
-    numbers, pieces = [], []
+def _sample(texts: Utf8Texts, first: bool) -> tuple[list[int], Ints, Ints]:
+    """From keyed places: the numbers of short texts, and the bounds of pieces of long ones."""
+    total = int(texts.sizes.sum())
+    budget = _FIRST_BYTES if first else max(total // _SHARE, _LEAST_BYTES)
+    key, step = derive_key("sample", total, len(texts)), max(len(texts) // 61, 1)
+    numbers, bounds = [], []
     for turn in range(0, len(texts), step):
-        number = (start + turn) % len(texts)
-        text, room = texts[number], min(budget, _PIECE_CHARS)
-        if len(text) <= room:
+        number, room = (key + turn) % len(texts), min(budget, _PIECE_BYTES)
+        start, size = int(texts.starts[number]), int(texts.stops[number] - texts.starts[number])
+        if size <= room:
             numbers.append(number)
         else:
-            at = start % (len(text) - room)
-            pieces.append(text[at : at + room])
-        budget -= min(len(text), room)
+            start += key % (size - room)
+            for at in start, start + room:
+                while texts.data[at] & 0xC0 == 0x80:  # Inside a character.
+                    at -= 1
+                bounds.append(at)
+        budget -= min(size, room)
         if budget <= 0:
             break
-    return numbers, pieces
+    return numbers, np.array(bounds[::2], np.int64), np.array(bounds[1::2], np.int64)

@@ -72,7 +72,7 @@ class _LazySource:
 def _encoder(tokenizer: Tokenizer) -> Encode:
     engine = fastest_engine(tokenizer)
 
-    def encode(texts: list[str]) -> Encoded:
+    def encode(texts: Sequence[str]) -> Encoded:
         try:
             return encode_checked(engine, tokenizer, texts, first=False)
         except EngineMismatch as mismatch:

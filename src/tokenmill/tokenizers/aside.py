@@ -1,7 +1,7 @@
 """The `tokenizers` library in a process of its own, for a build that has few texts to ask about.
 
-Loading a tokenizer holds the GIL for 0.1 to 0.2 s, and so does loading gigatoken. In two processes
-they overlap. The other process imports this module, so it must stay free of NumPy.
+Loading a tokenizer holds the GIL for 0.1 to 0.2 s, and so does making the engine's tables. In two
+processes they overlap. The other process imports this module, so it must stay free of NumPy.
 """
 
 from __future__ import annotations

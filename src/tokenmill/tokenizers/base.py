@@ -70,7 +70,7 @@ class Encoded(NamedTuple):
         return Encoded(np.concatenate([*pieces, self.ids[start:]]), lengths)
 
 
-Encode = Callable[[list[str]], Encoded]
+Encode = Callable[[Sequence[str]], Encoded]
 
 
 class Tokenizer(ABC):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.errors import ConfigError, require_whole
+from tokenmill.core.utf8 import Utf8Texts
 from tokenmill.tokenizers.base import Encode, Encoded, Tokenizer
 from tokenmill.tokenizers.extended import Extended
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
@@ -27,6 +28,7 @@ _SPELLINGS = {
     "smask": "[sMASK]",
     "dblock": "[dBLOCK]",
 }
+_WIDE_SPACE_LEADS = [0xC2, 0xE1, 0xE2, 0xE3]
 _SWALLOW_SPACE = ("[MASK]", "[gMASK]", "[sMASK]")
 _SENTENCE_ENDS = frozenset(".?!;:\n。？！；…")
 
@@ -200,12 +202,23 @@ class CorpusText(Extended):
     def through(self, encode: Encode) -> Encode:
         """Its ids, from a faster way to the ordinary ids of `inner`."""
         if self.inner.control_ids:
-            return self.encode_reference
-        return lambda texts: encode(_unblanked(texts))
+            return lambda texts: self.encode_reference(list(texts))
+        return lambda texts: encode(_unblanked_utf8(texts))
 
 
 def _unblanked(texts: list[str]) -> list[str]:
     return ["" if text.isspace() else text for text in texts]
+
+
+def _unblanked_utf8(given: Sequence[str]) -> Utf8Texts:
+    """Decodes only the texts whose first and last bytes could be those of white space."""
+    texts = Utf8Texts.of(given)
+    first, last = texts.data[texts.starts], texts.data[texts.stops - 1]
+    maybe = ((first <= 32) | np.isin(first, _WIDE_SPACE_LEADS)) & ((last <= 32) | (last >= 0x80))
+    blank = [number for number in np.flatnonzero(maybe).tolist() if texts[number].isspace()]
+    stops = texts.stops.copy()
+    stops[blank] = texts.starts[blank]
+    return Utf8Texts(texts.data, texts.starts, stops)
 
 
 def _decoder_type(tokenizer: HuggingFaceTokenizer) -> str | None:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Protocol
 
 from tokenmill.tokenizers.base import Encode, Encoded, Tokenizer
-from tokenmill.tokenizers.byte_level import ByteLevel
 from tokenmill.tokenizers.commands import CorpusText
-from tokenmill.tokenizers.gigatoken_engine import GigatokenEngine
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.long_texts import FindCut, no_cut, reference_in_pieces
 from tokenmill.tokenizers.sentencepiece_cuts import sentencepiece_cuts
 from tokenmill.tokenizers.sentencepiece_model import SentencePieceTokenizer
+from tokenmill.tokenizers.words.byte_level import ByteLevel, ByteLevelModel
+from tokenmill.tokenizers.words.characters import CharacterModel
 from tokenmill.tokenizers.words.engine import WordsEngine
 from tokenmill.tokenizers.words.rules import Rules
+from tokenmill.tokenizers.words.sentencepiece import SentencePieceModel
 
 REFERENCE = "reference"
 
@@ -25,7 +26,7 @@ class Engine(Protocol):
     @property
     def name(self) -> str: ...
 
-    def encode(self, texts: list[str]) -> Encoded:
+    def encode(self, texts: Sequence[str]) -> Encoded:
         """The ids of `encode_reference`. Several threads may call this at once."""
 
 
@@ -53,11 +54,14 @@ class _CorpusTextEngine:
 def fastest_engine(tokenizer: Tokenizer) -> Engine:
     if isinstance(tokenizer, CorpusText) and not tokenizer.inner.control_ids:
         return _CorpusTextEngine(tokenizer)
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        return WordsEngine(tokenizer, partial(SentencePieceModel, tokenizer), cut_finder(tokenizer))
     if isinstance(tokenizer, HuggingFaceTokenizer):
-        if fast := GigatokenEngine.of(tokenizer):
-            return fast
+        if parts := ByteLevel.of(tokenizer):
+            return WordsEngine(tokenizer, partial(ByteLevelModel, tokenizer, parts), parts.find_cut)
         if rules := Rules.of(tokenizer):
-            return WordsEngine(tokenizer, rules)
+            model = partial(CharacterModel, tokenizer.reference(), rules)
+            return WordsEngine(tokenizer, model, rules.find_cut)
     return ReferenceEngine(tokenizer)
 
 
@@ -65,7 +69,7 @@ def fastest_engine(tokenizer: Tokenizer) -> Engine:
 def open_engine(tokenizer: Tokenizer, *, fast: bool) -> Iterator[Engine]:
     with ExitStack() as held:
         if fast and isinstance(tokenizer, HuggingFaceTokenizer) and ByteLevel.of(tokenizer):
-            held.enter_context(tokenizer.reference_aside())  # gigatoken seldom needs it.
+            held.enter_context(tokenizer.reference_aside())  # The engine seldom needs it.
         yield fastest_engine(tokenizer) if fast else ReferenceEngine(tokenizer)
 
 

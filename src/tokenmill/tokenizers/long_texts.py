@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,6 @@ from tokenmill.tokenizers.base import Encode, Encoded, Tokenizer
 # text's ids are those of `text[:stop]`, then those of `text[start:]`. None if there is none.
 FindCut = Callable[[str, int], "tuple[int, int] | None"]
 
-# Letters by every version of Unicode. A pattern with them takes 5 ms to compile: do it late.
-LETTER = (
-    "[A-Za-zа-яぁ-ん\u4e00-\u9fa5가-힣"
-    "\u03b1-\u03c9\u05d0-\u05ea\u0627-\u063a\u0641-\u064a"  # Greek, Hebrew and Arabic.
-    "\u0915-\u0939\u0995-\u09a8\u0e01-\u0e2e]"  # Devanagari, Bengali and Thai.
-)
 _REFERENCE_CHARS = 1 << 18
 
 
@@ -48,9 +42,14 @@ def reference_in_pieces(
 
 
 def encode_in_pieces(
-    encode: Encode, texts: list[str], find_cut: FindCut, max_chars: int, vocab_size: int
+    encode: Callable[[list[str]], Encoded],
+    texts: Sequence[str],
+    find_cut: FindCut,
+    max_chars: int,
+    vocab_size: int,
 ) -> Encoded:
     """`encode(texts)`, with each text cut at the first chance after every `max_chars`."""
+    texts = list(texts)
     if max(map(len, texts), default=0) <= max_chars:
         return encode(texts)
     ids, lengths = [], np.zeros(len(texts), np.int64)

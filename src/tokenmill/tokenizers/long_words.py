@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from tokenmill.core.utf8 import Utf8Texts
 from tokenmill.tokenizers.base import BadText, Tokenizer
-from tokenmill.tokenizers.byte_level import ByteLevel
 from tokenmill.tokenizers.commands import CorpusText
 from tokenmill.tokenizers.engines import cut_finder
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.long_texts import pieces_of
+from tokenmill.tokenizers.words.byte_level import ByteLevel
 
 MAX_WORD_CHARS = 20_000_000  # 50 MB of Chinese without a space is below this.
 _RUNS = (r"\S*", r"\s*")
@@ -18,10 +21,11 @@ _RUNS = (r"\S*", r"\s*")
 _BYTE_LEVEL_RUNS = (r"[^\s\d!-/:-@\[-`{-~]*", r"\d*", r"[^\sA-Za-z0-9]*", r"\s*")
 
 
-def refuse_long_words(tokenizer: Tokenizer, texts: list[str]) -> None:
+def refuse_long_words(tokenizer: Tokenizer, texts: Sequence[str]) -> None:
     """Depends on the tokenizer alone, so that every engine takes the same texts."""
     limit = MAX_WORD_CHARS
-    if max(map(len, texts), default=0) <= limit:
+    sizes = texts.sizes if isinstance(texts, Utf8Texts) else list(map(len, texts))
+    if np.max(sizes, initial=0) <= limit:
         return
     if isinstance(tokenizer, CorpusText):
         tokenizer = tokenizer.inner

@@ -6,13 +6,19 @@ import re
 
 from tokenmill.core.errors import DataError
 from tokenmill.readers.example import proto_fields
-from tokenmill.tokenizers.long_texts import LETTER, FindCut, no_cut
+from tokenmill.tokenizers.long_texts import FindCut, no_cut
 from tokenmill.tokenizers.sentencepiece_model import SentencePieceTokenizer
 
 _TRAINER, _NORMALIZER = 2, 3  # Fields of the model.
 _TYPE, _BPE = 3, b"\x02"
 _NAME, _RULES = 1, 2
 _STOCK_RULES = (b"nfkc", b"nmt_nfkc", b"nfkc_cf", b"nmt_nfkc_cf")  # None of them spans a space.
+# Letters by every version of Unicode. A pattern with them takes 5 ms to compile: do it late.
+LETTER = (
+    "[A-Za-zа-яぁ-ん\u4e00-\u9fa5가-힣"
+    "\u03b1-\u03c9\u05d0-\u05ea\u0627-\u063a\u0641-\u064a"  # Greek, Hebrew and Arabic.
+    "\u0915-\u0939\u0995-\u09a8\u0e01-\u0e2e]"  # Devanagari, Bengali and Thai.
+)
 _SPANS_SPACE = re.compile(r"\w▁| ")
 
 

@@ -9,24 +9,41 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from tokenmill.core.arrays import Bytes, Ints, offsets_of
 from tokenmill.core.errors import ConfigError, DataError, did_you_mean
 from tokenmill.core.files import StrPath, read_json, storage_errors
 from tokenmill.core.text import excerpt
-from tokenmill.tokenizers.byte_level import (
-    CL100K,
-    CL100K_WHOLE_END,
-    GPT2,
-    O200K,
-    QWEN2,
-    TEKKEN,
-    split_step,
-)
+from tokenmill.core.utf8 import PADDING
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
-from tokenmill.tokenizers.vocab_files import BYTE_LEVEL, assembled, read_lines
+from tokenmill.tokenizers.vocab_files import (
+    BYTE_LEVEL,
+    BYTE_SPELLINGS,
+    GPT2_PATTERN,
+    assembled,
+    read_lines,
+)
+from tokenmill.tokenizers.words.tables import Spellings, code_points, kernel
 
+_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+CL100K, QWEN2 = (
+    rf"{_ENDINGS}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+    for digits in (r"\p{N}{1,3}", r"\p{N}")
+)
+O200K, TEKKEN = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}|{digits}"
+    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+    for ending, digits in ((f"{_ENDINGS}?", r"\p{N}{1,3}"), ("", r"\p{N}"))
+)
+# tiktoken's own spelling, which keeps the spaces at a text's end together.
+CL100K_WHOLE_END = CL100K.replace(_SPACES, rf"\s++\z|{_SPACES}")
 _PATTERNS = {
-    "r50k_base": GPT2,
-    "p50k_base": GPT2,
+    "r50k_base": GPT2_PATTERN,
+    "p50k_base": GPT2_PATTERN,
     "cl100k_base": CL100K,
     "o200k_base": O200K,
     "llama3": CL100K,
@@ -37,6 +54,7 @@ _PATTERNS = {
 _SPACE_AFTER_LAST_NEWLINE = re.compile(rb"[\r\n][ \t\v\f\xc2\xe1-\xe3][^\r\n]*\Z")
 _END, _PROMPT_END = "<|endoftext|>", "<|endofprompt|>"
 _FIM = {f"<|fim_{part}|>": n for n, part in enumerate(("prefix", "middle", "suffix"), 100258)}
+_LAST_MERGES = kernel("byte_level_kernels", "last_merges")
 _MOST_RESERVED = 1 << 16
 _TEKKEN = (  # The special tokens of a file that lists none.
     *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
@@ -143,46 +161,47 @@ def from_ranks(
         raise ConfigError(
             f"There is no split pattern {pattern}. {did_you_mean(pattern, _PATTERNS)}"
         )
-    # GPT-2's spelling of bytes: those that do not print move to U+0100 and up.
-    hidden = [*range(33), *range(127, 161), 173]
-    shown = {byte: 256 + number for number, byte in enumerate(hidden)}
-
-    def spelled(token: bytes) -> str:
-        return token.decode("latin-1").translate(shown)
-
     ordered = sorted(ranks, key=ranks.__getitem__)
-    vocab = {spelled(token): ranks[token] for token in ordered}
+    offsets = offsets_of(np.fromiter(map(len, ordered), np.int64, len(ordered)))
+    data = np.frombuffer(b"".join([*ordered, bytes(PADDING)]), np.uint8)
+    joined = code_points(BYTE_SPELLINGS)[data].tobytes().decode("utf-32-le")
+    spellings = list(map(joined.__getitem__, map(slice, offsets.tolist(), offsets[1:].tolist())))
+    vocab = dict(zip(spellings, map(ranks.__getitem__, ordered), strict=True))
     if taken := [token for token in specials if token in vocab]:
         raise ConfigError(f"{excerpt(taken[0])} is an ordinary token of {source}. Name another.")
-    pairs = [_last_merge(token, ranks) for token in ordered if len(token) > 1]
+    lefts = _last_merges(data, offsets).tolist()
+    merges = [
+        f"{token[:at]} {token[at:]}" for token, at in zip(spellings, lefts, strict=True) if at
+    ]
     model = {
         "type": "BPE",
         "vocab": vocab | dict(specials),
-        "merges": [" ".join(map(spelled, pair)) for pair in pairs if pair],
-        "ignore_merges": not all(pairs),  # tiktoken finds a whole word that no merges lead to.
+        "merges": merges,
+        # tiktoken finds a whole word that no merges lead to.
+        "ignore_merges": len(merges) < int((np.diff(offsets) > 1).sum()),
     }
     regex = _PATTERNS[pattern]
     # tiktoken keeps a text's last white space whole here. That matters only if a token can span
-    # the cut that the usual pattern makes, and the usual one has a fast engine.
+    # the cut that the usual pattern makes.
     if pattern == "cl100k_base" and any(map(_SPACE_AFTER_LAST_NEWLINE.search, ranks)):
         regex = CL100K_WHOLE_END
     steps = [split_step(regex), BYTE_LEVEL | {"use_regex": False}]
-    splitter = BYTE_LEVEL if regex == GPT2 else {"type": "Sequence", "pretokenizers": steps}
+    splitter = BYTE_LEVEL if regex == GPT2_PATTERN else {"type": "Sequence", "pretokenizers": steps}
     parts = {"pre_tokenizer": splitter, "decoder": BYTE_LEVEL, "model": model}
     return assembled(source, list(specials), config, **parts)
 
 
-def _last_merge(token: bytes, ranks: Mapping[bytes, int]) -> list[bytes] | None:
-    """The two parts that tiktoken joins into `token`; None if merging never gets there.
+def split_step(pattern: str) -> dict[str, object]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _last_merges(data: Bytes, offsets: Ints) -> Ints:
+    """For tokens in the order of their ranks, the size of the left one of the two parts that
+    tiktoken joins into each. Zero if merging never gets there.
 
     The merges inside a token come in the same order in any context, so this one pair is enough.
     """
-    parts = [token[at : at + 1] for at in range(len(token))]
-    while len(parts) > 2:
-        joined = enumerate(map(bytes.__add__, parts, parts[1:]))
-        best = min(((ranks[pair], at) for at, pair in joined if pair in ranks), default=None)
-        if best is None:
-            return None
-        at = best[1]
-        parts[at : at + 2] = [parts[at] + parts[at + 1]]
-    return parts
+    bounds, offers = np.empty((2, np.diff(offsets).max() + 1), np.int64)
+    lefts = np.empty(len(offsets) - 1, np.int64)
+    _LAST_MERGES(Spellings.of(data, offsets[:-1], offsets[1:]), bounds, offers, lefts)
+    return lefts

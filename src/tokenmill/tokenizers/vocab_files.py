@@ -14,6 +14,10 @@ from tokenmill.core.text import excerpt
 from tokenmill.tokenizers.base import named_in
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 
+GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# The character that spells each byte. Those that do not print move to U+0100 and up.
+_HIDDEN = [*range(33), *range(127, 161), 173]
+BYTE_SPELLINGS = "".join(chr(256 + _HIDDEN.index(n) if n in _HIDDEN else n) for n in range(256))
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
 _USUAL_NAMES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")

@@ -48,7 +48,7 @@ class PartsReceipt(Receipt):
 @functools.lru_cache(1)
 def _block_function(setup: bytes) -> tuple[BlockTokenizer, Setup, Engine]:
     """Made once for each worker process, from what the driver of this job has just pickled."""
-    os.environ["RAYON_NUM_THREADS"] = "1"  # A task has one CPU, and memory for one cache of words.
+    os.environ["RAYON_NUM_THREADS"] = "1"  # A task has one CPU.
     keep_freed_memory(largest_bytes=32 << 20, total_bytes=256 << 20)
     given: Setup = pickle.loads(setup)
     encoder = encoding_tokenizer(given.recipe, given.tokenizer)

@@ -17,6 +17,7 @@ import numpy as np
 
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.long_texts import steps_of
+from tokenmill.tokenizers.words.tables import CODE_POINTS, Cuts, Unverified, require
 
 # A character's entry: these flags, the length of its normal form << 8, and its place << 16.
 KNOWN = 1
@@ -41,15 +42,6 @@ _JOINERS = re.compile("[\u0e33\u0eb3\u1160-\u11ff\U0001f3fb-\U0001f3ff\U00016d67
 _CANDIDATES = (" ", "\n", ",", ".", "，", "。", "、", "\u4e00-\u9fa5")
 
 
-class Unverified(Exception):
-    """The tokenizer has a part that the engine is not verified for."""
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise Unverified
-
-
 class Rules:
     """Read from the tokenizer's parts. What they do to each character is asked of the reference."""
 
@@ -71,8 +63,12 @@ class Rules:
                 _require_separable(tokenizer.spec["model"])
         # The space at a cut is left out if the tokenizer drops it, or puts it back.
         self.skip = int(self.drops_spaces or self.prefix != NEVER)
-        self.characters = np.zeros(0x110000, np.int64)
+        self.characters = np.zeros(CODE_POINTS, np.int64)
         self.forms = np.zeros(1 << 22, np.int32)
+        flags = np.array([0, 0, FLANK, SEPARATOR, FLANK | SEPARATOR])  # By class.
+        flanks, separators = flags & FLANK > 0, flags & SEPARATOR > 0
+        cube = flanks[:, None, None] & separators[:, None] & flanks
+        self.cuts = Cuts.of(np.zeros(CODE_POINTS, np.uint8), cube, self.skip)
         self._used = 0
         self._kinds: dict[str, int] = {}
         self._lock = threading.Lock()
@@ -178,6 +174,9 @@ class Rules:
             self.forms[self._used : self._used + len(forms)] = forms
             self._used += len(forms)
             self.characters[new] = entries
+            self.cuts.classes[new] = [
+                1 + (entry & (FLANK | SEPARATOR)) // FLANK for entry in entries
+            ]
 
     def _doubt(self, char: str, form: str) -> bool:
         if not form and not self.drops_spaces:

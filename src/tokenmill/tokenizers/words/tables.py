@@ -1,123 +1,206 @@
-"""A tokenizer's model as the arrays that the kernels read."""
+"""What the engine hands to its kernels. This module loads no numba."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
-import msgspec
 import numpy as np
 
-from tokenmill.core.arrays import Ints, offsets_of
-from tokenmill.tokenizers.words import kernels
-from tokenmill.tokenizers.words.kernels import ModelTables, Options
-from tokenmill.tokenizers.words.rules import Rules, require
+from tokenmill.core.arrays import Ints
+from tokenmill.core.native import NativeKernel
+from tokenmill.core.utf8 import Utf8Texts
 
-_KINDS = {
-    "WordPiece": kernels.WORDPIECE,
-    "Unigram": kernels.UNIGRAM,
-    "BPE": kernels.BPE,
-    "WordLevel": kernels.WORDLEVEL,
-}
-_UNKNOWN_PENALTY = 10.0
+Array = Any  # numba types them when it compiles.
 
-
-def tables_of(reference: Any, rules: Rules) -> tuple[ModelTables, Options]:
-    # As the library holds it: its parser rounds some scores otherwise than the file has them.
-    model = msgspec.json.decode(reference.model.__getstate__())
-    require(model["type"] in _KINDS)
-    vocab = model["vocab"]
-    scores: Any = np.zeros(1)
-    if model["type"] == "Unigram":
-        scores = np.array([score for _, score in vocab], np.float64)
-        vocab = {token: number for number, (token, _) in enumerate(vocab)}
-        unknown = model["unk_id"]
-    else:
-        unknown = vocab.get(model["unk_token"])
-    prefix = model.get("continuing_subword_prefix") or ""
-    suffix = model.get("end_of_word_suffix") or ""
-    byte_ids = [vocab.get(f"<0x{byte:02X}>", -1) for byte in range(256)]
-    falls_back = bool(model.get("byte_fallback"))
-    require(not falls_back or not (prefix or suffix))
-    require(np.abs(scores).max(initial=0) < 1e200)  # No sum may reach infinity.
-    require(vocab and max(vocab.values()) < kernels.LIMIT)
-
-    spellings = sorted(rules.spellings)
-    keys = [*vocab, prefix, *spellings]
-    roots = np.repeat([kernels.VOCABULARY, kernels.SPELLINGS], [len(vocab) + 1, len(spellings)])
-    codes, cells, nodes = _trie(keys, roots)
-    node_scores = cells.view(np.float64)  # In the same line of the CPU's cache as the node.
-    node_scores[:, 1] = -np.inf
-    node_scores[nodes[: len(vocab)], 1] = scores.take(list(vocab.values()), mode="clip")
-    node_ids = np.full(len(cells), -1, np.int32)
-    node_ids[nodes[: len(vocab)]] = list(vocab.values())
-    node_ids[nodes[len(vocab) + 1 :]] = 0
-    starts_spelling = np.zeros(0x110000, np.uint8)
-    starts_spelling[[ord(spelling[0]) for spelling in spellings]] = 1
-
-    merges = [(vocab[a], vocab[b], vocab[a + b[len(prefix) :]]) for a, b in model.get("merges", [])]
-    require(len(merges) < kernels.LIMIT)
-    left, right, merged = np.array(merges, np.int64).reshape(-1, 3).T.copy()
-    pairs = _empty_table(len(merges))
-    kernels.fill_pairs(pairs, left, right)
-
-    arrays = ModelTables(
-        rules.characters,
-        rules.forms,
-        starts_spelling,
-        codes,
-        cells,
-        node_scores,
-        node_ids,
-        pairs,
-        merged,
-        np.array(byte_ids, np.int32),
-        _code_points(suffix),
-    )
-    return arrays, Options(
-        kind=_KINDS[model["type"]],
-        unknown=-1 if unknown is None else unknown,
-        unknown_score=float(scores.min()) - _UNKNOWN_PENALTY,
-        fuses_unknowns=bool(model.get("fuse_unk")),
-        falls_back=falls_back,
-        whole_words=bool(model.get("ignore_merges")),
-        continuation=int(nodes[len(vocab)]),
-        longest_word=min(model.get("max_input_chars_per_word", 0), 1 << 62),
-        skip=rules.skip,
-        prefix=rules.prefix,
-        drops_spaces=rules.drops_spaces,
-        marks_spaces=rules.has_metaspace,
-        splits_at_marker=rules.splits_at_marker,
-        collapses=rules.collapses,
-        strips=rules.strips,
-    )
+CODE_POINTS = 0x110000
+LIMIT = 1 << 21  # An entry of a hash table packs two keys and a value, each below this.
+DOUBTFUL_ID = LIMIT - 1  # An added token that the reference must place.
+DEAD, START = 0, 1  # States of a split's automaton.
+END, INSIDE = 0, 1  # The classes of a text's end, and of a character's later bytes.
+BOUNDARY, DROPPED = 1, 2  # What a split makes of a byte.
+WORDPIECE, UNIGRAM, BPE, WORDLEVEL = range(4)
+VOCABULARY, SPELLINGS = 0, 1  # The roots of a trie of characters.
+WINDOW_BYTES = 1024  # So much text is cut at a time, and its rows of the cache fetched together.
+SHORT_WORD = 48  # Up to so many symbols are merged without a heap.
+# A kernel gives these in place of a count of ids.
+DEFERRED, NEEDS_WORK, NEEDS_IDS, NEEDS_DEFERRED = -1, -2, -3, -4
 
 
-def _trie(keys: list[str], roots: Ints) -> tuple[Any, Any, Ints]:
-    """The model's `codes` and `cells`, and the node at which each key ends."""
-    points = _code_points("".join(keys))
-    counts = np.bincount(points)
-    alphabet = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-    require(len(alphabet))
-    codes = np.zeros(0x110000, np.int32)
-    codes[alphabet] = np.arange(len(alphabet)) + 1
-    offsets = offsets_of(np.fromiter(map(len, keys), np.int64, len(keys)))
-    ends, edges = np.empty(len(keys), np.int64), _empty_table(len(points))
-    count = kernels.fill_trie(edges, codes[points], offsets, roots, ends)
-    require(count < kernels.LIMIT)
-    edges = np.sort(edges[edges >= 0])
-    fields = [edges >> shift & kernels.LIMIT - 1 for shift in (42, 21, 0)]
-    places, size, used = np.arange(count), count + len(alphabet), -1
-    while used < 0:
-        size *= 2
-        cells = np.zeros((size, 4), np.int32)
-        cells[:, 0] = -1
-        used = kernels.place_nodes(cells, places, *fields, len(alphabet) + 1)
-    return codes, cells[:used].copy(), places[ends]
+class Unverified(Exception):
+    """The tokenizer has a part that the engine is not verified for."""
 
 
-def _empty_table(entries: int) -> Ints:
+def require(condition: object) -> None:
+    if not condition:
+        raise Unverified
+
+
+def kernel(module: str, name: str) -> NativeKernel:
+    return NativeKernel(f"{__package__}.{module}", name)
+
+
+class Cuts(NamedTuple):
+    """Where a tokenizer starts afresh, by the classes of three characters: before the second."""
+
+    classes: Array  # By code point. Zero until the character is first met.
+    table: Array
+    bits: int  # Of a class, in an index of the table.
+    skip: int  # The bytes after a cut that belong to no piece.
+
+    @classmethod
+    def of(cls, classes: Array, cube: Array, skip: int = 0) -> Cuts:
+        bits = (len(cube) - 1).bit_length()
+        table = np.zeros((1 << bits,) * 3, np.uint8)
+        table[: len(cube), : len(cube), : len(cube)] = cube
+        return cls(classes, table.ravel(), bits, skip)
+
+
+class Pairs(NamedTuple):
+    """A hash table from two numbers to a rank, and to a second value."""
+
+    entries: Array
+    values: Array  # By slot.
+    sieve: Array  # A bit for each hash. Being small, it rules most pairs out without a wait.
+
+    @classmethod
+    def of(cls, firsts: Ints, seconds: Ints, ranks: Ints, values: Ints) -> Pairs:
+        """Of equal pairs, the last counts."""
+        columns = np.stack([firsts, seconds, ranks, values]).astype(np.int64)
+        require(columns.max(initial=0) < LIMIT)
+        entries = empty_table(len(firsts))
+        pairs = cls(
+            entries, np.empty(len(entries), np.int32), np.zeros(len(entries) // 2, np.uint8)
+        )
+        _fill_pairs(pairs, columns)
+        return pairs
+
+
+class Added(NamedTuple):
+    """The tokens that are cut out of a text first: the leftmost, and of those the longest."""
+
+    starts: Array  # By two bytes, the first of them low: whether one may begin so.
+    trie: Pairs  # From a node and a byte to a node, and to one more than the id that ends there.
+    any: bool
+
+    @classmethod
+    def of(cls, ids: Mapping[str, int]) -> Added:
+        starts = np.zeros((256, 256), np.uint8)
+        nodes: dict[tuple[int, int], int] = {}
+        ends = {}
+        for token, number in ids.items():
+            spelling, node = token.encode(), 0
+            starts[spelling[1] if len(spelling) > 1 else slice(None), spelling[0]] = 1
+            for byte in spelling:
+                node = nodes.setdefault((node, byte), len(nodes) + 1)
+            ends[node] = min(number + 1, DOUBTFUL_ID)
+        rows = [(*edge, node, ends.get(node, 0)) for edge, node in nodes.items()]
+        return cls(starts.ravel(), Pairs.of(*np.array(rows, np.int64).reshape(-1, 4).T), bool(ids))
+
+
+class Spellings(NamedTuple):
+    """A hash table from the bytes of a token to its place among the tokens."""
+
+    slots: Array
+    data: Array
+    starts: Array
+    stops: Array
+
+    @classmethod
+    def of(cls, data: Array, starts: Ints, stops: Ints) -> Spellings:
+        """`data` is padded like that of `Utf8Texts`."""
+        spellings = cls(empty_table(len(starts)), data, starts.copy(), stops.copy())
+        _fill_spellings(spellings)
+        return spellings
+
+
+class Cache(NamedTuple):
+    """From a piece to its ids. Threads share it: a row is claimed atomically, and never changes."""
+
+    rows: Array  # Four words each: two of key, and two of ids and their count.
+    store: Array  # Long keys, and the ids that do not fit in their rows.
+    stored: Array  # How many words of that are taken.
+
+
+class Scratch(NamedTuple):
+    """Room for one piece. Only what is touched takes memory."""
+
+    chars: Array
+    classes: Array
+    marks: Array
+    best: Array
+    links: Array
+    tokens: Array
+    heap: Array
+    cuts: Array
+    queue: Array
+
+    @classmethod
+    def of(cls, size: int) -> Scratch:
+        # BPE begins with up to four ids for a character, and offers three merges for each id.
+        return cls(
+            np.empty(size, np.int32),
+            np.empty(size, np.uint8),
+            np.empty(size, np.uint8),
+            np.empty(size, np.float64),
+            np.empty(4 * size, np.int32),
+            np.empty(4 * size, np.int32),
+            np.empty(12 * size, np.int64),
+            np.empty(WINDOW_BYTES + 16, np.int64),
+            np.empty(4 * (WINDOW_BYTES + 16), np.uint64),
+        )
+
+
+class KernelCall(NamedTuple):
+    """The texts of one call, and what comes of them."""
+
+    data: Array
+    starts: Array
+    stops: Array
+    ids: Array
+    ends: Array  # The count of ids after each text.
+    deferred: Array  # For each piece that is left out: its text, start, stop, and the ids before.
+    # Text, byte (-1 before a text), ids, deferred rows, rows added to the cache, and the room that
+    # is needed. A call that returns a need goes on from there.
+    progress: Array
+    carried: Array  # From piece to piece, for a model that needs it.
+
+
+class Prepared(NamedTuple):
+    texts: Utf8Texts  # As the kernel reads them.
+    cuts: Cuts
+    tables: tuple[Any, ...]
+    doubtful: Sequence[int] = ()  # The texts that the kernel cannot be trusted with.
+
+
+class Family(Protocol):
+    """The tables and the kernel of one kind of tokenizer."""
+
+    kernel: NativeKernel  # Takes the tables, `Cuts`, `Added`, `Cache`, `Scratch` and `KernelCall`.
+    added: Added
+    caches: bool
+    probes: Sequence[str]  # Texts on which it must agree with the installed reference.
+    defers_pieces: bool  # Whether the reference gives a piece's ids without its text.
+
+    def prepare(self, texts: Utf8Texts) -> Prepared: ...
+
+
+def empty_table(entries: int) -> Ints:
     return np.full(1 << (2 * entries + 1).bit_length(), -1, np.int64)
 
 
-def _code_points(text: str) -> Any:
-    return np.frombuffer(text.encode("utf-32-le"), np.int32).copy()
+def code_points(text: str) -> Array:
+    return np.frombuffer(text.encode("utf-32-le"), np.int32)
+
+
+def survey(texts: Utf8Texts, known: Array) -> tuple[list[int], Ints]:
+    """The code points beyond ASCII at which `known` is zero, and the texts that hold any."""
+    seen, new = np.zeros(CODE_POINTS, np.uint8), np.empty(CODE_POINTS, np.int32)
+    holders = np.zeros(len(texts), np.uint8)
+    count = _survey(texts.data, texts.starts, texts.stops, known, seen, new, holders)
+    return new[:count].tolist(), np.flatnonzero(holders)
+
+
+_fill_pairs, _fill_spellings, _survey = (
+    kernel("shared_kernels", name) for name in ("fill_pairs", "fill_spellings", "survey")
+)

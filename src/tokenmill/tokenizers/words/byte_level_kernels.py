@@ -1,0 +1,132 @@
+"""Byte-level BPE on one piece: run each split's automaton, then merge the bytes of each word."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tokenmill.core.native_compiler import inlined, routine
+from tokenmill.tokenizers.words.byte_level import ByteTables, Splits
+from tokenmill.tokenizers.words.cache_kernels import lacks_room, with_cache
+from tokenmill.tokenizers.words.shared_kernels import U, decode, find_spelling, merge
+from tokenmill.tokenizers.words.tables import (
+    BOUNDARY,
+    DEAD,
+    DEFERRED,
+    DROPPED,
+    END,
+    INSIDE,
+    START,
+    Array,
+    KernelCall,
+    Scratch,
+    Spellings,
+)
+
+
+@inlined
+def _part_end(marks: Array, start: Any) -> Any:
+    stop = start + 1
+    while not marks[U(stop)]:
+        stop += 1
+    return stop
+
+
+@inlined
+def _match_end(table: Array, first: Any, classes: Array, start: Any, stop: Any) -> Any:
+    """Of the match at `start`, or `start` itself. The automaton begins at the row `first`."""
+    state, end = np.int64(START), start
+    for at in range(start, stop):
+        entry = table[U(first + state), U(classes[U(at)])]
+        state, end = entry >> 1, at if entry & 1 else end
+        if state == DEAD:
+            return end
+    return stop if table[U(first + state), END] & 1 else end
+
+
+@inlined
+def _split(splits: Splits, work: Scratch, data: Array, begin: Any, size: Any) -> None:
+    """Marks the first byte of each word."""
+    classes, marks, at = work.classes, work.marks, 0
+    while at < size:
+        point, following = decode(data, begin + at)
+        for later in range(4):
+            classes[U(at + later)], marks[U(at + later)] = INSIDE, 0
+        classes[U(at)], at = splits.classes[U(point)], following - begin
+    marks[0] = marks[U(size)] = BOUNDARY
+    for step in range(len(splits.steps)):
+        first = splits.steps[step, 0]
+        of_match, of_gap = splits.steps[step, 1], splits.steps[step, 2]
+        for at in range(size if step == splits.first_on_bytes else 0):
+            classes[U(at)] = splits.byte_classes[U(data[U(begin + at)])]
+        stop = 0
+        while stop < size:
+            at, stop = stop, _part_end(marks, stop)
+            in_gap = False
+            while at < stop and marks[U(at)] != DROPPED:
+                end = _match_end(splits.automata, first, classes, at, stop)
+                if end > at or not in_gap:
+                    marks[U(at)] = of_match if end > at else of_gap
+                at, in_gap = max(end, at + 1), end == at
+
+
+@routine
+def _piece(tables: Any, work: Scratch, call: KernelCall, begin: Any, end: Any, count: Any) -> Any:
+    splits: Splits = tables[0]
+    model: ByteTables = tables[1]
+    data, ids, size, stop = call.data, call.ids, end - begin, 0
+    need = lacks_room(work, call, size + 4, count + size)
+    if need:
+        return need
+    _split(splits, work, data, begin, size)
+    while stop < size:
+        start, stop = stop, _part_end(work.marks, stop)
+        if work.marks[U(start)] == DROPPED:
+            continue
+        if len(model.word_ids):
+            token = find_spelling(model.words, data, begin + start, begin + stop)
+            if token >= 0:
+                ids[U(count)] = model.word_ids[U(token)]
+                count += 1
+                continue
+        first, before = count, np.int64(0)
+        for at in range(begin + start, begin + stop):
+            byte = np.int64(data[U(at)])
+            if model.byte_ids[U(byte)] < 0:
+                return DEFERRED
+            if not model.joins[U(before << 8 | byte)]:
+                first = count = merge(model.merges, work, ids, first, count)
+            ids[U(count)], before = model.byte_ids[U(byte)], byte
+            count += 1
+        count = merge(model.merges, work, ids, first, count)
+    return count
+
+
+encode = with_cache(_piece)
+
+
+@routine
+def last_merges(tokens: Spellings, bounds: Array, offers: Array, out: Array) -> int:
+    """For each token of a rank file, the size of the left one of the two that make it, or 0."""
+    data, none = tokens.data, np.int64(1) << 62
+    for token in range(len(out)):
+        start = tokens.starts[token]
+        parts = tokens.stops[token] - start
+        for at in range(parts + 1):
+            bounds[at] = start + at
+        stale, stop = 0, parts - 1  # The offers to look up anew.
+        while parts > 2:
+            for at in range(stale, min(stop, parts - 1)):
+                found = find_spelling(tokens, data, bounds[at], bounds[at + 2])
+                offers[at] = found if found >= 0 else none
+            best = 0
+            for at in range(parts - 1):
+                best = at if offers[at] < offers[best] else best
+            if offers[best] == none:
+                break
+            for at in range(best + 1, parts):
+                bounds[at], offers[at - 1] = bounds[at + 1], offers[at]
+            parts, stale, stop = parts - 1, max(best - 1, 0), best + 1
+        out[token] = bounds[1] - start if parts == 2 else 0
+    return 0
