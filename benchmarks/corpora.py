@@ -4,6 +4,8 @@ Usage: python benchmarks/corpora.py NAME...
 
   prose    107 MB: the kernel's and Python's manuals, a handbook in 26 languages, a dictionary
   zh       17 MB of Chinese: manual pages, translated manuals, poems and sayings
+  zh100    zh, and the Tang and Song poems of the npm package chinese-poetry (needs npm)
+  chats    the paragraphs of prose as turns of conversations, under the key "messages"
   code     1.2 GB: the kernel's C source
   code500  the whole lines in the first 500 MB of code
   prose-gzip, prose-parquet, code500-gzip, code500-parquet  copies in those formats
@@ -25,6 +27,7 @@ import tarfile
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 
 from tokenmill.core.files import atomic_write
@@ -33,6 +36,7 @@ FOLDER = Path(os.environ.get("BENCH_CORPORA") or Path(__file__).parents[1] / "be
 
 KERNEL_MANUAL = "share/doc/linux-doc-6.1/html/_sources"
 HANDBOOK = "share/doc/debian-handbook/html"
+TURNS = 8
 PARAGRAPHS_PER_DOCUMENT = 12  # Of the dictionary, which is one file.
 
 
@@ -121,6 +125,32 @@ def zh(scratch: Path) -> Iterator[bytes]:
     return as_lines(texts)
 
 
+def zh100(scratch: Path) -> Iterator[bytes]:
+    if not shutil.which("npm"):
+        sys.exit("Building zh100 needs npm.")
+    subprocess.run(["npm", "pack", "--silent", "chinese-poetry@2.0.1"], cwd=scratch, check=True)
+    with corpus_file("zh").open("rb") as file:
+        texts = [json.loads(line)["text"] for line in file]
+    with tarfile.open(next(scratch.glob("*.tgz"))) as tar:
+        for member in tar:
+            if re.fullmatch(r"package/dist/(quantangshi/poet|songci/ci)\.[\w.]+json", member.name):
+                for poem in json.load(tar.extractfile(member)):
+                    title = poem.get("title") or poem.get("rhythmic", "")
+                    texts.append("\n".join([title, poem["author"], *poem["paragraphs"]]))
+    random.Random(0).shuffle(texts)
+    return as_lines(texts)
+
+
+def chats(scratch: Path) -> Iterator[bytes]:
+    with corpus_file("prose").open("rb") as file:
+        parts = (part.strip() for line in file for part in json.loads(line)["text"].split("\n\n"))
+        turns = filter(None, parts)
+        while len(talk := list(islice(turns, TURNS))) == TURNS:
+            roles = cycle(["user", "assistant"])
+            messages = [{"role": next(roles), "content": text} for text in talk]
+            yield json.dumps({"messages": messages}, ensure_ascii=False).encode() + b"\n"
+
+
 def code(scratch: Path) -> Iterator[bytes]:
     with tarfile.open(package("linux-source-6.1", scratch) / "src/linux-source-6.1.tar.xz") as tar:
         sources = (each for each in tar if each.isreg() and each.name[-2:] in {".c", ".h"})
@@ -148,7 +178,7 @@ def as_parquet(name: str, scratch: Path) -> Iterator[bytes]:
 
 
 CORPORA: dict[str, Callable[[Path], Iterator[bytes]]] = {
-    **{builder.__name__: builder for builder in (prose, zh, code, code500)},
+    **{builder.__name__: builder for builder in (prose, zh, zh100, chats, code, code500)},
     **{f"{name}-gzip": partial(as_gzip, name) for name in ("prose", "code500")},
     **{f"{name}-parquet": partial(as_parquet, name) for name in ("prose", "code500")},
 }

@@ -5,6 +5,7 @@ row. Output goes to the temporary folder, so TMPDIR chooses the disk.
 """
 
 import argparse
+import json
 import os
 import shlex
 import subprocess
@@ -22,10 +23,15 @@ from peers import PEERS
 
 import tokenmill as tm
 from tokenmill.corpus.index import dtype_for
+from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 
 GPT2 = "openai-community/gpt2"
 BERT, T5 = "google-bert/bert-base-uncased", "google-t5/t5-small"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OLMO2 = "allenai/OLMo-2-0425-1B-Instruct"
+T5_MODEL = f"{T5}/spiece.model"
+GLM = os.environ.get("BENCH_GLM_MODEL", "cog-pretrain.model")  # From GLM's repository.
+SPLITS = ("falcon", "deepseek-v3")  # Those steps of tests/tokenizer_zoo.py, on OLMo 2's merges.
 IDS_FILE = "out_text_document.bin"
 
 
@@ -38,18 +44,20 @@ class Row:
 
 ROWS = [
     Row("code500", GPT2, "gigatoken"),
-    Row("prose", GPT2, "gigatoken"),
     Row("code", GPT2, "none"),  # Shows that memory is level. The peer's grows with the file.
-    *(Row(text, name, "reference") for text in ("prose", "zh") for name in (BERT, SMOLLM2, T5)),
-    Row("zh", GPT2, "gigatoken"),
-    Row("prose-gzip", GPT2, "gigatoken"),
-    Row("prose-parquet", GPT2, "gigatoken"),
+    *(Row(text, GPT2, "gigatoken") for text in ("prose", "prose-gzip", "prose-parquet", "zh100")),
+    Row("prose", GPT2, "datatrove"),
+    *(Row("prose", name, "reference") for name in (BERT, SMOLLM2, T5, OLMO2, *SPLITS)),
+    *(Row("zh100", name, "reference") for name in (BERT, OLMO2)),
+    *(Row(text, GLM, "sentencepiece") for text in ("prose", "zh100")),
+    Row("prose", T5_MODEL, "sentencepiece"),
+    Row("chats", SMOLLM2, "chat"),
 ]
 
 
 @dataclass
 class Contender:
-    command: Callable[[Path], list[object]]  # Writes IDS_FILE in the folder that it is given.
+    command: Callable[[Path], list[object]]  # Writes one out_*.bin in the folder that it is given.
     peak_bytes: int = 0  # Resident, mapped pages included; the largest of all runs.
     digests: set[str] = field(default_factory=set)  # Of each run's ids.
 
@@ -57,7 +65,8 @@ class Contender:
         with tempfile.TemporaryDirectory() as folder:
             seconds, peak_bytes = run_process(list(map(str, self.command(Path(folder)))))
             self.peak_bytes = max(self.peak_bytes, peak_bytes)
-            self.digests.add(file_digest(Path(folder, IDS_FILE)))
+            (written,) = Path(folder).glob("out_*.bin")
+            self.digests.add(file_digest(written))
         return seconds
 
 
@@ -85,12 +94,28 @@ def file_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
+def load_tokenizer(name: str) -> tm.Tokenizer:
+    if name == T5_MODEL:
+        from huggingface_hub import hf_hub_download
+
+        return tm.load_tokenizer(hf_hub_download(T5, "spiece.model"))
+    if name not in SPLITS:
+        return tm.load_tokenizer(name)
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    import tokenizer_zoo
+
+    steps = json.loads(tokenizer_zoo.SPLITS[name].__getstate__())
+    spec = json.loads(tm.load_tokenizer(OLMO2).content) | {"pre_tokenizer": steps}
+    return HuggingFaceTokenizer(json.dumps(spec).encode(), {}, name)
+
+
 def contenders_of(row: Row, source: Path, tokenizer_folder: Path) -> dict[str, Contender]:
     """Both read the same copy of the tokenizer, so that neither waits for the hub."""
-    tokenizer = tm.load_tokenizer(row.tokenizer)
+    tokenizer = load_tokenizer(row.tokenizer)
     tokenizer.save(tokenizer_folder)
-    file, dtype = tokenizer_folder / "tokenizer.json", dtype_for(tokenizer.vocab_size)
+    file, dtype = tokenizer_folder / next(iter(tokenizer.files())), dtype_for(tokenizer.vocab_size)
     ours = [sys.executable, "-m", "tokenmill", "preprocess", "--input", source, "--tokenizer", file]
+    ours += ["--chat", "--json-keys", "messages"] if row.peer == "chat" else []
     peer = [sys.executable, Path(__file__).with_name("peers.py"), row.peer, source, file]
     contenders = {"tokenmill": Contender(lambda out: [*ours, "--output-prefix", out / "out"])}
     if row.peer != "none":
@@ -99,6 +124,9 @@ def contenders_of(row: Row, source: Path, tokenizer_folder: Path) -> dict[str, C
 
 
 def run(row: Row, rounds: int) -> None:
+    if row.tokenizer == GLM and not Path(GLM).exists():
+        print(f"Skipped: {GLM} is not here. Name it in BENCH_GLM_MODEL.")
+        return
     source = corpus_file(row.corpus) if row.corpus in CORPORA else Path(row.corpus)
     megabytes = source.stat().st_size / 1e6
     print(f"{source.name} ({megabytes:,.0f} MB), {row.tokenizer}, median of {rounds}", flush=True)

@@ -4,7 +4,7 @@ Usage: python benchmarks/sweep.py [--assigned] [TOKENIZER...]
 
 A TOKENIZER is a name in tests/tokenizer_zoo.py (default: all), a hub name or a path. --assigned
 leaves out planes 4 to 13, which are empty, and the private planes. Run it after raising the
-version of `tokenizers` or `gigatoken`.
+version of `tokenizers` or `sentencepiece`.
 """
 
 import sys

@@ -3,6 +3,7 @@
 import json
 import re
 from importlib.metadata import files
+from itertools import compress
 
 import pytest
 from support import tiny_tokenizer, write_jsonl
@@ -10,6 +11,7 @@ from support import tiny_tokenizer, write_jsonl
 import tokenmill as tm
 
 TEMPLATES = {file.stem: file.read_text("utf-8") for file in files("trl") if file.suffix == ".jinja"}
+HEADER = re.compile(r"<\|(im_start|start_header_id|START_OF_TURN_TOKEN|assistant)\|>")
 # What ends a turn in each family, from the models' own generation configs.
 ENDS = [
     "<|im_end|>",
@@ -112,7 +114,16 @@ def whole_rendering(theirs, record):
     return text if all(word in text for word in words) and not garbled else None
 
 
-def problems(corpus, number, messages, expected):
+def marks_its_header(theirs):
+    """Whether the template's own `{% generation %}` block, which has the say, holds the header."""
+    if "endgeneration" not in theirs.chat_template:
+        return False
+    found = theirs.apply_chat_template(CASES["plain"], return_assistant_tokens_mask=True)
+    marked = compress(found["input_ids"], found["assistant_masks"])
+    return bool(HEADER.search(theirs.decode(list(marked))))
+
+
+def problems(corpus, number, messages, expected, own_header):
     spell = corpus.tokenizer.decode
     tokens = [spell([n]) for n in corpus[number]]
     mask = corpus.loss_mask(number).tolist()
@@ -140,7 +151,7 @@ def problems(corpus, number, messages, expected):
         # Two families write no end token after some calls.
         if not turn.endswith((*ENDS, "<｜tool▁call▁end｜>", "<|tool_call_end|>")):
             yield f"{turn!r} has no end"
-        if re.search(r"<\|(im_start|start_header_id|START_OF_TURN_TOKEN|assistant)\|>", turn):
+        if HEADER.search(turn) and not own_header:
             yield f"{turn!r} has a header"
         if answer["content"] in ("a", "s") and answer["content"] not in re.sub("<[^>]*>", "", turn):
             yield f"{turn!r} is not the answer"
@@ -149,6 +160,7 @@ def problems(corpus, number, messages, expected):
 def outcomes(name, folder):
     """For each case, None if it is right, "refused" or "refused whole", or what is wrong."""
     theirs = tokenizer_for(TEMPLATES[name], folder / "tokenizer")
+    header = marks_its_header(theirs)
     tools = [{"type": "function", "function": TIDE}]
     records = [{"messages": m, "tools": tools if "call" in k else None} for k, m in CASES.items()]
     write_jsonl(folder / "in.jsonl", records)
@@ -161,7 +173,7 @@ def outcomes(name, folder):
         if case == "call text":  # JSON stored as text is parsed, for a template that takes that.
             expected = whole_rendering(theirs, record | {"messages": PARSED}) or expected
         if line in numbers:
-            wrong = "; ".join(problems(corpus, numbers[line], record["messages"], expected))
+            wrong = "; ".join(problems(corpus, numbers[line], record["messages"], expected, header))
             yield case, expected is not None, wrong or None
         else:
             yield case, expected is not None, "refused"

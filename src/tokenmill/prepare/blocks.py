@@ -93,7 +93,7 @@ class BlockTokenizer:
         return result
 
     def _documents(self, source: Texts, counts: Counter[str]) -> Documents:
-        texts = list(source.texts)
+        texts = source.texts
         refuse_long_words(self._tokenizer, texts)
         lines = np.array(source.lines, np.int64)
         if self._layout.parts_are_one_text:  # Its template spells out special tokens on purpose.

@@ -37,8 +37,8 @@ from tokenmill.tokenizers.words.tables import (
     Added,
     Array,
     Cache,
-    KernelCall,
     Cuts,
+    KernelCall,
     Scratch,
 )
 
@@ -138,7 +138,14 @@ def _key_words(size: Any) -> Any:
 
 @inlined
 def _recall(
-    cache: Cache, row: Any, first: Any, second: Any, call: KernelCall, at: Any, size: Any, count: Any
+    cache: Cache,
+    row: Any,
+    first: Any,
+    second: Any,
+    call: KernelCall,
+    at: Any,
+    size: Any,
+    count: Any,
 ) -> Any:
     """Writes the piece's ids and gives the count after them, or -1."""
     rows, ids = cache.rows, call.ids

@@ -15,8 +15,8 @@ from tokenmill.tokenizers.long_texts import FindCut, pieces_of, reference_in_pie
 from tokenmill.tokenizers.words import tables
 from tokenmill.tokenizers.words.tables import (
     Cache,
-    KernelCall,
     Family,
+    KernelCall,
     Prepared,
     Scratch,
     Unverified,
@@ -36,7 +36,9 @@ class WordsEngine:
     `name` is that of the reference for as long as nothing else has run.
     """
 
-    def __init__(self, tokenizer: Tokenizer, model: Callable[[], Family], find_cut: FindCut) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, model: Callable[[], Family], find_cut: FindCut
+    ) -> None:
         self.name = "reference"
         self._make_model: Callable[[], Family] | None = model
         self._model: Family | None = None

@@ -148,7 +148,9 @@ def _bpe_piece(tables: Any, work: Scratch, call: KernelCall, at: Any, stop: Any,
 
 
 @routine
-def _unigram_piece(tables: Any, work: Scratch, call: KernelCall, at: Any, stop: Any, count: Any) -> Any:
+def _unigram_piece(
+    tables: Any, work: Scratch, call: KernelCall, at: Any, stop: Any, count: Any
+) -> Any:
     """Viterbi in single precision, from the sum of all the text before, which breaks its ties."""
     model: UnigramTables = tables[0]
     need = lacks_room(work, call, stop - at + 1, count + stop - at)
