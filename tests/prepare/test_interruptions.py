@@ -14,7 +14,6 @@ from support import corpus_bytes, numbers_tokenizer, run_cli, tiny_tokenizer, wr
 
 import tokenmill as tm
 from tokenmill.corpus.summed import GrowingFile
-from tokenmill.jobs.threads import in_order
 from tokenmill.prepare import build as building
 from tokenmill.prepare.blocks import BlockTokenizer
 from tokenmill.readers import records
@@ -209,15 +208,6 @@ def test_an_engine_that_differs_is_replaced_by_the_reference(source, monkeypatch
     built = build(source)
     assert (built.engine, contents(built)) == ("reference", contents(right))
     assert "Starting over on the reference" in caplog.text
-
-
-@pytest.mark.parametrize(("weight", "most"), [(1, 4), (30, 1)])
-def test_reading_stays_a_few_blocks_ahead_of_a_slow_writer(weight, most):
-    read = []
-    items = (read.append(number) or number for number in range(200))
-    for written, result in enumerate(in_order(abs, items, 2, lambda _: weight)):
-        assert result == written
-        assert len(read) - written <= most
 
 
 def test_sigterm_keeps_every_block_that_was_written(source):

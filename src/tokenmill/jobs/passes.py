@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import accumulate, tee
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Literal, Protocol, TypeVar
 
 from msgspec.structs import replace
 
@@ -18,8 +18,9 @@ from tokenmill.jobs.connection import Cluster
 from tokenmill.jobs.journal import Bookmark, Journal
 from tokenmill.jobs.readiness import check_nodes
 from tokenmill.jobs.receipts import Kept, SpanTask, SpanWork, count_lines, run_span
+from tokenmill.jobs.small_files import NumberedBlock, joined_blocks, small_runs
 from tokenmill.jobs.storage import Storage
-from tokenmill.jobs.threads import in_order
+from tokenmill.jobs.threads import ItemSource, in_order
 from tokenmill.readers.inputs import FileInput, require_unchanged
 from tokenmill.readers.records import (
     BLOCK_BYTES,
@@ -56,6 +57,13 @@ class Finished(Generic[Result]):
     lines_before: int = 0  # To be added to the lines in a span's files.
     members: MemberNames = dataclasses.field(default_factory=dict)
     tally: Tally | None = None
+    joined: range = range(0)  # The inputs of a block of several, which stand in for `members`.
+
+    def named(self, inputs: list[Input], by: Literal["name", "path"]) -> tuple[str, MemberNames]:
+        """The input and its members, as `place_of` and `member_path` take them."""
+        if not self.joined:
+            return getattr(inputs[self.input], by), self.members
+        return "", {at: getattr(inputs[number], by) for at, number in enumerate(self.joined)}
 
 
 class Sink(Protocol[Result]):
@@ -125,7 +133,7 @@ class Pass:
             self.journal.save_soon(*snapshot())
             with closing(results):
                 for done in results:
-                    bad_records.report(self.inputs[done.input], done.result.bad, done.members)
+                    bad_records.report(done.result.bad, *done.named(self.inputs, "name"))
                     consistent = False
                     sink.add(done)
                     (receipts if done.stop is None else tally).add(done.tally)
@@ -161,11 +169,18 @@ class Pass:
     ) -> Generator[Finished[Result], None, None]:
         """The result of each block after `start`. `verb` names the work, in the past tense."""
 
-        def finish(item: tuple[int, InputBlock]) -> Finished[Result]:
-            number, block = item
+        def finish(item: NumberedBlock) -> Finished[Result]:
+            number, block, joined = item
             try:
                 return Finished(
-                    work(block), number, block.bytes_read, block.stop, 0, block.members, block.tally
+                    work(block),
+                    number,
+                    block.bytes_read,
+                    block.stop,
+                    0,
+                    block.members,
+                    block.tally,
+                    joined,
                 )
             except (TokenmillError, OSError, KeyboardInterrupt):
                 raise
@@ -174,21 +189,28 @@ class Pass:
                 place = " before line ".join(place.rsplit(", line ", 1))
                 raise _died(f"The worker that {verb} {place}", error) from error
 
-        return in_order(
-            finish, self._blocks(), workers, lambda item: item[1].num_bytes / BLOCK_BYTES
-        )
+        def weight(item: NumberedBlock) -> float:
+            return item.block.num_bytes / BLOCK_BYTES
 
-    def _blocks(self) -> Iterator[tuple[int, InputBlock]]:
-        start = self.start.position
-        for number in range(self.start.input, len(self.inputs)):
+        return in_order(finish, self._sources(), workers, weight, self.journal.stage(0))
+
+    def _sources(self) -> Iterator[ItemSource]:
+        """Python data may be tied to this thread, and a pipe or a server may keep it waiting."""
+        for run in small_runs(self.inputs, self.start.input):
+            first, blocks = self.inputs[run.start], self._blocks(run)
+            local = isinstance(first, FileInput) and first.is_local
+            yield ItemSource(joined_blocks(blocks, self.wanted) if len(run) > 1 else blocks, local)
+
+    def _blocks(self, numbers: range) -> Generator[NumberedBlock, None, None]:
+        for number in numbers:
             source = self.inputs[number]
+            start = self.start.position if number == self.start.input else InputPosition()
             for coming in self.inputs[number + 1 : number + 1 + _OPENED_EARLY]:
                 if isinstance(coming, FileInput):
                     coming.open_early()
             for block in source.blocks(self.wanted.keys, start, self.wanted.optional):
-                yield number, block
+                yield NumberedBlock(number, block)
             require_unchanged(source, self.stamps[number])
-            start = InputPosition()
 
     def on_ray(
         self,

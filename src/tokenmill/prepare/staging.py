@@ -126,9 +126,10 @@ class Staging:
         return self._writers[0].documents - (len(self._bases[0]) if self._bases else 0)
 
     def add(self, done: Finished[Tokenized]) -> None:
+        path, members = done.named(self._job.inputs, "path")
         for number, writer in enumerate(self._writers):
-            documents, path = done.result.documents[number], self._job.inputs[done.input].path
-            writer.add(documents, path, member_runs(documents, path, done.members))
+            documents = done.result.documents[number]
+            writer.add(documents, path, member_runs(documents, path, members))
             self._counts[number] += done.result.counts[number]
 
     def report(self, bytes_read: int, total_bytes: int | None) -> None:

@@ -248,7 +248,8 @@ def batch_blocks(
     def block() -> InputBlock:
         given = held, range(first + 1, before + 1), wanted
         decode, texts = functools.partial(_decode, *given), functools.partial(_decode_texts, *given)
-        return InputBlock(InputPosition(before, before), 0, size, decode, decode_texts=texts)
+        stop = InputPosition(before, before)
+        return InputBlock(stop, 0, size, decode, columnar=True, decode_texts=texts)
 
     for batch in batches:
         skipped = min(max(start.lines - before, 0), batch.num_rows)

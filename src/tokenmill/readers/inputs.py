@@ -62,6 +62,11 @@ class FileInput:
                 status = os.stat(name)
             self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it is a regular file on a disk."""
+        return self.size is not None and self._object is None
+
     def stamp(self) -> str | None:
         """Size and time, and a hash of three pages, for tools that set the time back.
 

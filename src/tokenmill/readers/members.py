@@ -224,7 +224,7 @@ class MemberReader:
         refusals, fitting = [], 0
         for sheet in sheets(opened.stream, self._wanted, self._tally.warn):
             self._next_member()
-            name = records.member_path(path, sheet.name) if path else sheet.name
+            name = records.member_path(path, sheet.name)
             if not self._chosen(name):
                 continue
             if sheet.hidden and name != self._pattern:
@@ -262,7 +262,7 @@ class MemberReader:
 def _names(member: archives.ArchiveMember, path: str) -> tuple[str, str]:
     """Its name in its own archive, which is at `path`, and in the whole input."""
     own = member.name.removeprefix("./")
-    return own, records.member_path(path, own) if path else own
+    return own, records.member_path(path, own)
 
 
 def _could_be_container(name: str) -> bool:

@@ -86,6 +86,7 @@ class InputBlock:
     line_format: Literal["jsonl", "text"] | None = None  # If reading can start at any line.
     members: MemberNames = field(default_factory=dict)
     tally: Tally | None = None  # What is new since the block before.
+    columnar: bool = False  # As its `Records` will say.
     # A quicker `decode`, given the keys that should hold texts. None says to use `decode`.
     decode_texts: DecodeTexts = lambda keys: None
 
@@ -231,15 +232,15 @@ class BadRecords:
             raise ConfigError(f"on_bad_record is {on_bad_record!r}. Give fail or skip.")
         self._fails, self.count = on_bad_record == "fail", 0
 
-    def report(self, source: Input, bad: list[BadRecord], members: MemberNames) -> None:
+    def report(self, bad: list[BadRecord], name: str, members: MemberNames) -> None:
         if bad and self._fails:
             raise DataError(
-                f"{place_of(source.name, bad[0].line, members)}: {bad[0].cause}. Fix it, or pass "
+                f"{place_of(name, bad[0].line, members)}: {bad[0].cause}. Fix it, or pass "
                 "--on-bad-record skip to skip and count such records."
             )
         for number, (line, cause) in zip(range(self.count + 1, SKIPS_SHOWN + 1), bad, strict=False):
             last = " Further skips are only counted." if number == SKIPS_SHOWN else ""
-            _log.warning("Skipped %s: %s.%s", place_of(source.name, line, members), cause, last)
+            _log.warning("Skipped %s: %s.%s", place_of(name, line, members), cause, last)
         self.count += len(bad)
 
 
@@ -248,7 +249,7 @@ def fills_block(num_bytes: int, count: int) -> bool:
 
 
 def member_path(path: str, member: str) -> str:
-    return f"{path}{MEMBER_MARK}{member}" if member else path
+    return f"{path}{MEMBER_MARK}{member}" if path and member else path or member
 
 
 def take_members(lines: Ints, members: MemberNames) -> list[tuple[str, int]]:

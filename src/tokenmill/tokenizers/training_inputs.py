@@ -104,7 +104,7 @@ def _documents(
         rows += [(line, _texts(records, keys, row)) for row, line in enumerate(records.lines)]
         for line, found in sorted(rows, key=itemgetter(0)):  # Reading may stop at any record.
             if isinstance(found, str):
-                bad.report(source, [BadRecord(line, found)], block.members)
+                bad.report([BadRecord(line, found)], source.name, block.members)
             else:
                 yield found
 
