@@ -23,6 +23,7 @@ from preprocess import GPT2
 
 import tokenmill as tm
 from tokenmill.core.allocator import keep_freed_memory
+from tokenmill.corpus.direct import DirectAppender
 from tokenmill.corpus.summed import GrowingFile, SummedFile
 from tokenmill.jobs.journal import Journal
 from tokenmill.jobs.passes import Pass
@@ -31,6 +32,7 @@ GZIP_FILES = 8
 READING = "reading one file"  # With decompressing and finding lines.
 IN_ORDER = "taking results in order"  # The caller's thread, from the first block to the last.
 WRITING, CHECKSUMS, FLUSHING = "  of which writing", "  of which checksums", "flushing"
+TO_DISK = "writing past the cache"
 
 
 class Clock:
@@ -73,6 +75,7 @@ def one_build(source: Path, tokenizer: tm.Tokenizer) -> dict[str, float]:
         (Pass, "_blocks"): clock.reading(Pass._blocks),
         (GrowingFile, "write"): clock.timed(WRITING, GrowingFile.write),
         (SummedFile, "write"): clock.timed(CHECKSUMS, SummedFile.write),
+        (DirectAppender, "_write"): clock.timed(TO_DISK, DirectAppender._write),
         (Journal, "_save"): clock.timed(FLUSHING, Journal._save),
     }
 
@@ -93,8 +96,9 @@ def report(title: str, source: Path, tokenizer: tm.Tokenizer, rounds: int) -> No
     builds = [one_build(source, tokenizer) for _ in range(rounds)]
     whole = statistics.median(each[""] for each in builds)
     print(f"{title}: {1e3 / whole:,.0f} MB per CPU second, median of {rounds}")
-    for stage in (READING, IN_ORDER, WRITING, CHECKSUMS, FLUSHING):
-        seconds = statistics.median(each[stage] for each in builds)
+    for stage in (READING, IN_ORDER, WRITING, CHECKSUMS, TO_DISK, FLUSHING):
+        if not (seconds := statistics.median(each.get(stage, 0) for each in builds)):
+            continue
         files = len(os.listdir(source)) if source.is_dir() and stage == READING else 1
         print(
             f"  {stage:<25}{seconds / whole:6.1%}{1 / seconds:7.1f} GB/s"

@@ -13,7 +13,7 @@ from reading import read, texts
 from support import run_cli, tiny_tokenizer, write_jsonl
 
 import tokenmill as tm
-from tokenmill.readers import compression, tfrecord
+from tokenmill.readers import compression, records, tfrecord
 from tokenmill.readers.example import encode_example
 from tokenmill.readers.inputs import find_inputs
 
@@ -203,7 +203,9 @@ def test_links_and_pipes_mean_what_they_mean_to_the_system(tmp_path, saved, capl
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
-def test_an_input_that_is_swapped_and_put_back_gives_its_own_text(tmp_path, kind):
+def test_an_input_that_is_swapped_and_put_back_gives_its_own_text(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(records, "BLOCK_BYTES", 100)  # Or the files would share one block.
+
     def write(name, text):
         if kind == "jsonl":
             (tmp_path / name).write_text(json.dumps({"text": text}))

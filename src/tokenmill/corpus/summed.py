@@ -12,7 +12,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.core.errors import DataError
+from tokenmill.corpus.direct import DirectAppender, is_on_a_disk
 from tokenmill.corpus.manifest import CHUNK_BYTES, FileSums
+
+_CACHED_BYTES = 32 << 20  # A small corpus is likely to be read at once, so it stays in the cache.
 
 
 class GrowingFile:
@@ -29,14 +32,27 @@ class GrowingFile:
             )
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115 - open until `close`.
         self._file.truncate(size)
+        self._on_a_disk = is_on_a_disk(path)
+        self._direct: DirectAppender | None = None
 
     def write(self, data: bytes | memoryview) -> None:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[self._file.write(rest) :]
+        if not self._direct and self._on_a_disk and self.size >= _CACHED_BYTES:
+            self._direct = DirectAppender(self.path, self.size)
+        if self._direct:
+            self._direct.write(data)
+        else:
+            rest = memoryview(data)
+            while rest:
+                rest = rest[self._file.write(rest) :]
         self.size += len(data)
 
+    def flush(self) -> None:
+        """Before anything else opens the file."""
+        if self._direct:
+            self._direct.flush()
+
     def pieces(self, dtype: str) -> Iterator[NDArray[Any]]:
+        self.flush()
         with open(self.path, "rb") as file:
             while piece := file.read(CHUNK_BYTES):
                 yield np.frombuffer(piece, dtype)
@@ -46,6 +62,9 @@ class GrowingFile:
 
     def close(self) -> None:
         self._file.close()
+        if direct := self._direct:
+            self._direct = None
+            direct.close()
 
 
 class SummedFile(GrowingFile):
@@ -70,7 +89,12 @@ class SummedFile(GrowingFile):
                 self._hasher.reset()
             position, rest = position + room, rest[room:]
 
+    def flush(self) -> None:
+        super().flush()
+        self._sums.flush()
+
     def sums(self) -> FileSums:
+        """After a `flush`."""
         last = self._hasher.hexdigest() if self.size % CHUNK_BYTES else ""
         return FileSums(self.size, self._sums.path.read_bytes().hex() + last)
 

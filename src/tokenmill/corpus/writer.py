@@ -163,6 +163,8 @@ class CorpusWriter:
 
     def snapshot(self) -> tuple[WriterState, list[Path]]:
         """The state now, and the files that must reach the disk before it is relied on."""
+        for file in self._files.values():
+            file.flush()
         sizes = {column: file.size for column, file in self._files.items()}
         current = msgspec.structs.replace(self._current, sizes=sizes)
         paths = [path for file in self._files.values() for path in file.paths()]
@@ -182,6 +184,8 @@ class CorpusWriter:
         for modes in files["modes"].pieces("i1") if "modes" in files else ():
             index.write(modes.tobytes())
         kept = {name: f for name, f in sorted(files.items()) if isinstance(f, SummedFile)}
+        for file in kept.values():
+            file.flush()
         sync_files([file.path for file in kept.values()])
         sums = {name: file.sums() for name, file in kept.items()}
         counts = shard.documents, shard.sequences, shard.tokens

@@ -131,7 +131,8 @@ def line_blocks(
                 break
             ends = _first_ends(buffer, first, used, lone_returns)
         if first:
-            buffer, used = _starting_with(buffer[first:used], used - first + step), used - first
+            used -= first  # Buffers of one size can be used again without fresh pages.
+            buffer = _starting_with(buffer[first : first + used], max(step, 2 * used))
         elif used + MARGIN == len(buffer):  # Pages that stay untouched cost nothing, and copies do.
             buffer = _starting_with(buffer[:used], min(8 * used, limit + step))
     if used:
