@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -111,13 +112,14 @@ def line_blocks(
     step, limit = records.BLOCK_BYTES, records.MAX_RECORD_BYTES
     buffer: Bytes = np.empty(step + MARGIN, np.uint8)
     used = 0
+    spare: list[Bytes] = []
 
     def taken(first: int, ends: Ints) -> Lines:
         data = buffer[first : ends[-1] + MARGIN]
         # The blocks of thousands of small files are held at once.
         return Lines(data.copy() if used < step // 8 else data, ends - first, start)
 
-    while count := stream.readinto(buffer[:-MARGIN][used : used + step].data):
+    while count := stream.readinto(room := buffer[:-MARGIN][used : used + step].data):
         ends = _first_ends(buffer, max(used - 1, 0), used + count, lone_returns)
         first, used = 0, used + count
         if (ends[0] if len(ends) else used) > limit:
@@ -130,16 +132,26 @@ def line_blocks(
             if len(ends) < records.BLOCK_RECORDS:
                 break
             ends = _first_ends(buffer, first, used, lone_returns)
-        if first:
-            used -= first  # Buffers of one size can be used again without fresh pages.
-            buffer = _starting_with(buffer[first : first + used], max(step, 2 * used))
+        if first and count < len(room):
+            buffer, used = buffer[first:], used - first  # Most likely the end: there is room left.
+        elif first:
+            rest, used = buffer[first:used], used - first
+            buffer = _starting_with(rest, max(step, used + step // 2 + 1), spare)
+            del rest
         elif used + MARGIN == len(buffer):  # Pages that stay untouched cost nothing, and copies do.
-            buffer = _starting_with(buffer[:used], min(8 * used, limit + step))
+            size = 2 * step if used < 2 * step else min(8 * used, limit + step)
+            buffer = _starting_with(buffer[:used], size, spare)
     if used:
         yield taken(0, np.array([used]))
 
 
-def _starting_with(content: Bytes, size: int) -> Bytes:
-    buffer = np.empty(size + MARGIN, np.uint8)
+def _starting_with(content: Bytes, size: int, spare: list[Bytes]) -> Bytes:
+    """Memory goes back to `spare` when no block needs it: fresh pages double the time to read."""
+    if size > (usual := 2 * records.BLOCK_BYTES):
+        buffer = np.empty(size + MARGIN, np.uint8)
+    else:
+        memory = spare.pop() if spare else np.empty(usual + MARGIN, np.uint8)
+        buffer = np.frombuffer(memory.data, np.uint8, size + MARGIN)  # Its slices keep it alive.
+        weakref.finalize(buffer, spare.append, memory)
     buffer[: len(content)] = content
     return buffer
