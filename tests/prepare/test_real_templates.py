@@ -6,6 +6,7 @@ from importlib.metadata import files
 from itertools import compress
 
 import pytest
+from jinja2 import TemplateError
 from support import tiny_tokenizer, write_jsonl
 
 import tokenmill as tm
@@ -118,7 +119,10 @@ def marks_its_header(theirs):
     """Whether the template's own `{% generation %}` block, which has the say, holds the header."""
     if "endgeneration" not in theirs.chat_template:
         return False
-    found = theirs.apply_chat_template(CASES["plain"], return_assistant_tokens_mask=True)
+    try:
+        found = theirs.apply_chat_template(CASES["plain"], return_assistant_tokens_mask=True)
+    except TemplateError:
+        return False
     marked = compress(found["input_ids"], found["assistant_masks"])
     return bool(HEADER.search(theirs.decode(list(marked))))
 

@@ -25,12 +25,13 @@ def refuse_long_words(tokenizer: Tokenizer, texts: Sequence[str]) -> None:
     """Depends on the tokenizer alone, so that every engine takes the same texts."""
     limit = MAX_WORD_CHARS
     sizes = texts.sizes if isinstance(texts, Utf8Texts) else list(map(len, texts))
-    if np.max(sizes, initial=0) <= limit:
+    if not (long := np.flatnonzero(np.greater(sizes, limit)).tolist()):
         return
     if isinstance(tokenizer, CorpusText):
         tokenizer = tokenizer.inner
     byte_level = isinstance(tokenizer, HuggingFaceTokenizer) and ByteLevel.of(tokenizer)
-    for number, text in enumerate(texts):
+    for number in long:
+        text = texts[number]
         for pattern in _BYTE_LEVEL_RUNS if byte_level else _RUNS:
             for run in _long_runs(text, re.compile(pattern), limit):
                 longest = max(map(len, pieces_of(run, cut_finder(tokenizer), limit // 100)))

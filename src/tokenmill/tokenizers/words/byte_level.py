@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +41,8 @@ from tokenmill.tokenizers.words.tables import (
 _FLAGS = ("single_word", "lstrip", "rstrip")
 _BY_CHARACTER = ("Digits", "Punctuation")  # Their names serve as their atoms.
 _MOST_CLASSES = 64
-_SEARCH_CHARS = 256, 1 << 16
+_SEARCH_CHARS = 256, 1 << 16  # At first, and at most.
+_find_merges = kernel("byte_level_kernels", "find_merges")
 
 
 class Splits(NamedTuple):
@@ -99,8 +100,14 @@ class ByteLevel:
             if self._current and not new:
                 return self._current
             chars = list(map(chr, new))
-            matched = {atom: _matched(atom, chars) for atom in self._atoms}
-            found = [frozenset(atom for atom in matched if char in matched[atom]) for char in chars]
+            matched = (_matched(atom, chars) for atom in self._atoms)
+            rows = list(
+                zip(chars, *(map(each.__contains__, chars) for each in matched), strict=True)
+            )
+            kinds = {
+                row: frozenset(compress(self._atoms, row)) for row in {row[1:] for row in rows}
+            }
+            found = [kinds[row[1:]] for row in rows]
             numbers = {atoms: number for number, atoms in enumerate(self._classes) if number > 1}
             classes = self._classes + [each for each in dict.fromkeys(found) if each not in numbers]
             require(len(classes) <= _MOST_CLASSES)
@@ -270,29 +277,29 @@ def _tables_of(model: dict[str, Any]) -> ByteTables:
     vocab, merges = model["vocab"], model["merges"]
     ids = np.fromiter(vocab.values(), np.int64, len(vocab))
     require(ids.min() >= 0 and ids.max() < LIMIT - 2 and np.bincount(ids).max() == 1)
-    if merges and isinstance(merges[0], str):
-        halves = " ".join(merges).split(" ")
-    else:
-        halves = list(chain.from_iterable(merges))
-    require(len(halves) == 2 * len(merges) and len(merges) < LIMIT - 1)
-    left, right = np.array(list(map(vocab.__getitem__, halves)), np.int64).reshape(-1, 2).T
-    merged = list(map(vocab.__getitem__, map(str.__add__, halves[::2], halves[1::2])))
-
-    byte_of = np.full(CODE_POINTS, -1, np.int16)
-    byte_of[code_points(BYTE_SPELLINGS)] = np.arange(256)
-    spelled = byte_of[code_points("".join(vocab) + "!" * PADDING)]
+    require(len(merges) < LIMIT - 1)
+    spelled = _bytes_spelled("".join(vocab))
     offsets = offsets_of(np.fromiter(map(len, vocab), np.int64, len(vocab)))
-    data, places = spelled.astype(np.uint8), np.zeros(ids.max() + 1, np.int64)
-    places[ids] = np.arange(len(ids))
-    joins = np.zeros((256, 256), np.uint8)
-    joins[data[offsets[places[left] + 1] - 1], data[offsets[places[right]]]] = 1
-    whole = np.zeros(len(ids), bool)
-    if model.get("ignore_merges"):
-        whole = np.diff(offsets_of(spelled < 0)[offsets]) == 0
+    usable = np.diff(offsets_of(spelled < 0)[offsets]) == 0  # The others spell no bytes.
+    tokens = Spellings.of(spelled.astype(np.uint8), offsets[:-1][usable], offsets[1:][usable])
+    as_strings = bool(merges) and isinstance(merges[0], str)
+    halves = _bytes_spelled(" ".join(merges if as_strings else chain.from_iterable(merges)) + " ")
+    stops = np.flatnonzero(halves < 0)[: None if merges else 0]
+    require(len(stops) == 2 * len(merges))
+    found, joins = np.empty((3, len(merges)), np.int64), np.zeros(1 << 16, np.uint8)
+    require(_find_merges(tokens, halves.astype(np.uint8), stops, found, joins))
+    left, right, merged = ids[usable][found]
     return ByteTables(
         np.array([vocab.get(spelling, -1) for spelling in BYTE_SPELLINGS], np.int32),
-        Pairs.of(left, right, np.arange(len(merges)), np.array(merged, np.int64)),
-        joins.ravel(),
-        Spellings.of(data, offsets[:-1][whole], offsets[1:][whole]),
-        ids[whole],
+        Pairs.of(left, right, np.arange(len(merges)), merged),
+        joins,
+        tokens,
+        ids[usable] if model.get("ignore_merges") else ids[:0],
     )
+
+
+def _bytes_spelled(text: str) -> Array:
+    """The byte of each character, or -1, and then padding."""
+    byte_of = np.full(ord(max(BYTE_SPELLINGS)) + 2, -1, np.int16)
+    byte_of[code_points(BYTE_SPELLINGS)] = np.arange(256)
+    return byte_of.take(code_points(text + "!" * PADDING), mode="clip")

@@ -107,6 +107,29 @@ encode = with_cache(_piece)
 
 
 @routine
+def find_merges(tokens: Spellings, data: Array, stops: Array, found: Array, joins: Array) -> int:
+    """The left, right and merged token of each merge, or zero if one is no token.
+
+    `data` has the halves with one byte after each, and is overwritten.
+    """
+    start = 0
+    for number in range(found.shape[1]):
+        middle, stop = stops[2 * number], stops[2 * number + 1]
+        left = find_spelling(tokens, data, start, middle)
+        right = find_spelling(tokens, data, middle + 1, stop)
+        if start == middle or middle + 1 == stop:
+            return 0
+        joins[np.int64(data[middle - 1]) << 8 | data[middle + 1]] = 1
+        for at in range(middle, stop - 1):
+            data[at] = data[at + 1]
+        merged = find_spelling(tokens, data, start, stop - 1)
+        if min(left, right, merged) < 0:
+            return 0
+        found[0, number], found[1, number], found[2, number], start = left, right, merged, stop + 1
+    return 1
+
+
+@routine
 def last_merges(tokens: Spellings, bounds: Array, offers: Array, out: Array) -> int:
     """For each token of a rank file, the size of the left one of the two that make it, or 0."""
     data, none = tokens.data, np.int64(1) << 62

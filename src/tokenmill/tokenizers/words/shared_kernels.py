@@ -38,6 +38,8 @@ def survey(
     data: Array, starts: Array, stops: Array, known: Array, seen: Array, new: Array, holders: Array
 ) -> int:
     count = 0
+    for place in range(len(seen)):
+        seen[place] = 0
     for text in range(len(starts)):
         at, stop = starts[text], stops[text]
         while at < stop:
@@ -51,8 +53,9 @@ def survey(
                 point, at = decode(data, at)
                 if not known[U(point)]:
                     holders[text] = 1
-                    if not seen[point]:
-                        seen[point], new[count] = 1, point
+                    if not seen[point >> 3] >> (point & 7) & 1:
+                        seen[point >> 3] |= 1 << (point & 7)
+                        new[count] = point
                         count += 1
     return count
 

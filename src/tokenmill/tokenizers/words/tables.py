@@ -195,7 +195,7 @@ def code_points(text: str) -> Array:
 
 def survey(texts: Utf8Texts, known: Array) -> tuple[list[int], Ints]:
     """The code points beyond ASCII at which `known` is zero, and the texts that hold any."""
-    seen, new = np.zeros(CODE_POINTS, np.uint8), np.empty(CODE_POINTS, np.int32)
+    seen, new = np.empty(CODE_POINTS // 8, np.uint8), np.empty(CODE_POINTS, np.int32)
     holders = np.zeros(len(texts), np.uint8)
     count = _survey(texts.data, texts.starts, texts.stops, known, seen, new, holders)
     return new[:count].tolist(), np.flatnonzero(holders)
