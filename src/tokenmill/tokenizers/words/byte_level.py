@@ -56,7 +56,8 @@ class Splits(NamedTuple):
 class ByteTables(NamedTuple):
     byte_ids: Array
     merges: Pairs
-    joins: Array  # By two bytes, the first of them high: whether any merge joins them.
+    joins: Array  # Whether any merge joins two bytes, the first of them high. Then so for four.
+    by_character: Array  # The ids of a character of three bytes by itself, once they are known.
     words: Spellings  # For a model that looks up whole words first.
     word_ids: Array
 
@@ -228,7 +229,7 @@ def _stable(char: str) -> bool:
 
 class ByteLevelModel:
     kernel = kernel("byte_level_kernels", "encode")
-    caches, defers_pieces = True, False
+    defers_pieces = False
     probes: Sequence[str] = ()
 
     def __init__(self, tokenizer: HuggingFaceTokenizer, parts: ByteLevel) -> None:
@@ -286,13 +287,14 @@ def _tables_of(model: dict[str, Any]) -> ByteTables:
     halves = _bytes_spelled(" ".join(merges if as_strings else chain.from_iterable(merges)) + " ")
     stops = np.flatnonzero(halves < 0)[: None if merges else 0]
     require(len(stops) == 2 * len(merges))
-    found, joins = np.empty((3, len(merges)), np.int64), np.zeros(1 << 16, np.uint8)
+    found, joins = np.empty((3, len(merges)), np.int64), np.zeros(1 << 17, np.uint8)
     require(_find_merges(tokens, halves.astype(np.uint8), stops, found, joins))
     left, right, merged = ids[usable][found]
     return ByteTables(
         np.array([vocab.get(spelling, -1) for spelling in BYTE_SPELLINGS], np.int32),
         Pairs.of(left, right, np.arange(len(merges)), merged),
         joins,
+        np.zeros(1 << 16, np.uint64),
         tokens,
         ids[usable] if model.get("ignore_merges") else ids[:0],
     )

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.core.native_compiler import inlined, routine
+from tokenmill.core.native_compiler import inlined, load_acquire, routine, store_release
 from tokenmill.tokenizers.words.byte_level import ByteTables, Splits
 from tokenmill.tokenizers.words.cache_kernels import lacks_room, with_cache
-from tokenmill.tokenizers.words.shared_kernels import U, decode, find_spelling, merge
+from tokenmill.tokenizers.words.shared_kernels import ODD, U, decode, find_spelling, merge
 from tokenmill.tokenizers.words.tables import (
     BOUNDARY,
     DEAD,
@@ -17,12 +17,15 @@ from tokenmill.tokenizers.words.tables import (
     DROPPED,
     END,
     INSIDE,
+    LIMIT,
     START,
     Array,
     KernelCall,
     Scratch,
     Spellings,
 )
+
+_WIDE = 0xE0  # The least first byte of a character of three bytes.
 
 
 @inlined
@@ -71,6 +74,57 @@ def _split(splits: Splits, work: Scratch, data: Array, begin: Any, size: Any) ->
                 at, in_gap = max(end, at + 1), end == at
 
 
+@inlined
+def _wide_join(last_but_one: Any, last: Any, first: Any, second: Any) -> Any:
+    """The place in `joins` for two bytes on either side. 256 stands for one beyond the token."""
+    key = ((np.int64(last_but_one) << 9 | last) << 9 | first) << 9 | second
+    return U(key) * ODD >> U(48) | U(1 << 16)
+
+
+@inlined
+def _may_join(joins: Array, data: Array, at: Any) -> Any:
+    """Whether a merge could reach across `at`. Two bytes say too little between wide characters."""
+    last, first = np.int64(data[U(at - 1)]), data[U(at)]
+    found = joins[U(last << 8 | first)]
+    if first < _WIDE or not found:
+        return found
+    earlier, second = data[U(max(at - 2, 0))], data[U(at + 1)]
+    return (
+        joins[_wide_join(earlier, last, first, second)]
+        | joins[_wide_join(earlier, last, first, 256)]
+        | joins[_wide_join(256, last, first, second)]
+        | joins[_wide_join(256, last, first, 256)]
+    )
+
+
+@inlined
+def _merged(
+    model: ByteTables, work: Scratch, call: KernelCall, start: Any, stop: Any, count: Any
+) -> Any:
+    """Writes the ids of bytes that join nothing around them. -1 if the vocabulary lacks one."""
+    data, ids, first, point, known = call.data, call.ids, count, 0, U(0)
+    if stop - start == 3 and data[U(start)] & 0xF0 == _WIDE:
+        point = decode(data, start)[0]
+        known = load_acquire(model.by_character, point)
+    if known:
+        for place in range(3):
+            token = np.int64(known >> U(21 * place)) & LIMIT - 1
+            ids[U(count)] = token - 1
+            count += token > 0
+        return count
+    for at in range(start, stop):
+        if model.byte_ids[U(data[U(at)])] < 0:
+            return -1
+        ids[U(count)] = model.byte_ids[U(data[U(at)])]
+        count += 1
+    count = merge(model.merges, work, ids, first, count)
+    if point:
+        for place in range(count - first):
+            known |= U(np.int64(ids[U(first + place)]) + 1 << 21 * place)
+        store_release(model.by_character, point, known)
+    return count
+
+
 @routine
 def _piece(tables: Any, work: Scratch, call: KernelCall, begin: Any, end: Any, count: Any) -> Any:
     splits: Splits = tables[0]
@@ -90,16 +144,12 @@ def _piece(tables: Any, work: Scratch, call: KernelCall, begin: Any, end: Any, c
                 ids[U(count)] = model.word_ids[U(token)]
                 count += 1
                 continue
-        first, before = count, np.int64(0)
-        for at in range(begin + start, begin + stop):
-            byte = np.int64(data[U(at)])
-            if model.byte_ids[U(byte)] < 0:
-                return DEFERRED
-            if not model.joins[U(before << 8 | byte)]:
-                first = count = merge(model.merges, work, ids, first, count)
-            ids[U(count)], before = model.byte_ids[U(byte)], byte
-            count += 1
-        count = merge(model.merges, work, ids, first, count)
+        first = begin + start
+        for at in range(first + 1, begin + stop + 1):
+            if at == begin + stop or not _may_join(model.joins, data, at):
+                count, first = _merged(model, work, call, first, at, count), at
+                if count < 0:
+                    return DEFERRED
     return count
 
 
@@ -119,7 +169,12 @@ def find_merges(tokens: Spellings, data: Array, stops: Array, found: Array, join
         right = find_spelling(tokens, data, middle + 1, stop)
         if start == middle or middle + 1 == stop:
             return 0
-        joins[np.int64(data[middle - 1]) << 8 | data[middle + 1]] = 1
+        last, first = np.int64(data[middle - 1]), data[middle + 1]
+        joins[last << 8 | first] = 1
+        if first >= _WIDE:
+            earlier = data[middle - 2] if middle - start > 1 else 256
+            second = data[middle + 2] if stop - middle > 2 else 256
+            joins[_wide_join(earlier, last, first, second)] = 1
         for at in range(middle, stop - 1):
             data[at] = data[at + 1]
         merged = find_spelling(tokens, data, start, stop - 1)

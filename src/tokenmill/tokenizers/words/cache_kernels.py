@@ -188,7 +188,7 @@ def _remember(
 ) -> Any:
     """Adds the `number` ids from `count` on, if there is room. Gives the rows added."""
     rows, ids, step = cache.rows, call.ids, 8 // call.ids.itemsize
-    if size >= _LONGEST_KEY or number > 0x7FFF or not len(cache.store):
+    if size >= _LONGEST_KEY or number > 0x7FFF:
         return 0
     low, high = load_word(ids, count), load_word(ids, count + step) << U(16) >> U(16)
     if size > _KEY_BYTES or number * ids.itemsize > _ID_BYTES:
@@ -211,11 +211,18 @@ def _remember(
     return 1
 
 
-def with_cache(piece: Any) -> Any:
+@inlined
+def _always(tables: Any, call: KernelCall, at: Any, size: Any, count: Any, total: Any) -> bool:
+    return True
+
+
+def with_cache(piece: Any, accepts: Any = _always, keeps: Any = _always) -> Any:
     """The kernel of a family.
 
     `piece(tables, work, call, start, stop, count)` writes the ids of what the cache lacks from
-    `count` on, and gives the count after them, `DEFERRED` or a need.
+    `count` on, and gives the count after them, `DEFERRED` or a need. Where ids depend on the
+    text before, `accepts` says whether those from the cache hold, and `keeps` whether new ones do
+    anywhere.
     """
 
     @routine
@@ -227,6 +234,7 @@ def with_cache(piece: Any) -> Any:
         need = 0
         while text < len(call.starts) and not need:
             at = call.starts[U(text)] if at < 0 else at
+            progress[0] = text
             stop, beyond, token = _next_added(added, data, at, call.stops[U(text)])
             while at < stop and not need:
                 queued, following = _enqueue(cuts, cache, data, at, stop, work)
@@ -238,21 +246,18 @@ def with_cache(piece: Any) -> Any:
                         need = NEEDS_IDS
                         break
                     total = _recall(cache, row, first, second, call, at, size, count)
-                    if total < 0:
-                        progress[0] = text
+                    if total < 0 or not accepts(tables, call, at, size, count, total):
                         total = piece(tables, work, call, at, at + size, count)
-                        if total >= 0:
-                            number = total - count
+                        if total == DEFERRED:
+                            need, total = _defer(call, text, at, size, count), count
+                        elif total < 0:
+                            need = total
+                        elif keeps(tables, call, at, size, count, total):
                             inserted += _remember(
-                                cache, row, first, second, call, at, size, count, number
+                                cache, row, first, second, call, at, size, count, total - count
                             )
-                        else:
-                            need = (
-                                _defer(call, text, at, size, count) if total == DEFERRED else total
-                            )
-                            if need:
-                                break
-                            total = count
+                        if need:
+                            break
                     count = total
                 if not need:
                     at = min(following, stop)

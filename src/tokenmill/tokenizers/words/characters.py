@@ -71,7 +71,7 @@ class Options(NamedTuple):
 
 class CharacterModel:
     kernel = kernel("character_kernels", "encode")
-    caches = defers_pieces = True
+    defers_pieces = True
     probes: Sequence[str] = ()
 
     def __init__(self, reference: Any, rules: Rules) -> None:

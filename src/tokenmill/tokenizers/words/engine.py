@@ -52,7 +52,7 @@ class WordsEngine:
         try:
             if make:
                 model = make()
-                self._cache = _empty_cache(_CACHE_ROWS if model.caches else 0)
+                self._cache = _empty_cache(_CACHE_ROWS)
                 for text in model.probes:
                     found, _ = self._attempt(model, Utf8Texts.of([text]))
                     require(np.array_equal(found.ids, self._reference([text]).ids))
@@ -98,7 +98,7 @@ class WordsEngine:
         progress = np.array([0, -1, 0, 0, 0, 0], np.int64)
         ids = np.empty(int(texts.sizes.sum()) + 64, self._dtype)
         ends, deferred = np.empty(len(texts), np.int64), np.empty((64, 4), np.int64)
-        fixed, carried = (prepared.tables, prepared.cuts, model.added, cache), np.zeros(1)
+        fixed, carried = (prepared.tables, prepared.cuts, model.added, cache), np.zeros(2)
         given = texts.data, texts.starts, texts.stops
         while need := model.kernel(
             *fixed, work, KernelCall(*given, ids, ends, deferred, progress, carried)
@@ -137,7 +137,7 @@ class WordsEngine:
 
 def _empty_cache(rows: int) -> Cache:
     """No row crosses a line of the CPU's cache. Until used, they take no memory."""
-    words = 4 * max(rows, 1)
+    words = 4 * rows
     memory = np.zeros(words + 8, np.uint64)
     start = -memory.ctypes.data % 64 // 8
     store = np.empty(2 * rows, np.uint64)

@@ -61,6 +61,8 @@ class UnigramTables(NamedTuple):
     byte_ids: Array
     trie: Trie
     unknown_score: float
+    scores: Array  # By id.
+    largest_score: float  # In magnitude.
 
 
 class SentencePieceModel:
@@ -104,8 +106,7 @@ class SentencePieceModel:
             settings.get(_RULES, b""), defined, on(_DUMMY_PREFIX, True), on(_COLLAPSES, True)
         )
         self._tables: tuple[PieceTables | UnigramTables]
-        self.caches = settings.get(_TYPE) == b"\x02"
-        if self.caches:
+        if settings.get(_TYPE) == b"\x02":
             self.kernel, self.added = _BPE, self._normalizer.protected
             self._cuts = _cuts_of(list(normal))
             self._tables = (PieceTables(unknown, byte_ids, *_merges_of(normal, scores, defined)),)
@@ -117,7 +118,9 @@ class SentencePieceModel:
         for piece, number in defined.items():
             scores[number] = float(np.float32(0.1 * (len(piece.encode()) - 1)))
         trie, _ = trie_of(normal | defined, np.array(scores))
-        self._tables = (UnigramTables(unknown, byte_ids, trie, float(least - _UNKNOWN_PENALTY)),)
+        penalized, by_id = float(least - _UNKNOWN_PENALTY), np.array(scores, np.float32)
+        largest = max(abs(penalized), float(np.abs(by_id).max()))
+        self._tables = (UnigramTables(unknown, byte_ids, trie, penalized, by_id, largest),)
         self.probes = [_probe(list(normal), list(defined))]
 
     def prepare(self, texts: Utf8Texts) -> Prepared:

@@ -17,6 +17,7 @@ from tokenmill.tokenizers.words.tables import VOCABULARY, Array, KernelCall, Scr
 _MARKER = U(0x8196E2)  # Its three bytes.
 _SPACE = 32
 _RECENTRED = np.float32(100_000)  # Past this, the library moves its sums back to zero.
+_ROUNDING = 2.0**-8  # The most that single precision loses in a sum below that.
 
 
 @inlined
@@ -147,22 +148,50 @@ def _bpe_piece(tables: Any, work: Scratch, call: KernelCall, at: Any, stop: Any,
     return merge(model.merges, work, ids, first, count)
 
 
+@inlined
+def _sum_before(call: KernelCall, at: Any) -> Any:
+    return np.float32(0.0 if at == call.starts[U(call.progress[0])] else call.carried[0])
+
+
+@inlined
+def _stays_centred(model: UnigramTables, so_far: Any, size: Any) -> Any:
+    return abs(so_far) + size * (model.largest_score + _ROUNDING) < _RECENTRED
+
+
+@inlined
+def _accepts(tables: Any, call: KernelCall, at: Any, size: Any, count: Any, total: Any) -> bool:
+    """Adds the scores of a cached path, unless the sum may be moved back along the way."""
+    so_far = _sum_before(call, at)
+    if not _stays_centred(tables[0], so_far, size):
+        return False
+    for place in range(count, total):
+        so_far += tables[0].scores[U(call.ids[U(place)])]
+    call.carried[0] = so_far
+    return True
+
+
+@inlined
+def _keeps(tables: Any, call: KernelCall, at: Any, size: Any, count: Any, total: Any) -> bool:
+    """Only a path that wins by more than any rounding is cached."""
+    return call.carried[1] != 0
+
+
 @routine
 def _unigram_piece(
     tables: Any, work: Scratch, call: KernelCall, at: Any, stop: Any, count: Any
 ) -> Any:
     """Viterbi in single precision, from the sum of all the text before, which breaks its ties."""
     model: UnigramTables = tables[0]
-    need = lacks_room(work, call, stop - at + 1, count + stop - at)
+    need = lacks_room(work, call, 2 * (stop - at + 1), count + stop - at)
     if need:
         return need
     trie, chars, best, sizes, tokens = model.trie, work.chars, work.best, work.links, work.tokens
-    best[0] = 0.0 if at == call.starts[U(call.progress[0])] else call.carried[0]
-    length = 0
+    best[0] = _sum_before(call, at)
+    holds_anywhere, second, length = _stays_centred(model, best[0], stop - at), stop - at + 1, 0
     while at < stop:
         chars[U(length)], at = decode(call.data, at)
         length += 1
-        best[U(length)] = -np.inf
+        best[U(length)] = best[U(second + length)] = -np.inf  # The runners-up lie behind.
     for begin in range(length):
         so_far = np.float32(best[U(begin)])
         if abs(so_far) > _RECENTRED:
@@ -175,6 +204,7 @@ def _unigram_piece(
         while node >= 0:  # Choices, not branches: the CPU cannot guess them.
             score, place = np.float64(np.float32(trie.scores[U(node), 1]) + so_far), U(end)
             keep = np.int64(score > best[place]) - 1
+            best[U(second + end)] = max(best[U(second + end)], min(best[place], score))
             best[place] = max(best[place], score)
             sizes[place] = sizes[place] & keep | (end - begin) & ~keep
             tokens[place] = tokens[place] & keep | node & ~keep
@@ -182,12 +212,17 @@ def _unigram_piece(
                 break
             node, end = child(trie, node, chars[place]), end + 1
         score = np.float64(np.float32(model.unknown_score) + so_far)
-        if not known and score > best[U(begin + 1)]:
-            best[U(begin + 1)], sizes[U(begin + 1)], tokens[U(begin + 1)] = score, 1, -1
+        if not known:
+            holds_anywhere = False
+            if score > best[U(begin + 1)]:
+                best[U(begin + 1)], sizes[U(begin + 1)], tokens[U(begin + 1)] = score, 1, -1
     call.carried[0] = best[U(length)]
     path, steps, after_unknown = work.heap, 0, False
     while length:
+        # Two paths' sums may each be off by `length` roundings, both here and elsewhere.
+        holds_anywhere &= best[U(length)] - best[U(second + length)] > 4 * length * _ROUNDING
         path[U(steps)], steps, length = length, steps + 1, length - sizes[U(length)]
+    call.carried[1] = holds_anywhere
     for step in range(steps - 1, -1, -1):
         node = tokens[U(path[U(step)])]
         if node >= 0:
@@ -199,4 +234,4 @@ def _unigram_piece(
     return count
 
 
-bpe, unigram = with_cache(_bpe_piece), with_cache(_unigram_piece)
+bpe, unigram = with_cache(_bpe_piece), with_cache(_unigram_piece, _accepts, _keeps)

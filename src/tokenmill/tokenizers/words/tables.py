@@ -163,7 +163,7 @@ class KernelCall(NamedTuple):
     # Text, byte (-1 before a text), ids, deferred rows, rows added to the cache, and the room that
     # is needed. A call that returns a need goes on from there.
     progress: Array
-    carried: Array  # From piece to piece, for a model that needs it.
+    carried: Array  # Two numbers that go from piece to piece, for a model that needs them.
 
 
 class Prepared(NamedTuple):
@@ -178,7 +178,6 @@ class Family(Protocol):
 
     kernel: NativeKernel  # Takes the tables, `Cuts`, `Added`, `Cache`, `Scratch` and `KernelCall`.
     added: Added
-    caches: bool
     probes: Sequence[str]  # Texts on which it must agree with the installed reference.
     defers_pieces: bool  # Whether the reference gives a piece's ids without its text.
 
