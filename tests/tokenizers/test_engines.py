@@ -135,6 +135,17 @@ def test_ordinary_text_is_cut_at_every_word_and_needs_no_reference(name, monkeyp
     assert engine._cache.rows[1::4].astype(bool).sum() == 4
 
 
+@pytest.mark.parametrize(
+    ("name", "doubt"), [("digits-nfc", "e\u0301"), ("roberta", " <mask>"), ("smollm2", "\x04")]
+)
+def test_only_the_words_around_a_doubtful_place_go_to_the_reference(name, doubt, monkeypatch):
+    (engine := fastest_engine(zoo.tokenizer(name))).load()
+    asked, real, plain = [], engine._reference, "the old mill " * 9000
+    monkeypatch.setattr(engine, "_reference", lambda texts: asked.extend(texts) or real(texts))
+    assert zoo.differing(name, ["first", plain + doubt + plain, "last"], engine.encode) == []
+    assert 0 < sum(map(len, asked)) < 300
+
+
 def test_unigram_breaks_ties_as_the_library_does_far_into_a_text():
     text = " ".join(zoo.random_texts(5, 12_000))
     assert zoo.differing("spm-unigram", [text, text[1000:]]) == []

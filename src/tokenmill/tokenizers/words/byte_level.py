@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import threading
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain, compress
@@ -16,7 +16,7 @@ import numpy as np
 from tokenmill.core.arrays import offsets_of
 from tokenmill.core.utf8 import PADDING, Utf8Texts
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
-from tokenmill.tokenizers.long_texts import steps_of
+from tokenmill.tokenizers.long_texts import pieces_of, steps_of
 from tokenmill.tokenizers.vocab_files import BYTE_SPELLINGS, GPT2_PATTERN
 from tokenmill.tokenizers.words.patterns import Pattern, Tree, parse, provable_cuts
 from tokenmill.tokenizers.words.tables import (
@@ -41,6 +41,7 @@ from tokenmill.tokenizers.words.tables import (
 _FLAGS = ("single_word", "lstrip", "rstrip")
 _BY_CHARACTER = ("Digits", "Punctuation")  # Their names serve as their atoms.
 _MOST_CLASSES = 64
+_SHORT_CHARS = 128  # About so much text around a doubtful place goes to the reference.
 _SEARCH_CHARS = 256, 1 << 16  # At first, and at most.
 _find_merges = kernel("byte_level_kernels", "find_merges")
 
@@ -151,10 +152,18 @@ class ByteLevel:
                 start, size = start + size, min(4 * size, _SEARCH_CHARS[1])
         return None
 
+    def short_pieces(self, text: str) -> list[str]:
+        pieces = []
+        for part in pieces_of(text, self.find_cut, _SEARCH_CHARS[1]):
+            cuts = np.flatnonzero(self._sound(part))
+            chosen = cuts[np.diff(cuts // _SHORT_CHARS, prepend=0) > 0].tolist()
+            pieces += map(part.__getitem__, map(slice, [0, *chosen], [*chosen, None]))
+        return pieces
+
     def _sound(self, text: str) -> Array:
         """For each character, whether the text may be cut before it."""
         points = code_points(text)
-        cuts, _ = self.learn(np.unique(points).tolist())
+        cuts, _ = self.learn(np.unique(points[self._known[points] == 0]).tolist())
         classes, sound = cuts.classes[points].astype(np.int64), np.zeros(len(text), bool)
         pairs = classes[:-2] << cuts.bits | classes[1:-1]
         sound[1:-1] = cuts.table[pairs << cuts.bits | classes[2:]]
@@ -229,11 +238,11 @@ def _stable(char: str) -> bool:
 
 class ByteLevelModel:
     kernel = kernel("byte_level_kernels", "encode")
-    defers_pieces = False
     probes: Sequence[str] = ()
 
     def __init__(self, tokenizer: HuggingFaceTokenizer, parts: ByteLevel) -> None:
         self._parts = parts
+        self.short_pieces: Callable[[str], list[str]] | None = parts.short_pieces
         self.added = Added.of(_added_ids(tokenizer.added, plain=not parts.adds_space))
         try:
             self._tables = _tables_of(tokenizer.spec["model"])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -71,7 +71,7 @@ class Options(NamedTuple):
 
 class CharacterModel:
     kernel = kernel("character_kernels", "encode")
-    defers_pieces = True
+    short_pieces: Callable[[str], list[str]] | None = None
     probes: Sequence[str] = ()
 
     def __init__(self, reference: Any, rules: Rules) -> None:

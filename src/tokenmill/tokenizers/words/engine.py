@@ -11,7 +11,7 @@ import numpy as np
 from tokenmill.core.arrays import Ints, offsets_of
 from tokenmill.core.utf8 import Utf8Texts
 from tokenmill.tokenizers.base import Encoded, Tokenizer
-from tokenmill.tokenizers.long_texts import FindCut, pieces_of, reference_in_pieces
+from tokenmill.tokenizers.long_texts import FindCut, reference_in_pieces
 from tokenmill.tokenizers.words import tables
 from tokenmill.tokenizers.words.tables import (
     Cache,
@@ -24,7 +24,6 @@ from tokenmill.tokenizers.words.tables import (
 )
 
 _WORTH_LOADING_BYTES = 1 << 19
-_DOUBTFUL_CHARS = 128  # About so much text around a doubtful place goes to the reference.
 _WORK_SYMBOLS = 1 << 12
 _CACHE_ROWS = 1 << 20  # Of 32 bytes. Later caches have twice as many.
 _FULL = 0.7
@@ -42,7 +41,7 @@ class WordsEngine:
         self.name = "reference"
         self._make_model: Callable[[], Family] | None = model
         self._model: Family | None = None
-        self._find_cut, self._reference = find_cut, reference_in_pieces(tokenizer, find_cut)
+        self._reference = reference_in_pieces(tokenizer, find_cut)
         self._dtype: Any = np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.uint32
         self._bytes = self._rows_used = 0
         self._lock = threading.Lock()
@@ -78,7 +77,8 @@ class WordsEngine:
         encoded, doubtful = self._attempt(model, texts)
         if not doubtful:
             return encoded
-        cut = [list(pieces_of(texts[n], self._find_cut, _DOUBTFUL_CHARS)) for n in doubtful]
+        assert model.short_pieces
+        cut = [model.short_pieces(texts[n]) for n in doubtful]
         pieces = [piece for each in cut for piece in each]
         again, numbers = self._attempt(model, Utf8Texts.of(pieces))
         again = again.replacing(numbers, self._reference([pieces[n] for n in numbers]))
@@ -89,7 +89,7 @@ class WordsEngine:
         """The ids, and the numbers of the texts for which they may be wrong."""
         prepared = model.prepare(texts)
         encoded, deferred = self._run(model, prepared)
-        if len(deferred) and model.defers_pieces:
+        if len(deferred) and not model.short_pieces:
             return self._completed(encoded, deferred, prepared.texts), list(prepared.doubtful)
         return encoded, sorted({*prepared.doubtful, *deferred[:, 0].tolist()})
 

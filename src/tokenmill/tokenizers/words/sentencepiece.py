@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -68,7 +68,7 @@ class UnigramTables(NamedTuple):
 class SentencePieceModel:
     """The whole text is normalized first. It is then cut wherever no piece can join two sides."""
 
-    defers_pieces = False
+    short_pieces: Callable[[str], list[str]] | None = None  # Its kernels leave nothing out.
     probes: Sequence[str] = ()
 
     def __init__(self, tokenizer: SentencePieceTokenizer) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -179,7 +179,8 @@ class Family(Protocol):
     kernel: NativeKernel  # Takes the tables, `Cuts`, `Added`, `Cache`, `Scratch` and `KernelCall`.
     added: Added
     probes: Sequence[str]  # Texts on which it must agree with the installed reference.
-    defers_pieces: bool  # Whether the reference gives a piece's ids without its text.
+    # Cuts a text that needs the reference. None if that can take the kernel's own pieces.
+    short_pieces: Callable[[str], list[str]] | None
 
     def prepare(self, texts: Utf8Texts) -> Prepared: ...
 
