@@ -33,7 +33,8 @@ print(NativeKernel("own.kernels", "total")(pair, table, 1.5, True), "numba" in s
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, monkeypatch):
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
     (tmp_path / "own").mkdir()
     (tmp_path / "own/kernels.py").write_text(KERNELS)
 
@@ -59,6 +60,15 @@ def test_code_is_kept_in_the_users_cache_if_the_package_cannot_be_written_to(run
     (tmp_path / "own/__pycache__").touch()
     assert [run(), run()] == ["90 True", "90 False"]
     assert len(list(tmp_path.glob("cache/kernels/*/*.bin"))) == 1
+
+
+def test_numbas_own_variables_count(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    assert "NUMBA_DISABLE_JIT is set" in run()
+    monkeypatch.delenv("NUMBA_DISABLE_JIT")
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "chosen"))
+    assert [run(), run()] == ["90 True", "90 False"]
+    assert [path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("*.bin")] == ["chosen"]
 
 
 def test_a_kernel_that_could_raise_is_refused(run):

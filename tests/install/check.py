@@ -89,7 +89,9 @@ class User:
             old.unlink()
         options["XDG_CACHE_HOME"] = str(self.cache)
         printed = self.run(self.tokenmill, "preprocess", *flags, **options)
-        require("3,000 documents" in printed and "[cache]" in printed, f"no kernel ran:\n{printed}")
+        require(
+            "3,000 documents" in printed and "words engine" in printed, f"no kernel ran:\n{printed}"
+        )
         return printed
 
     def batches(self, **options):
@@ -114,10 +116,17 @@ def build_wheel(folder, clone):
 def check_read_only(user):
     locked = {"read_only": [user.venv]}
     user.run("touch", user.venv / "probe", code=1, **locked)
+
+    def kernels():
+        return {path: path.stat().st_mtime_ns for path in user.cache.rglob("*") if path.is_file()}
+
     for use in user.build, user.batches:
-        require(f"data saved to '{user.cache}" in use(**locked), "no kernel was cached")
-        again = use(**locked)
-        require("data loaded" in again and "data saved" not in again, f"compiled again:\n{again}")
+        before = kernels()
+        use(**locked)
+        compiled = kernels()
+        use(**locked)
+        require(compiled != before, "no kernel was cached")
+        require(kernels() == compiled, "the kernels were compiled again")
     passed("a corpus and batches with read-only site-packages; kernels compile once")
     require("[cache]" not in user.batches(read_only=[user.venv, user.cache]), "a cache was used")
     passed("batches where no cache can be written")

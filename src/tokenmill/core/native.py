@@ -59,8 +59,10 @@ class NativeKernel:
         source = Path(spec.origin)
         variant = xxhash.xxh3_64_hexdigest(repr((signature, _processor())).encode())
         name = f"{source.stem}.{self._name}-{variant}.bin"
-        own = cache_folder() / "kernels" / xxhash.xxh3_64_hexdigest(os.fsencode(source.parent))
-        paths = [source.parent / "__pycache__" / name, own / name]
+        own = Path("kernels", xxhash.xxh3_64_hexdigest(os.fsencode(source.parent)), name)
+        paths = [source.parent / "__pycache__" / name, cache_folder() / own]
+        if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+            paths.insert(0, chosen / own)
         sources = _sources_hash(source.parent)
         for path in paths:
             with suppress(OSError):

@@ -14,6 +14,11 @@ import numpy as np
 from llvmlite import binding, ir
 from numba.extending import intrinsic
 
+from tokenmill.core.errors import ConfigError
+
+if numba.config.DISABLE_JIT:
+    raise ConfigError("NUMBA_DISABLE_JIT is set, but tokenmill must compile a kernel. Unset it.")
+
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _FROM_LIBC = ("mem", "strlen", "wcslen", "bcmp")  # LLVM puts these in place of some loops.
 _BYTE, _INT32, _INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)

@@ -153,7 +153,7 @@ class ByteLevel:
         return None
 
     def short_pieces(self, text: str) -> list[str]:
-        pieces = []
+        pieces: list[str] = []
         for part in pieces_of(text, self.find_cut, _SEARCH_CHARS[1]):
             cuts = np.flatnonzero(self._sound(part))
             chosen = cuts[np.diff(cuts // _SHORT_CHARS, prepend=0) > 0].tolist()
