@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -125,10 +125,10 @@ def read_ranks(path: StrPath) -> dict[bytes, int]:
     lines = read_lines(path)
     if lines[0].lstrip().startswith("["):
         return _ranks(path, "item", _rows(read_json(path)))
-    return _ranks(path, "line", [line.split() for line in lines])
+    return _ranks(path, "line", map(str.split, lines))
 
 
-def _ranks(path: StrPath, unit: str, rows: list[list[str]]) -> dict[bytes, int]:
+def _ranks(path: StrPath, unit: str, rows: Iterable[list[str]]) -> dict[bytes, int]:
     ranks: dict[bytes, int] = {}
     for number, row in enumerate(rows, 1):
         try:
