@@ -103,6 +103,23 @@ def write_corpus(path, documents, vocab_size=None, eod=None, masks=None):
     return tm.Corpus(path)
 
 
+def lines_run(function):
+    """The lines of Python that a call runs on this thread: a measure of work that has no noise."""
+    count, before = 0, sys.gettrace()
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += event == "line"
+        return trace
+
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(before)
+    return count
+
+
 def hub_file(repository, name):
     """A file of a public model, from the cache if it is there."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache

@@ -111,6 +111,15 @@ def test_any_ranges_read_as_slices_of_the_stream(tmp_path, shard_tokens, count, 
             assert read(starts, stops).tolist() == [n for each in expected for n in each]
 
 
+@pytest.mark.parametrize("shard_tokens", [None, 40])
+def test_every_token_is_found_in_its_document(tmp_path, shard_tokens):
+    texts = [str(n) * (n % 7 * (n % 5)) for n in range(61)]
+    whole = make_corpus(tmp_path, texts, shard_tokens=shard_tokens, append_eod=False)
+    for corpus in whole, *whole.split("1,2,1"), *map(whole.select, (range(1, 2), range(1, 3))):
+        expected = [number for number, ids in enumerate(corpus) for _ in ids]
+        assert corpus.documents_at(np.arange(corpus.num_tokens)).tolist() == expected
+
+
 def test_a_pickle_holds_no_tokens_and_opens_from_another_folder():
     corpus = write_corpus("c", [[7] * 50_000, [1, 2]], vocab_size=10)
     assert corpus.tokenizer is not None

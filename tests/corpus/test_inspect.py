@@ -1,8 +1,13 @@
 import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
-from support import GOLDEN, make_corpus, run_cli, write_corpus
+from support import GOLDEN, lines_run, make_corpus, run_cli, write_corpus
+
+import tokenmill as tm
+from tokenmill.corpus.index import index_parts
 
 DOCUMENTS = [[1, 2, 3], [], [4], [5] * 100, [6, 7]]
 
@@ -71,3 +76,19 @@ def test_text_cannot_steer_the_terminal(flags):
     corpus = make_corpus(".", ["a\x1b[2J\x9b\u202e\rb"])
     shown = run_cli("inspect", corpus.path, *flags).stdout
     assert "[2J" in shown and not set(shown) & set("\x1b\x9b\u202e\r")
+
+
+def test_the_work_does_not_grow_with_tokens_or_by_a_line_for_each_document():
+    def lines(count, length):
+        lengths, dtype = np.full(count, length), np.dtype("<u2")
+        parts = index_parts(dtype, count, count, lambda: [lengths], [np.ones_like(lengths)])
+        Path(f"{length}.idx").write_bytes(b"".join(parts))
+        with open(f"{length}.bin", "wb") as file:
+            file.truncate(2 * count * length)  # Sparse.
+        corpus, facts = tm.Corpus(str(length)), {}
+        assert corpus.fingerprint
+        work = lines_run(lambda: facts.update(corpus.describe()))
+        assert facts["lengths"]["histogram"][-1]["documents"] == count
+        return work
+
+    assert lines(60_000, 100_000) < 1.2 * lines(600, 120_000)

@@ -4,6 +4,7 @@ import pickle
 import sys
 
 import pytest
+from support import lines_run
 
 import tokenmill as tm
 
@@ -60,3 +61,23 @@ def test_resuming_many_sources_with_epochs_takes_linearly_many_calls(counting):
         return len(events)
 
     assert calls(160) < 8 * calls(40)
+
+
+def test_opening_and_resuming_many_sources_in_another_order_takes_linearly_many_lines(counting):
+    path = counting(41).path
+
+    def lines(count):
+        data = [(str(n), (path, 1 + n)) for n in range(count)]
+
+        def resume():
+            saved = tm.Loader(dict(data), tm.Causal(8), batch_size=8)
+            next(saved)
+            resumed = tm.Loader(dict(reversed(data)), tm.Causal(8), batch_size=8)
+            resumed.load_state_dict(saved.state_dict())
+            assert resumed.report() == saved.report()[::-1]
+
+        return lines_run(resume)
+
+    lines(2)  # Kernels are loaded.
+    few, more, most = map(lines, (100, 350, 600))
+    assert most - more < 1.03 * (more - few)

@@ -68,7 +68,9 @@ class Corpus:
             self.num_tokens = int(self._selection.offsets[-1])
             return
         self._first_document = documents.start
-        start, stop = self.store.token_offsets(np.array([documents.start, documents.stop]))
+        start, stop = 0, self.store.num_tokens
+        if len(documents) < self.store.num_documents:
+            start, stop = self.store.token_offsets(np.array([documents.start, documents.stop]))
         if not 0 <= start <= stop <= self.store.num_tokens:
             raise damaged(f"{self.path}.idx", "its sequences are out of order")
         self._first_token = int(start)

@@ -106,7 +106,10 @@ def _sizes(corpus: CorpusView) -> Iterator[tuple[Ints, Ints]]:
         if start == len(own):
             return
         if stop > start:
-            part = np.asarray(own[start:stop]) - first
+            if isinstance(own, range):  # NumPy would read a range one integer at a time.
+                part = np.arange(start, stop) + (own.start - first)
+            else:
+                part = own[start:stop] - first
             yield np.diff(run.token_offsets)[part], run.sequence_counts[part]
         first += len(run)
 

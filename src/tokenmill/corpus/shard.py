@@ -17,6 +17,7 @@ from tokenmill.corpus.mapping import map_file, read_file, release
 
 _RUN_DOCUMENTS = 1 << 16
 _RUN_TOKENS = 1 << 23
+_RUN_SEQUENCES = 1 << 18
 
 
 class Shard:
@@ -79,7 +80,11 @@ class Shard:
             if (bounds[1:] < bounds[:-1]).any() or bounds[-1] > len(index.lengths):
                 cause = f"documents {first:,} to {first + len(bounds) - 2:,} are out of order"
                 raise damaged(f"{self.prefix}.idx", cause)
-            for start, stop in run_edges(index.sequence_offsets(bounds), _RUN_TOKENS):
+            if tokens:
+                edges = run_edges(index.sequence_offsets(bounds), _RUN_TOKENS)
+            else:  # Bounded in sequences, however many tokens those have.
+                edges = run_edges(bounds, _RUN_SEQUENCES)
+            for start, stop in edges:
                 run = self._run(first + start, bounds[start : stop + 1], tokens)
                 yield run
                 self._release(run.tokens, run.mask)

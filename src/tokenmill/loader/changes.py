@@ -22,17 +22,17 @@ def match_sources(
     Content decides, and among equal contents the name. Other content under a saved name is a new
     source, since the old position means nothing in it.
     """
-    cursors, free = list(saved), defaultdict(list)
-    for place, cursor in enumerate(saved):
-        free[cursor.fingerprint].append(place)
+    cursors = list(saved)
     places: dict[int, int] = {}
     for by_name in True, False:
+        taken = set(places.values())
+        free: dict[tuple[str, object], list[int]] = defaultdict(list)
+        for place, cursor in reversed(list(enumerate(saved))):
+            if place not in taken:
+                free[cursor.fingerprint, by_name and cursor.name].append(place)
         for number, (corpus, _, name) in enumerate(given):
-            equal = free[corpus.fingerprint]
-            fitting = (place for place in equal if not by_name or saved[place].name == name)
-            if number not in places and (found := next(fitting, None)) is not None:
-                places[number] = found
-                equal.remove(found)
+            if number not in places and (equal := free.get((corpus.fingerprint, by_name and name))):
+                places[number] = equal.pop()
     for number, (corpus, _, name) in enumerate(given):
         if number not in places:
             places[number] = len(cursors)

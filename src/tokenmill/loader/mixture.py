@@ -45,7 +45,8 @@ class MixturePlan:
         self._request, self._may_idle = request, may_idle
         self._run = _Run(request, State(), allow_change=False)
         orders = [uncut(order) for order in self._run.drawn.values()]
-        if all(isinstance(order, StreamOrder) for order in orders):  # Others need a pass to know.
+        known = all(isinstance(order, StreamOrder) for order in orders)  # Others need a pass.
+        if known and _log.isEnabledFor(logging.INFO):
             self._log_epoch(sum(order.tokens_left_out for order in orders))
 
     def _log_epoch(self, left_out: int) -> None:

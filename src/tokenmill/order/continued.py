@@ -268,7 +268,7 @@ def mark_of(order: RowOrder, samples: int) -> list[int]:
 
 
 def restore(order: RowOrder, mark: Sequence[int]) -> None:
-    if isinstance(inner := uncut(order), Seekable):
+    if mark and isinstance(inner := uncut(order), Seekable):
         inner.restore(mark)
 
 
