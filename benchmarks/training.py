@@ -1,4 +1,4 @@
-"""Tokens per second of `tokenmill train`, beside transformers' GPT-2 in a plain loop."""
+"""Tokens per second of `tokenmill train`, beside the same models in a plain loop."""
 
 import argparse
 import itertools
@@ -10,6 +10,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from pathlib import Path
@@ -18,10 +19,13 @@ from corpora import corpus_file
 from measure import alternate
 from preprocess import GPT2, run_process
 
+import tokenmill as tm
+
 LAYERS, HIDDEN, HEADS, ROWS, LENGTH = 4, 256, 4, 8, 256
+SPLIT = "949,50,1"
 WARM_UP = 2  # Steps that allocate the optimizer's state and settle the allocator.
-# Timed steps in a round. GLM gets more, since its cost varies with the blanks of each batch.
-STEPS = {"lm.gpt.Tiny": 2, "lm.glm.Tiny": 8, "transformers": 2}
+STEPS = 3  # Timed steps in a round.
+PEERS = {"lm.gpt.Tiny": "transformers", "lm.glm.Tiny": "plain GLM"}
 TOKENMILL = [sys.executable, "-m", "tokenmill"]
 SETTINGS = {
     "model.layers": LAYERS,
@@ -30,36 +34,40 @@ SETTINGS = {
     "model.dropout": 0,
     "data.batch_size": ROWS,
     "data.seq_length": LENGTH,
+    "data.split": SPLIT,
     "train.precision": "fp32",
     "train.eval_batches": 1,
 }
 
 
-def run(corpus: str | None = None, rounds: int = 5) -> None:
+def run(corpus: str | None = None, rounds: int = 5, names: list[str] | None = None) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    peaks: dict[str, int] = {}
-    seeds = itertools.count()
+    with tempfile.TemporaryDirectory() as folder:
+        prefix = corpus or small_corpus(Path(folder))
+        for experiment in names or PEERS:
+            compare(experiment, prefix, rounds)
 
-    def ours(experiment: str) -> float:
-        rate, peak = train(experiment, prefix, next(seeds))
-        peaks[experiment] = max(peak, peaks.get(experiment, 0))
-        return rate
 
-    def theirs() -> float:
-        rate, peaks["transformers"] = peer.submit(peer_round, prefix).result()
+def compare(experiment: str, corpus: str, rounds: int) -> None:
+    peer_name = PEERS[experiment]
+    peaks = {experiment: 0, peer_name: 0}
+    seeds = {name: itertools.count() for name in peaks}  # A round has one seed on both sides.
+
+    def measured(name: str, measure: Callable[[int], tuple[float, int]]) -> float:
+        rate, peak = measure(next(seeds[name]))
+        peaks[name] = max(peak, peaks[name])
         return rate
 
     # The peer's process sleeps between its turns, which spares it the imports and the warm-up.
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer,
-    ):
-        prefix = corpus or small_corpus(Path(folder))
-        contenders = {name: partial(ours, name) for name in STEPS} | {"transformers": theirs}
-        rates = alternate(contenders, rounds)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer:
+        measures = {
+            experiment: partial(train, experiment, corpus),
+            peer_name: lambda seed: peer.submit(peer_round, peer_name, corpus, seed).result(),
+        }
+        rates = alternate({n: partial(measured, n, each) for n, each in measures.items()}, rounds)
     for name, rate in rates.items():
         print(
-            f"{name:14}{rate:8,.0f} tokens/s{rate / rates['transformers']:6.2f}x"
+            f"{name:14}{rate:8,.0f} tokens/s{rate / rates[peer_name]:6.2f}x"
             f"{peaks[name] / 1e6:8,.0f} MB at the peak"
         )
 
@@ -74,7 +82,7 @@ def small_corpus(folder: Path) -> str:
 
 def train(experiment: str, corpus: str, seed: int) -> tuple[float, int]:
     """The rate that metrics.jsonl logs after the warm-up, and the process's peak memory."""
-    steps = WARM_UP + STEPS[experiment]
+    steps = WARM_UP + STEPS
     settings = {**SETTINGS, "data.train": corpus, "train.steps": steps, "seed": seed}
     flags = [f"--set={key}={value}" for key, value in settings.items()]
     with tempfile.TemporaryDirectory() as folder:
@@ -84,38 +92,54 @@ def train(experiment: str, corpus: str, seed: int) -> tuple[float, int]:
     return statistics.harmonic_mean(rates[WARM_UP:]), peak
 
 
-def peer_round(corpus: str) -> tuple[float, int]:
-    step = peer_step(corpus)
-    rate = statistics.harmonic_mean([step() for _ in range(STEPS["transformers"])])
+def peer_round(name: str, corpus: str, seed: int) -> tuple[float, int]:
+    """The peer's rate on the batches that `train` timed with this seed."""
+    step, loader = peer_step(name, corpus), batches(name, corpus, seed)
+    rates = [step(loader.batch_at(WARM_UP + 1 + number)) for number in range(STEPS)]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return rate, peak * (1 if sys.platform == "darwin" else 1024)
+    return statistics.harmonic_mean(rates), peak * (1 if sys.platform == "darwin" else 1024)
+
+
+def batches(name: str, corpus: str, seed: int) -> tm.Loader:
+    objective = tm.Causal(LENGTH) if name == "transformers" else tm.BlankInfilling(LENGTH)
+    split = tm.Corpus(corpus).split(SPLIT, allow_empty=["test"])[0]
+    return tm.Loader(split, objective, batch_size=ROWS, seed=seed, backend="torch")
 
 
 @cache
-def peer_step(corpus: str):
+def peer_step(name: str, corpus: str) -> Callable[[tm.NestedMap], float]:
     """A warmed-up function that takes one step and returns its tokens per second."""
-    import numpy as np
     import torch
-    from transformers import GPT2Config, GPT2LMHeadModel
 
-    sizes = {"n_layer": LAYERS, "n_embd": HIDDEN, "n_head": HEADS, "n_positions": LENGTH}
-    config = GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
-    model = GPT2LMHeadModel(config).train()
-    model.loss_type = "ForCausalLM"
+    if name == "transformers":
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        sizes = {"n_layer": LAYERS, "n_embd": HIDDEN, "n_head": HEADS, "n_positions": LENGTH}
+        config = GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
+        model = GPT2LMHeadModel(config).train()
+        model.loss_type = "ForCausalLM"
+    else:
+        from plain_glm import PlainGLM
+
+        vocab_size = tm.BlankInfilling(LENGTH).tokenizer(tm.Corpus(corpus)).vocab_size
+        model = PlainGLM(vocab_size, LENGTH, LAYERS, HIDDEN, HEADS)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    tokens = np.fromfile(f"{corpus}.bin", np.uint16, count=64 * ROWS * LENGTH).astype(np.int64)
-    batches = itertools.cycle(torch.from_numpy(tokens).view(-1, ROWS, LENGTH))
 
-    def step() -> float:
-        batch, start = next(batches), time.perf_counter()
+    def step(batch: tm.NestedMap) -> float:
+        start = time.perf_counter()
         optimizer.zero_grad()
-        model(batch, labels=batch).loss.backward()
+        if name == "transformers":
+            loss = model(batch.input_ids, labels=batch.input_ids).loss
+            tokens = batch.input_ids.numel()
+        else:  # As in metrics.jsonl, padding is not counted.
+            loss, tokens = model(batch), batch.sep.sum() + batch.position_ids[:, 1].count_nonzero()
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        return batch.numel() / (time.perf_counter() - start)
+        return int(tokens) / (time.perf_counter() - start)
 
-    for _ in range(WARM_UP):
-        step()
+    for batch in itertools.islice(batches(name, corpus, 0), WARM_UP):
+        step(batch)
     return step
 
 
@@ -123,4 +147,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus", help="a corpus of GPT-2's tokens (default: 8 MB of prose)")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", dest="names", action="append", choices=list(PEERS))
     run(**vars(parser.parse_args()))
