@@ -90,8 +90,9 @@ class _Lanes(Generic[Item, Result]):
         self._allowed = float(self._window)
         self._running = 0.0  # The weight in `function`.
         self._idle, self._caller_waits, self._stopped = 0, False, False
-        lock = threading.RLock()
+        lock = threading.RLock()  # Ctrl-C cannot interrupt the taking back of this kind.
         self._for_workers, self._for_caller = threading.Condition(lock), threading.Condition(lock)
+        self._for_room = threading.Condition(lock)
 
     def results(self) -> Generator[Result, None, None]:
         threads = []
@@ -111,21 +112,16 @@ class _Lanes(Generic[Item, Result]):
     def _next_result(self) -> Callable[[], Result] | None:
         while True:
             with self._for_caller:
-                while not (lane := self._to_read(shared=False)) or self._first_done():
-                    if slot := self._first_done():
-                        slot.lane.slots.popleft()
-                        slot.lane.given += 1
-                        slot.lane.weight -= slot.weight
-                        self._allowed = max(self._allowed - 1 / 8, self._window)
-                        self._for_workers.notify_all()
-                        result, slot.result = slot.result, None  # A worker may still hold the slot.
-                        return result
-                    if not self._lanes and not self._coming:
+                while not (slot := self._first_done()) and not (lane := self._for_the_caller()):
+                    if not self._lanes:
                         return None
                     self._caller_waits = True
-                    self._for_workers.notify_all()
+                    self._wake_worker()
                     self._for_caller.wait()
                     self._caller_waits = False
+                if slot:
+                    return self._give(slot)
+                assert lane is not None
                 lane.reader = threading.current_thread()
             if slot := self._read(lane, Exception):
                 with self._for_workers:
@@ -138,32 +134,67 @@ class _Lanes(Generic[Item, Result]):
         slots = self._lanes[0].slots if self._lanes else None
         return slots[0] if slots and slots[0].result else None
 
-    def _to_read(self, *, shared: bool) -> _Lane | None:
-        """The lane that a worker, or else the caller's thread, should read now."""
-        unfinished = [lane for lane in self._lanes if not lane.ended]
-        if self._coming and all(lane.reader for lane in unfinished):
-            room = len(self._lanes) < 2 * self._workers and 2 * len(unfinished) <= self._workers
-            if not unfinished or (room and self._idle):
-                self._lanes.append(self._coming.popleft())
-                unfinished.append(self._lanes[-1])
-                self._for_caller.notify()
-                self._for_workers.notify_all()
-        if not unfinished or unfinished[0].source.shared != shared:
-            return None
-        first, count, weight, in_window = unfinished[0], 0, 0.0, False
+    def _give(self, slot: _Slot) -> Callable[[], Result] | None:
+        slot.lane.slots.popleft()
+        slot.lane.given += 1
+        slot.lane.weight -= slot.weight
+        self._allowed = max(self._allowed - 1 / 8, self._window)
+        self._wake_worker()
+        result, slot.result = slot.result, None  # A worker may still hold the slot.
+        return result
+
+    def _open_next(self) -> _Lane:
+        self._lanes.append(self._coming.popleft())
+        return self._lanes[-1]
+
+    def _in_turn(self) -> _Lane | None:
+        """The first lane that has not ended."""
+        first = next((lane for lane in self._lanes if not lane.ended), None)
+        return first or (self._open_next() if self._coming else None)
+
+    def _load(self, last: _Lane | None = None) -> tuple[int, float]:
+        """The number and the weight of the slots in all lanes, or in those up to `last`."""
+        count, weight = 0, 0.0
         for lane in self._lanes:
             count, weight = count + len(lane.slots), weight + lane.weight
-            if lane is first:
-                in_window = count < self._window and weight <= self._most_weight
-        allowed = count < self._allowed and weight <= self._most_weight
-        if not first.reader:
-            if in_window or (allowed and self._allowed > self._window):
-                return first
-        elif self._caller_waits and self._idle and weight <= self._most_weight:
-            allowed, self._allowed = True, max(self._allowed, count + 1)
-        # One idle worker is the spare of `thread_count`, and waits for the first lane.
+            if lane is last:
+                break
+        return count, weight
+
+    def _may_read(self, first: _Lane) -> bool:
+        """Later lanes cannot take away the window of the lane in turn."""
+        limits = (self._load(first), self._window), (self._load(), self._allowed)
+        fits = (count < most and weight <= self._most_weight for (count, weight), most in limits)
+        return not first.reader and any(fits)
+
+    def _for_the_caller(self) -> _Lane | None:
+        first = self._in_turn()
+        return first if first and not first.source.shared and self._may_read(first) else None
+
+    def _for_a_worker(self, others_idle: int) -> _Lane | None:
+        """One idle worker is the spare of `thread_count`, and waits for the lane in turn."""
+        if not (first := self._in_turn()) or not first.source.shared:
+            return None
+        if self._may_read(first):
+            return first
+        count, weight = self._load()
+        if not others_idle or weight > self._most_weight:
+            return None
+        if first.reader and self._caller_waits:
+            self._allowed = max(self._allowed, count + 1)
+        if count >= self._allowed:
+            return None
+        unfinished = [lane for lane in self._lanes if not lane.ended]
         free = next((lane for lane in unfinished if not lane.reader), None)
-        return free if free and free.source.shared and shared and allowed and self._idle else None
+        room = len(self._lanes) < 2 * self._workers and 2 * len(unfinished) <= self._workers
+        if not free and self._coming and room:
+            free = self._open_next()
+        return free if free and free.source.shared else None
+
+    def _wake_worker(self) -> None:
+        """Only one that has work, since waking a thread takes the GIL from the others."""
+        if self._idle and self._for_a_worker(self._idle - 1):
+            self._for_workers.notify()
 
     def _read(self, lane: _Lane, caught: type[BaseException]) -> _Slot | None:
         """The slot of the lane's next item, if it has one."""
@@ -185,14 +216,16 @@ class _Lanes(Generic[Item, Result]):
                 self._coming.clear()
             if lane.ended:
                 self._for_caller.notify()
-            self._for_workers.notify_all()
+            self._wake_worker()
             return slot if slot.weight else None
 
     def _work(self) -> None:
         while True:
             with self._for_workers:
                 lane = None
-                while not (self._stopped or self._handed or (lane := self._to_read(shared=True))):
+                while not (
+                    self._stopped or self._handed or (lane := self._for_a_worker(self._idle))
+                ):
                     self._idle += 1
                     self._for_workers.wait()
                     self._idle -= 1
@@ -201,20 +234,19 @@ class _Lanes(Generic[Item, Result]):
                 slot = None if lane else self._handed.popleft()
                 if lane:
                     lane.reader = threading.current_thread()
-                    self._for_workers.notify_all()
+                    self._wake_worker()
             if lane:
                 slot = self._read(lane, BaseException)
             if slot:
                 self._run(slot)
 
     def _run(self, slot: _Slot) -> None:
-        weight = slot.weight
-        with self._for_workers:  # Several lanes may each have found a huge item.
-            self._for_workers.wait_for(lambda: self._running <= self._most_weight or self._stopped)
+        weight = kept = slot.weight
+        with self._for_room:  # Several lanes may each have found a huge item.
+            self._for_room.wait_for(lambda: self._running <= self._most_weight)
             if self._stopped:
                 return
             self._running += weight
-        kept = weight
         try:
             value, slot.item = self._function(slot.item), None
             result = _giving(value)
@@ -226,16 +258,15 @@ class _Lanes(Generic[Item, Result]):
             slot.result, slot.weight = result, kept
             slot.lane.weight -= weight - kept
             self._running -= weight
-            self._for_workers.notify_all()
+            self._for_room.notify_all()
             if slot.number == slot.lane.given:
                 self._for_caller.notify()
 
     def _overflows(self, slot: _Slot) -> bool:
         with self._for_workers:
-            lanes = list(self._lanes)
-            before = sum(len(lane.slots) for lane in lanes[: lanes.index(slot.lane)])
+            before = self._load(slot.lane)[0] - len(slot.lane.slots)
             far = before + slot.number - slot.lane.given >= self._window
-            return far and sum(lane.weight for lane in lanes) > self._most_weight - 4
+            return far and self._load()[1] > self._most_weight - 4
 
     def _stop(self, threads: list[threading.Thread]) -> None:
         """Reading can take minutes, as when it skips to a place in a compressed file."""
