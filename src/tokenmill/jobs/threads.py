@@ -266,7 +266,7 @@ class _Lanes(Generic[Item, Result]):
         with self._for_workers:
             before = self._load(slot.lane)[0] - len(slot.lane.slots)
             far = before + slot.number - slot.lane.given >= self._window
-            return far and self._load()[1] > self._most_weight - 4
+            return far and self._load()[1] - self._running > self._window  # The weight of results.
 
     def _stop(self, threads: list[threading.Thread]) -> None:
         """Reading can take minutes, as when it skips to a place in a compressed file."""
