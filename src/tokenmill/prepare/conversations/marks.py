@@ -230,7 +230,9 @@ class _Marker:
         return marked
 
     def _content(self, content: str, index: int, answers: bool) -> str:
-        thought, tag, rest = content.rpartition("</think>") if answers else ("", "", content)
+        if not answers or "</think>" not in content:
+            return self._text(content, MarkedText(index, "content"))
+        thought, tag, rest = content.rpartition("</think>")
         thought = self._text(thought, MarkedText(index, "reasoning"))
         return thought + tag + self._text(rest, MarkedText(index, "content"))
 

@@ -11,7 +11,7 @@ from datetime import date
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, sandbox
+from jinja2 import ext, nodes, runtime, sandbox
 
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.prepare.conversations.messages import Conversation
@@ -20,6 +20,8 @@ from tokenmill.prepare.conversations.messages import Conversation
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _MAX_SECONDS = 10
 _MAX_REPEAT = 1 << 20
+_OF_DICTS = frozenset(dir(dict))
+_OF_LOOPS = frozenset(("first", "last", "index", "index0", "length"))
 
 
 class _Generation(ext.Extension):
@@ -44,6 +46,14 @@ class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
 
     intercepted_binops = frozenset(("*", "**"))
     clock = threading.local()
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Two common cases need none of the sandbox's checks, which take half of a rendering."""
+        if type(obj) is dict and attribute in obj and attribute not in _OF_DICTS:
+            return obj[attribute]
+        if type(obj) is runtime.LoopContext and attribute in _OF_LOOPS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         if time.thread_time() > self.clock.deadline:
@@ -77,6 +87,7 @@ class ChatTemplate:
             names: dict[str, Any] = {"raise_exception": _refuse}
             names |= {"strftime_now": day.strftime} if day else {}
             self._template = self._sandbox.from_string(source, names)
+            self._template.globals = dict(self._template.globals)  # Each rendering copies them.
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(
                 f"The chat template, line {error.lineno}: {error.message} "
