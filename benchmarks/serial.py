@@ -6,7 +6,6 @@ limit at as many cores as the whole build takes longer than it. Output goes to t
 
 import argparse
 import gzip
-import os
 import statistics
 import tempfile
 import threading
@@ -29,7 +28,8 @@ from tokenmill.jobs.journal import Journal
 from tokenmill.jobs.passes import Pass
 
 GZIP_FILES = 8
-READING = "reading one file"  # With decompressing and finding lines.
+READING = "reading"  # With decompressing and finding lines.
+PARTS = "parts"  # Files, or spans of Parquet, that can be read at once.
 IN_ORDER = "taking results in order"  # The caller's thread, from the first block to the last.
 WRITING, CHECKSUMS, FLUSHING = "  of which writing", "  of which checksums", "flushing"
 TO_DISK = "writing past the cache"
@@ -38,7 +38,7 @@ TO_DISK = "writing past the cache"
 class Clock:
     def __init__(self) -> None:
         self.seconds: Counter[str] = Counter()
-        self.text_bytes = 0
+        self.text_bytes = self.parts = 0
         self._lock, self._inner = threading.Lock(), threading.local()
 
     def timed(self, stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,6 +59,7 @@ class Clock:
 
     def reading(self, function: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
         def blocks(*arguments: Any) -> Iterator[Any]:
+            self.parts += 1
             items, step = function(*arguments), self.timed(READING, next)
             while item := step(items, None):
                 with self._lock:
@@ -88,7 +89,8 @@ def one_build(source: Path, tokenizer: tm.Tokenizer) -> dict[str, float]:
         tm.preprocess(source, Path(folder, "out"), tokenizer, append_eod=True, progress=mark)
     whole, caller = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
     seconds = {"": whole, IN_ORDER: caller, **clock.seconds}
-    return {stage: value * 1e9 / clock.text_bytes for stage, value in seconds.items()}
+    scale = 1e9 / clock.text_bytes
+    return {PARTS: clock.parts} | {stage: value * scale for stage, value in seconds.items()}
 
 
 def report(title: str, source: Path, tokenizer: tm.Tokenizer, rounds: int) -> None:
@@ -99,17 +101,11 @@ def report(title: str, source: Path, tokenizer: tm.Tokenizer, rounds: int) -> No
     for stage in (READING, IN_ORDER, WRITING, CHECKSUMS, TO_DISK, FLUSHING):
         if not (seconds := statistics.median(each.get(stage, 0) for each in builds)):
             continue
-        files = len(os.listdir(source)) if source.is_dir() and stage == READING else 1
-        print(
-            f"  {stage:<25}{seconds / whole:6.1%}{1 / seconds:7.1f} GB/s"
-            f"   the limit at {whole / seconds:5.0f} cores"
-            + (
-                f", and with its {files} files at {files * whole / seconds:.0f}"
-                if files > 1
-                else ""
-            ),
-            flush=True,
-        )
+        parts = int(builds[0][PARTS]) if stage == READING else 1
+        limit = f"the limit at {whole / seconds:4.0f} cores"
+        if parts > 1:
+            limit += f" for each of {parts} parts, {parts * whole / seconds:.0f} for all"
+        print(f"  {stage:<25}{seconds / whole:6.1%}{1 / seconds:7.1f} GB/s   {limit}", flush=True)
 
 
 def write_gzip_files(source: Path, folder: Path) -> None:

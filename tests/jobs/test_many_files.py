@@ -11,7 +11,7 @@ from reading import as_tar, documents
 from support import tiny_tokenizer, write_jsonl
 
 import tokenmill as tm
-from tokenmill.jobs import passes
+from tokenmill.jobs import passes, spans
 from tokenmill.jobs.overflow import Overflow
 from tokenmill.readers import records
 from tokenmill.readers.inputs import FileInput
@@ -77,3 +77,23 @@ def test_files_that_were_read_ahead_of_their_turn_give_the_same_corpus(tmp_path,
     with pytest.raises(KeyboardInterrupt):
         build(tmp_path, progress=interrupt)
     assert build(tmp_path).store.manifest == whole.store.manifest
+
+
+@pytest.mark.parametrize("stop_after", [0, 300, 450, 999])
+def test_a_large_parquet_file_is_read_in_spans_and_resumed(tmp_path, monkeypatch, stop_after):
+    (tmp_path / "in").mkdir()
+    table = pa.table({"text": [f"row {number}" for number in range(1000)]})
+    pq.write_table(table, tmp_path / "in/a.parquet", row_group_size=100)
+    whole, read, blocks_of = build(tmp_path, "whole"), [], spans.blocks_of
+    monkeypatch.setattr(records, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(spans, "SPAN_BYTES", 3000)
+    monkeypatch.setattr(spans, "blocks_of", lambda *given: read.append(given) or blocks_of(*given))
+
+    def interrupt(progress):
+        if progress.documents > stop_after:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        build(tmp_path, progress=interrupt)
+    assert build(tmp_path).store.manifest == whole.store.manifest
+    assert len(read) > 2

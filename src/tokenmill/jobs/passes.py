@@ -33,9 +33,11 @@ from tokenmill.readers.records import (
     Wanted,
     place_of,
 )
+from tokenmill.readers.suffixes import suffix_of
 from tokenmill.readers.tally import Tally
 
 _OPENED_EARLY = 4  # Inputs after the current one, so that objects cost no round trips in turn.
+_MOST_SPANS = 32  # Of one file on threads, roughly. Each reads the file's footer.
 
 
 class Checked(Protocol):
@@ -192,23 +194,45 @@ class Pass:
         def weight(item: NumberedBlock) -> float:
             return item.block.num_bytes / BLOCK_BYTES
 
-        return in_order(finish, self._sources(), workers, weight, self.journal.stage(0))
+        return in_order(finish, self._sources(workers), workers, weight, self.journal.stage(0))
 
-    def _sources(self) -> Iterator[ItemSource]:
+    def _sources(self, workers: int) -> Iterator[ItemSource]:
         """Python data may be tied to this thread, and a pipe or a server may keep it waiting."""
         for run in small_runs(self.inputs, self.start.input):
-            first, blocks = self.inputs[run.start], self._blocks(run)
+            first = self.inputs[run.start]
             local = isinstance(first, FileInput) and first.is_local
-            yield ItemSource(joined_blocks(blocks, self.wanted) if len(run) > 1 else blocks, local)
+            if len(run) > 1:
+                yield ItemSource(joined_blocks(self._blocks(run), self.wanted), local)
+            elif local and len(self.inputs) < workers and (parts := self._row_spans(run.start)):
+                yield from (ItemSource(self._blocks(run, span), local) for span in parts)
+            else:
+                yield ItemSource(self._blocks(run), local)
 
-    def _blocks(self, numbers: range) -> Generator[NumberedBlock, None, None]:
+    def _row_spans(self, number: int) -> list[spans.Span]:
+        """What is left of a large Parquet file, which is slow to read, as if it were several."""
+        source = self.inputs[number]
+        step = max(spans.SPAN_BYTES, (source.size or 0) // _MOST_SPANS)
+        if suffix_of(source.name) != "parquet" or (source.size or 0) <= step:
+            return []
+        done = self.start.position.lines if number == self.start.input else 0
+        found = spans.spans_of(source, self.wanted, None, step)
+        left = [span for span in found if span.kind == "rows" and span.stop > done]
+        return [span._replace(start=max(span.start, done)) for span in left]
+
+    def _blocks(
+        self, numbers: range, span: spans.Span | None = None
+    ) -> Generator[NumberedBlock, None, None]:
         for number in numbers:
             source = self.inputs[number]
             start = self.start.position if number == self.start.input else InputPosition()
             for coming in self.inputs[number + 1 : number + 1 + _OPENED_EARLY]:
                 if isinstance(coming, FileInput):
                     coming.open_early()
-            for block in source.blocks(self.wanted.keys, start, self.wanted.optional):
+            if span:
+                blocks = spans.blocks_of(source, span, self.wanted, 0)
+            else:
+                blocks = source.blocks(self.wanted.keys, start, self.wanted.optional)
+            for block in blocks:
                 yield NumberedBlock(number, block)
             require_unchanged(source, self.stamps[number])
 

@@ -15,7 +15,7 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.core.files import storage_errors
 from tokenmill.readers import jsonl, plain
 from tokenmill.readers.inputs import FileInput
-from tokenmill.readers.records import Input, InputBlock, InputPosition, Records, Wanted
+from tokenmill.readers.records import Input, InputBlock, InputPosition, Wanted
 from tokenmill.readers.streams import HEAD_BYTES, Stream, as_utf8, open_bytes
 from tokenmill.readers.tally import Tally
 
@@ -80,30 +80,11 @@ def blocks_of(source: Input, span: Span, wanted: Wanted, lines: int) -> Iterator
         assert isinstance(source, FileInput)
         yield from source.read_checked(partial(_line_blocks, source, span, wanted, lines))
         return
-    last = span.bytes_read == source.size
     start = InputPosition(span.start, span.start)
-    if isinstance(source, FileInput) and not last:
-        blocks = source.blocks(wanted.keys, start, wanted.optional, last_row=span.stop)
+    if isinstance(source, FileInput) and span.bytes_read != source.size:
+        yield from source.blocks(wanted.keys, start, wanted.optional, last_row=span.stop)
     else:
-        blocks = source.blocks(wanted.keys, start, wanted.optional)
-    for block in blocks:
-        if not last and block.stop.lines == span.stop:
-            yield block
-            return
-        if not last and block.stop.lines > span.stop:
-            decode = partial(_up_to, block, span.stop)
-            stop = InputPosition(span.stop, span.stop)
-            yield InputBlock(stop, 0, block.num_bytes, decode, tally=block.tally)
-            return
-        yield block
-
-
-def _up_to(block: InputBlock, line: int) -> Records:
-    records = block.decode()
-    count = sum(each <= line for each in records.lines)
-    columns = {key: values[:count] for key, values in records.columns.items()}
-    bad = [each for each in records.bad if each.line <= line]
-    return Records(records.lines[:count], columns, bad, records.columnar)
+        yield from source.blocks(wanted.keys, start, wanted.optional)
 
 
 def _line_blocks(

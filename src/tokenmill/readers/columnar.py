@@ -95,24 +95,23 @@ def read_parquet(stream: Stream, wanted: Wanted, start: InputPosition) -> Iterat
         names = column_names(stream.name, wanted, table.schema_arrow.names)
         size, total, before = file.seek(0, io.SEEK_END), table.metadata.num_rows, 0
         groups: list[int] = []
-        coming: list[int] = []
         first_row = 0
         for number in range(table.num_row_groups):
+            if first_row == wanted.last_row:
+                break
             count = table.metadata.row_group(number).num_rows
             if groups or before + count > start.lines:
                 groups.append(number)
-                if wanted.last_row is None or first_row < wanted.last_row:
-                    coming.append(number)
             else:
                 before += count
             first_row += count
-        remote.will_read(file, _column_ranges(table.metadata, size, coming, names))
+        remote.will_read(file, _column_ranges(table.metadata, size, groups, names))
 
         stop, batches = start, _parquet_batches(file, table, groups, names)
         for block in batch_blocks(stream.name, batches, wanted, start, before):
             stop = block.stop
             yield dataclasses.replace(block, bytes_read=size * stop.lines // max(total, 1))
-        if stop.lines != total:
+        if stop.lines != (wanted.last_row or total):
             raise Damage(f"the Parquet footer promises {total:,} rows")
 
 

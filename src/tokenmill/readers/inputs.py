@@ -132,7 +132,7 @@ class FileInput:
         optional: Sequence[str] = (),
         last_row: int | None = None,
     ) -> Iterator[InputBlock]:
-        """A caller that will stop at `last_row` of a Parquet file says so, to fetch no more."""
+        """`last_row` is as in `Wanted`."""
         wanted = dataclasses.replace(Wanted.of(keys, optional), last_row=last_row)
         return self.read_checked(lambda file: self._blocks(file, wanted, start))
 

@@ -126,7 +126,7 @@ class Wanted:
 
     keys: tuple[str, ...] | None  # None for all.
     optional: tuple[str, ...] = ()
-    last_row: int | None = None  # Of a Parquet file: nothing after it is fetched ahead.
+    last_row: int | None = None  # Of a row group of Parquet, after which reading stops.
 
     @classmethod
     def of(cls, keys: Sequence[str] | None, optional: Sequence[str]) -> Wanted:
