@@ -19,6 +19,7 @@ from tokenmill.tokenizers.base import Encoded
 from tokenmill.tokenizers.engines import cut_finder, fastest_engine
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.long_texts import encode_in_pieces
+from tokenmill.tokenizers.sentencepiece_model import SentencePieceTokenizer
 from tokenmill.tokenizers.words.byte_level import ByteLevel
 from tokenmill.tokenizers.words.patterns import Pattern, parse
 from tokenmill.tokenizers.words.tables import Unverified
@@ -144,6 +145,66 @@ def test_only_the_words_around_a_doubtful_place_go_to_the_reference(name, doubt,
     monkeypatch.setattr(engine, "_reference", lambda texts: asked.extend(texts) or real(texts))
     assert zoo.differing(name, ["first", plain + doubt + plain, "last"], engine.encode) == []
     assert 0 < sum(map(len, asked)) < 300
+
+
+def _edited(name, **change):
+    spec = {**json.loads(zoo.tokenizer(name).content), **change}
+    return HuggingFaceTokenizer(json.dumps(spec).encode(), {}, "edited")
+
+
+def _assert_exact(tokenizer, texts):
+    engine = fastest_engine(tokenizer)
+    getattr(engine, "load", int)()
+    assert [row.tolist() for row in engine.encode(texts).rows()] == tokenizer.encode_batch(texts)
+
+
+def test_an_added_token_whose_normal_form_is_spaces_is_found():
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "special"], False)
+    added = [{"id": 32100, "content": "\n\n", "normalized": True, **flags}]
+    marker = {"type": "Metaspace", "replacement": "▁"}
+    _assert_exact(_edited("t5", pre_tokenizer=marker, added_tokens=added), ["a  b", "a\n b"])
+
+
+def test_a_replacement_may_hold_the_marker_that_is_put_in_front():
+    steps = json.loads(zoo.tokenizer("llama").content)["normalizer"]
+    steps["normalizers"].insert(1, {"type": "Replace", "pattern": {"String": "▁t"}, "content": "x"})
+    _assert_exact(_edited("llama", normalizer=steps), ["the", "a the"])
+
+
+def test_sentencepiece_with_more_nested_symbols_than_it_looks_at():
+    symbols = ["=" * size for size in range(1, 80)]
+    tokenizer = zoo._sentencepiece(model_type="bpe", user_defined_symbols=symbols)
+    _assert_exact(tokenizer, ["=" * size for size in range(60, 85)])
+
+
+@pytest.mark.parametrize("broken", [b"\0\xff\xff\xff\0", b"\0\xe4\xb8\xad\0"])
+def test_sentencepiece_rules_that_part_characters_reach_no_kernel(broken):
+    content = zoo.tokenizer("spm-bpe").content
+    assert content.count(b"\0ff\0ffi\0") == 1
+    tokenizer = SentencePieceTokenizer(content.replace(b"\0ff\0f", broken), {}, "broken")
+    _assert_exact(tokenizer, ["a \ufb00 \ufb03 b"])
+
+
+def test_a_pattern_that_fails_late_at_every_place_takes_linear_time():
+    encoded = zoo.engine("deepseek").encode([" " * 3_000_000 + "1"])
+    assert zoo.tokenizer("deepseek").decode(encoded.ids[-2:]).endswith(" 1")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"normalizer": "x"},
+        {
+            "pre_tokenizer": {
+                "pretokenizers": [{"type": "Split", "pattern": 1}, {"type": "ByteLevel"}]
+            }
+        },
+        {"model": {"vocab": {"a": 1 << 31}, "merges": []}},
+    ],
+)
+def test_a_malformed_tokenizer_is_named(change):
+    with pytest.raises(tm.TokenmillError, match="edited is not a valid tokenizer"):
+        fastest_engine(_edited("scrambled", **change)).encode(["a"])
 
 
 def test_unigram_breaks_ties_as_the_library_does_far_into_a_text():

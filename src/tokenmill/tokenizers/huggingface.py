@@ -29,6 +29,7 @@ _USUAL_SPELLINGS = {
 }
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _SLICE_CHARS = 1 << 19  # The library needs some 100 bytes for each character in a call.
+_MOST_IDS = 1 << 27  # The library walks through every id up to the largest.
 _ASIDE_CHARS = 1 << 15
 _SLOW_TO_LOAD_BYTES = 1 << 19
 
@@ -49,6 +50,8 @@ class HuggingFaceTokenizer(Tokenizer):
             if isinstance(vocab, list):
                 vocab = {piece: number for number, (piece, _) in enumerate(vocab)}
             self._vocab: dict[str, int] = vocab
+            if (largest := max(vocab.values(), default=0)) >= _MOST_IDS:
+                raise self._invalid(f"it has the id {largest}, and the limit is {_MOST_IDS:,}")
             self.added: list[dict[str, Any]] = self._added_tokens()
             self._added_ids = {token["content"]: token["id"] for token in self.added}
             self.vocab_size = 1 + max([*vocab.values(), *self._added_ids.values()])

@@ -90,7 +90,8 @@ class ByteLevel:
 
     @classmethod
     def of(cls, tokenizer: HuggingFaceTokenizer) -> ByteLevel | None:
-        with suppress(Unverified, LookupError, TypeError):  # The reference names what is invalid.
+        # The reference names what is invalid.
+        with suppress(Unverified, LookupError, TypeError, AttributeError, RecursionError):
             return cls(tokenizer)
         return None
 

@@ -37,10 +37,16 @@ def _part_end(marks: Array, start: Any) -> Any:
 
 
 @inlined
-def _match_end(table: Array, first: Any, classes: Array, start: Any, stop: Any) -> Any:
-    """Of the match at `start`, or `start` itself. The automaton begins at the row `first`."""
-    state, end = np.int64(START), start
+def _match_end(table: Array, first: Any, work: Scratch, start: Any, stop: Any) -> Any:
+    """Of the match at `start`, or `start` itself. The automaton begins at the row `first`.
+
+    Where an earlier attempt was in the same state, it found no more, so time stays linear.
+    """
+    classes, trail, state, end = work.classes, work.links, np.int64(START), start
     for at in range(start, stop):
+        if trail[U(at)] == state:
+            return end
+        trail[U(at)] = state
         entry = table[U(first + state), U(classes[U(at)])]
         state, end = entry >> 1, at if entry & 1 else end
         if state == DEAD:
@@ -63,12 +69,14 @@ def _split(splits: Splits, work: Scratch, data: Array, begin: Any, size: Any) ->
         of_match, of_gap = splits.steps[step, 1], splits.steps[step, 2]
         for at in range(size if step == splits.first_on_bytes else 0):
             classes[U(at)] = splits.byte_classes[U(data[U(begin + at)])]
+        for at in range(size):
+            work.links[U(at)] = DEAD
         stop = 0
         while stop < size:
             at, stop = stop, _part_end(marks, stop)
             in_gap = False
             while at < stop and marks[U(at)] != DROPPED:
-                end = _match_end(splits.automata, first, classes, at, stop)
+                end = _match_end(splits.automata, first, work, at, stop)
                 if end > at or not in_gap:
                     marks[U(at)] = of_match if end > at else of_gap
                 at, in_gap = max(end, at + 1), end == at

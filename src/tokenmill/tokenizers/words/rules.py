@@ -127,7 +127,7 @@ class Rules:
             if step["type"] != "Replace":
                 require(step["type"] in _BY_CHARACTER | _COMPOSING)
             elif len(pattern := step["pattern"].get("String", "")) != 1:
-                require(pattern and set(pattern).isdisjoint(_WHITE))
+                require(pattern and set(pattern).isdisjoint(_WHITE + MARKER))
                 for earlier in steps[:number]:  # None of them may complete the pattern.
                     require(earlier["type"] == "Replace" and len(earlier["pattern"]["String"]) > 1)
                 self.spellings.add(pattern)
@@ -142,7 +142,8 @@ class Rules:
         for token in added:
             forms = {token["content"]}
             if token.get("normalized"):
-                forms.add(self._normal(token["content"]).strip(" ") or token["content"])
+                normal = self._normal(token["content"])
+                forms.add(normal.strip(" ") or normal or token["content"])
             for form in forms:
                 if self.drops_spaces or self.collapses or self.strips:
                     require(form and set(form).isdisjoint(_WHITE))

@@ -38,6 +38,7 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _KNOWN, _JOINS_LEFT, _JOINS_RIGHT, _JOINS_MARKER = 1, 2, 4, 8
 _MARKER_CLASS = 17
 _UNKNOWN_PENALTY = 10.0
+_MOST_PREFIXES = 64  # The library looks at no more user-defined pieces in one place.
 
 
 class Normalizer(NamedTuple):
@@ -63,6 +64,7 @@ class UnigramTables(NamedTuple):
     unknown_score: float
     scores: Array  # By id.
     largest_score: float  # In magnitude.
+    longest: int  # The characters of a piece.
 
 
 class SentencePieceModel:
@@ -74,7 +76,7 @@ class SentencePieceModel:
     def __init__(self, tokenizer: SentencePieceTokenizer) -> None:
         try:
             self._read(tokenizer)
-        except (DataError, struct.error, UnicodeDecodeError, LookupError) as error:
+        except (DataError, struct.error, ValueError, LookupError) as error:
             raise Unverified from error
 
     def _read(self, tokenizer: SentencePieceTokenizer) -> None:
@@ -99,6 +101,8 @@ class SentencePieceModel:
             ids[kind][piece] = number
         require(all(len(piece) > 1 for piece in (*ids[_CONTROL], *ids[_UNKNOWN])))
         normal, defined = ids[_NORMAL], ids[_USER_DEFINED]
+        for piece in defined:
+            require(sum(piece[:size] in defined for size in range(len(piece))) < _MOST_PREFIXES)
         (unknown,) = ids[_UNKNOWN].values()
         spellings = (f"<0x{byte:02X}>" for byte in range(256 if on(_BYTE_FALLBACK, False) else 0))
         byte_ids = np.array([ids[_BYTE][spelling] for spelling in spellings], np.int32)
@@ -120,7 +124,8 @@ class SentencePieceModel:
         trie, _ = trie_of(normal | defined, np.array(scores))
         penalized, by_id = float(least - _UNKNOWN_PENALTY), np.array(scores, np.float32)
         largest = max(abs(penalized), float(np.abs(by_id).max()))
-        self._tables = (UnigramTables(unknown, byte_ids, trie, penalized, by_id, largest),)
+        limits = largest, max(map(len, pieces))
+        self._tables = (UnigramTables(unknown, byte_ids, trie, penalized, by_id, *limits),)
         self.probes = [_probe(list(normal), list(defined))]
 
     def prepare(self, texts: Utf8Texts) -> Prepared:
@@ -129,7 +134,8 @@ class SentencePieceModel:
             size = 3 * size + 2 * PADDING
             out = np.empty(size + PADDING, np.uint8)
             given = texts.data, texts.starts, texts.stops
-            if _normalize(self._normalizer, *given, out[:size], stops[1:]):
+            if outcome := _normalize(self._normalizer, *given, out[:size], stops[1:]):
+                require(outcome > 0)
                 return Prepared(Utf8Texts(out, stops[:-1], stops[1:]), self._cuts, self._tables)
 
 
@@ -139,6 +145,7 @@ def _normalizer_of(
     size = int.from_bytes(rules[:4], "little")
     units = np.frombuffer(rules[4 : 4 + size] or bytes(4), "<u4").astype(np.uint32)
     replacements = np.frombuffer(rules[4 + size :] + bytes(PADDING), np.uint8)
+    str(replacements.data, "utf-8")  # The kernels trust it to be valid.
     simple = np.zeros(1 << 16, np.uint8)
     normalizer = Normalizer(units, replacements, Added.of(defined), simple, adds_marker, collapses)
     _fill_simple(normalizer)

@@ -44,7 +44,7 @@ def fill_simple(rules: Normalizer) -> int:
         node = _follow(rules.units, 0, first)
         place, result = _replacement(rules, node) if node >= 0 else -1, first
         if place >= 0:
-            alone = rules.replacements[place] and not rules.replacements[place + 1]
+            alone = 0 < rules.replacements[place] < 128 and not rules.replacements[place + 1]
             result = rules.replacements[place] if alone else 0
         for second in range(256):
             goes_on = node >= 0 and _follow(rules.units, node, second) >= 0
@@ -80,7 +80,7 @@ def _put(out: Array, size: Any, byte: Any) -> Any:
 def normalize(
     rules: Normalizer, data: Array, starts: Array, stops: Array, out: Array, ends: Array
 ) -> int:
-    """Writes the texts end to end. Zero if `out` is too small, or a rule parts a character."""
+    """Writes the texts end to end. Zero if `out` is too small; -1 if a rule parts a character."""
     size = 0
     for text in range(len(starts)):
         at, stop, begin = starts[text], stops[text], size
@@ -104,6 +104,8 @@ def normalize(
                 source, first, last = rules.replacements, place, place
                 while source[U(last)]:
                     last += 1
+            if source[U(first)] & 0xC0 == 0x80 or (end < stop and data[U(end)] & 0xC0 == 0x80):
+                return -1
             while after_space and first < last and source[U(first)] == _SPACE:
                 first += 1
             if size + 3 * (last - first) + PADDING > len(out):
@@ -195,7 +197,7 @@ def _unigram_piece(
     for begin in range(length):
         so_far = np.float32(best[U(begin)])
         if abs(so_far) > _RECENTRED:
-            for ahead in range(begin, length + 1):
+            for ahead in range(begin, min(begin + model.longest, length) + 1):
                 if best[U(ahead)] > -np.inf:
                     best[U(ahead)] = np.float32(best[U(ahead)]) - so_far
             so_far = np.float32(0)
