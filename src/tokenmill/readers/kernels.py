@@ -28,8 +28,9 @@ _UNWANTED = -1
 
 _ESCAPED = np.zeros(256, np.uint8)
 _ESCAPED[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
-_HEX = np.full(256, -1, np.int32)
+_HEX = np.full(256, -1, np.int16)
 _HEX[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
+_HEX_PAIRS = (_HEX << 4 | _HEX[:, None]).ravel()  # By two bytes as one number, the first lowest.
 
 
 def _chunk_at(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
@@ -141,8 +142,7 @@ def _code_unit(data: Bytes, at: int) -> int:
     word = np.int64(load_word(data, at))
     if word & 0xFFFF != _UNICODE_ESCAPE:
         return -1
-    high = _item(_HEX, word >> 16 & 255) << 12 | _item(_HEX, word >> 24 & 255) << 8
-    return high | _item(_HEX, word >> 32 & 255) << 4 | _item(_HEX, word >> 40 & 255)
+    return _item(_HEX_PAIRS, word >> 16 & 0xFFFF) << 8 | _item(_HEX_PAIRS, word >> 32 & 0xFFFF)
 
 
 @inlined
