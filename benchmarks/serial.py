@@ -122,7 +122,7 @@ def main() -> None:
     args = parser.parse_args()
     keep_freed_memory(largest_bytes=12 << 20, total_bytes=48 << 20)  # As the command does.
     given = tm.load_tokenizer(args.tokenizer), args.rounds
-    report("JSON Lines, code500", corpus_file("code500"), *given)
+    report("JSON Lines, code", corpus_file("code"), *given)
     with tempfile.TemporaryDirectory() as folder:
         write_gzip_files(corpus_file("prose"), Path(folder))
         report("A folder of gzip files, prose", Path(folder), *given)

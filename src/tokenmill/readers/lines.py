@@ -119,7 +119,10 @@ def line_blocks(
         # The blocks of thousands of small files are held at once.
         return Lines(data.copy() if used < step // 8 else data, ends - first, start)
 
-    while count := stream.readinto(room := buffer[:-MARGIN][used : used + step].data):
+    while True:
+        room = buffer[:-MARGIN][used : max(step, used + step // 2 + 1)]
+        if not (count := stream.readinto(room.data)):
+            break
         ends = _first_ends(buffer, max(used - 1, 0), used + count, lone_returns)
         first, used = 0, used + count
         if (ends[0] if len(ends) else used) > limit:
@@ -132,26 +135,22 @@ def line_blocks(
             if len(ends) < records.BLOCK_RECORDS:
                 break
             ends = _first_ends(buffer, first, used, lone_returns)
-        if first and count < len(room):
-            buffer, used = buffer[first:], used - first  # Most likely the end: there is room left.
-        elif first:
-            rest, used = buffer[first:used], used - first
-            buffer = _starting_with(rest, max(step, used + step // 2 + 1), spare)
-            del rest
-        elif used + MARGIN == len(buffer):  # Pages that stay untouched cost nothing, and copies do.
-            size = 2 * step if used < 2 * step else min(8 * used, limit + step)
-            buffer = _starting_with(buffer[:used], size, spare)
+        if first and count < len(room):  # Most likely the end, and there is room left.
+            buffer, used = buffer[first:], used - first
+        elif first or used + MARGIN == len(buffer):
+            buffer, used = _starting_with(buffer[first:used], spare), used - first
     if used:
         yield taken(0, np.array([used]))
 
 
-def _starting_with(content: Bytes, size: int, spare: list[Bytes]) -> Bytes:
+def _starting_with(content: Bytes, spare: list[Bytes]) -> Bytes:
     """Memory goes back to `spare` when no block needs it: fresh pages double the time to read."""
-    if size > (usual := 2 * records.BLOCK_BYTES):
-        buffer = np.empty(size + MARGIN, np.uint8)
+    if len(content) > records.BLOCK_BYTES:  # Pages that stay untouched cost nothing, and copies do.
+        most = records.MAX_RECORD_BYTES + records.BLOCK_BYTES
+        buffer = np.empty(min(8 * len(content), most) + MARGIN, np.uint8)
     else:
-        memory = spare.pop() if spare else np.empty(usual + MARGIN, np.uint8)
-        buffer = np.frombuffer(memory.data, np.uint8, size + MARGIN)  # Its slices keep it alive.
+        memory = spare.pop() if spare else np.empty(2 * records.BLOCK_BYTES + MARGIN, np.uint8)
+        buffer = np.frombuffer(memory.data, np.uint8)  # Its slices keep it alive.
         weakref.finalize(buffer, spare.append, memory)
     buffer[: len(content)] = content
     return buffer
