@@ -101,12 +101,9 @@ def run(corpus_prefix: Path) -> None:
     torch.set_num_threads(1)  # Idle threads spin, which would count against megatron-core.
     loader = tm.Loader(corpus_prefix, tm.Causal(SEQ_LENGTH), batch_size=BATCH_SIZE, backend="torch")
     batch_bytes = sum(tensor.nbytes for tensor in loader.batch_at(1).values())
-    twice = {name: (tm.Corpus(corpus_prefix), 1) for name in "ab"}
-    mixture = tm.Loader(twice, tm.Causal(SEQ_LENGTH), batch_size=BATCH_SIZE, backend="torch")
     with tempfile.TemporaryDirectory() as cache:
         contenders = {
             "tokenmill": loader,
-            "  a mixture": mixture,
             "NumPy loop": numpy_batches(corpus_prefix),
             "megatron-core": megatron_batches(corpus_prefix, cache),
             "memory copy": memory_copies(batch_bytes),

@@ -23,10 +23,9 @@ SEPARATOR = " | "
 _INTERNAL = """
 BlankInfilling.builder BlankInfilling.order BlankInfilling.settings Causal.builder Causal.order
 Causal.settings CausalStreams.builder CausalStreams.order CausalStreams.settings Collator.stage
-Collator.stage_columns Corpus.arrays
-Corpus.documents Corpus.documents_at Corpus.forget_files Corpus.parent
+Collator.stage_columns Corpus.documents Corpus.documents_at Corpus.forget_files Corpus.parent
 Corpus.read Corpus.read_mask Corpus.request Corpus.sequence_lengths Corpus.split_of Corpus.store
-Corpus.remote_ranges
+Corpus.arrays Corpus.remote_ranges
 Corpus.token_offsets Corpus.views DataLoader.even_out_for_training DataSet.column_values
 DataSet.flat_column Evaluator.driver Experiment.following Experiment.prepare
 LRSchedCallback.larger_better MaskedLM.builder MaskedLM.order MaskedLM.settings MultiTask.following
