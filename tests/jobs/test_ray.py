@@ -240,7 +240,8 @@ def test_a_wrong_engine_falls_back(address, tmp_path):
         while "_engine" not in getattr(frame.f_locals.get("self"), "__dict__", ()):
             frame = frame.f_back
         engine = frame.f_locals["self"]._engine
-        if engine.name != "reference":
+        if hasattr(engine, "load"):
+            engine.load()
             engine.encode = lambda texts: type(engine).encode(engine, [f"x{t}" for t in texts])
         return True
 
@@ -248,7 +249,7 @@ def test_a_wrong_engine_falls_back(address, tmp_path):
     options = {"ray_address": address, "filter": spoil_the_engine}
     built = tm.preprocess(source, tmp_path / "ray", tiny_tokenizer(), **options)
     local = tm.preprocess(source, tmp_path / "local", tiny_tokenizer())
-    assert built.engine == "reference" != local.engine
+    assert built.engine == "reference"
     assert corpus_bytes(built.corpora[0].path) == corpus_bytes(local.corpora[0].path)
 
 

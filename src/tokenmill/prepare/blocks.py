@@ -51,6 +51,8 @@ class BlockTokenizer:
         self._unknown = min(unknown, default=-1)  # Ordinary text gives it too. -1: there is none.
         special = {*self._tokenizer.control_ids, self._unknown} - {-1}
         self._special_ids = np.array(sorted(special), np.int64)
+        halves = np.searchsorted(self._special_ids, self._tokenizer.vocab_size // 2)
+        self._special_ends = np.split(self._special_ids, [halves])
         # GLM's blanks, in a prompt that is tokenized as ordinary text.
         with_blanks = self._literal and self._layout.masked and "sop" in tokenizer.special_ids
         self._blank = re.compile(r"\[[gs]?MASK\]") if with_blanks else None
@@ -109,7 +111,7 @@ class BlockTokenizer:
         return self._framing.documents(encoded, ones, lines, mask, masks.ends_with_loss(source))
 
     def _checked_encode(self, texts: Sequence[str]) -> Encoded:
-        return encode_checked(self._engine, self._tokenizer, texts, first=next(self._calls) == 0)
+        return encode_checked(self._engine, self._tokenizer, texts, call=next(self._calls))
 
     def _encode(self, texts: Sequence[str], counts: Counter[str]) -> Encoded:
         encoded = self._checked_encode(texts)
@@ -124,11 +126,13 @@ class BlockTokenizer:
 
     def _spelled_special_tokens(self, texts: Sequence[str], encoded: Encoded) -> Ints:
         """How many each text has. Ids are read a part at a time, to bound the memory."""
-        ends, counts = np.cumsum(encoded.lengths), np.zeros(len(texts), np.int64)
+        counts = np.zeros(len(texts), np.int64)
         with_unknowns = np.zeros(len(texts), bool)
         for start in range(0, len(encoded.ids), _SCAN_IDS):
             positions = start + self._special_positions(encoded.ids[start : start + _SCAN_IDS])
-            owners = np.searchsorted(ends, positions, side="right")
+            if not len(positions):
+                continue
+            owners = np.searchsorted(np.cumsum(encoded.lengths), positions, side="right")
             unknown = encoded.ids[positions].astype(np.int64) == self._unknown
             counts += np.bincount(owners[~unknown], minlength=len(texts))
             with_unknowns[owners[unknown]] = True
@@ -146,8 +150,7 @@ class BlockTokenizer:
 
     def _special_positions(self, ids: Tokens) -> Ints:
         """Such ids mostly lie at the vocabulary's ends, which is quick to rule out."""
-        middle = self._tokenizer.vocab_size // 2
-        low, high = np.split(self._special_ids, [np.searchsorted(self._special_ids, middle)])
+        middle, (low, high) = self._tokenizer.vocab_size // 2, self._special_ends
         near: list[Ints] = [np.empty(0, np.int64)]
         if len(low) and ids.min(initial=middle) <= low[-1]:
             near.append(np.flatnonzero(ids <= int(low[-1])))

@@ -1,4 +1,4 @@
-"""The second guard of exactness: a sample of every block goes through the reference too."""
+"""The second guard of exactness: a sample of the text goes through the reference too."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from tokenmill.core.utf8 import Utf8Texts
 from tokenmill.tokenizers.base import Encoded, Tokenizer
 from tokenmill.tokenizers.engines import REFERENCE, Engine, ReferenceEngine
 
-# The reference is some 200 times slower, so a share of 1 in 8,192 costs a fortieth of the time.
-_SHARE = 8192
+# The reference is some 200 times slower, so this share costs an eightieth of the time.
+_SHARE = 16384
+_EVERY = 8  # After so many calls, one in so many is sampled: asking holds the GIL.
 _FIRST_BYTES = 1 << 14
 _LEAST_BYTES = 64
 _PIECE_BYTES = 2048
@@ -26,13 +27,14 @@ class EngineMismatch(TokenmillError):
 
 
 def encode_checked(
-    engine: Engine, tokenizer: Tokenizer, texts: Sequence[str], *, first: bool
+    engine: Engine, tokenizer: Tokenizer, texts: Sequence[str], *, call: int
 ) -> Encoded:
-    """`engine.encode(texts)`. The sampled pieces join that call, as further texts."""
-    if isinstance(engine, ReferenceEngine) or not len(texts):
+    """`engine.encode(texts)`, as call number `call`. Sampled pieces join it as further texts."""
+    skipped = call >= _EVERY and call % _EVERY
+    if isinstance(engine, ReferenceEngine) or not len(texts) or skipped:
         return engine.encode(texts)
     given = Utf8Texts.of(texts)
-    numbers, starts, stops = _sample(given, first)
+    numbers, starts, stops = _sample(given, call)
     everything = Utf8Texts(
         given.data, np.append(given.starts, starts), np.append(given.stops, stops)
     )
@@ -50,10 +52,10 @@ def encode_checked(
     return Encoded(encoded.ids[: offsets[len(texts)]], encoded.lengths[: len(texts)])
 
 
-def _sample(texts: Utf8Texts, first: bool) -> tuple[list[int], Ints, Ints]:
+def _sample(texts: Utf8Texts, call: int) -> tuple[list[int], Ints, Ints]:
     """From keyed places: the numbers of short texts, and the bounds of pieces of long ones."""
     total = int(texts.sizes.sum())
-    budget = _FIRST_BYTES if first else max(total // _SHARE, _LEAST_BYTES)
+    budget = max(total * _EVERY // _SHARE, _LEAST_BYTES) if call else _FIRST_BYTES
     key, step = derive_key("sample", total, len(texts)), max(len(texts) // 61, 1)
     numbers, bounds = [], []
     for turn in range(0, len(texts), step):

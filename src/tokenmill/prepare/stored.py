@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 
@@ -70,11 +71,11 @@ class _LazySource:
 
 
 def _encoder(tokenizer: Tokenizer) -> Encode:
-    engine = fastest_engine(tokenizer)
+    engine, calls = fastest_engine(tokenizer), itertools.count()
 
     def encode(texts: Sequence[str]) -> Encoded:
         try:
-            return encode_checked(engine, tokenizer, texts, first=False)
+            return encode_checked(engine, tokenizer, texts, call=next(calls))
         except EngineMismatch as mismatch:
             raise ConfigError(
                 f"{mismatch}. Build from the original text with `preprocess --engine reference`."

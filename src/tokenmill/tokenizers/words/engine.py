@@ -97,11 +97,11 @@ class WordsEngine:
         texts, cache, work = prepared.texts, self._cache, Scratch.of(_WORK_SYMBOLS)
         progress = np.array([0, -1, 0, 0, 0, 0], np.int64)
         ids = np.empty(int(texts.sizes.sum()) + 64, self._dtype)
-        ends, deferred = np.empty(len(texts), np.int64), np.empty((64, 4), np.int64)
+        ends, deferred = np.zeros(len(texts) + 1, np.int64), np.empty((64, 4), np.int64)
         fixed, carried = (prepared.tables, prepared.cuts, model.added, cache), np.zeros(2)
         given = texts.data, texts.starts, texts.stops
         while need := model.kernel(
-            *fixed, work, KernelCall(*given, ids, ends, deferred, progress, carried)
+            *fixed, work, KernelCall(*given, ids, ends[1:], deferred, progress, carried)
         ):
             _, _, count, rows, _, room = progress.tolist()
             if need == tables.NEEDS_WORK:
@@ -111,7 +111,7 @@ class WordsEngine:
             else:
                 deferred = _grown(deferred, rows, 4 * rows)
         self._note_use(cache, int(progress[4]))
-        return Encoded(ids[: progress[2]], np.diff(ends, prepend=0)), deferred[: progress[3]]
+        return Encoded(ids[: progress[2]], ends[1:] - ends[:-1]), deferred[: progress[3]]
 
     def _note_use(self, cache: Cache, rows: int) -> None:
         """A full cache makes way for an empty one, which the common words soon fill again."""
