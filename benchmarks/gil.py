@@ -10,13 +10,13 @@ from pathlib import Path
 from corpora import corpus_file
 from preprocess import GPT2, load_tokenizer
 
-ROUNDS = 3
+ROUNDS = 5
 
 
 def samples(folder: Path, *flags: str) -> Counter[str]:
     """By the innermost function."""
     spy = [Path(sys.executable).with_name("py-spy"), "record", "--format", "raw", "--function"]
-    spy += ["--rate", "250", "--output", folder / "stacks", *flags, "--"]
+    spy += ["--output", folder / "stacks", *flags, "--"]
     build = ["-m", "tokenmill", "preprocess", "--input", corpus_file("code"), "--overwrite"]
     build += ["--tokenizer", folder / "tokenizer", "--output-prefix", folder / "out"]
     subprocess.run([*spy, sys.executable, *build], capture_output=True)
@@ -40,7 +40,7 @@ def main() -> None:
     print(f"{statistics.median(shares):.1%} hold the GIL ({min(shares):.1%} to {max(shares):.1%})")
     for title, counts in ("All samples", active), ("With the GIL", held):
         print(title)
-        for place, count in counts.most_common(int(sys.argv[1]) if sys.argv[1:] else 8):
+        for place, count in counts.most_common(8):
             print(f"  {count / active.total():6.2%}  {place}")
 
 

@@ -38,6 +38,7 @@ def remote() -> None:
 BENCHMARKS = {
     "preprocess": partial(alone, "preprocess.py"),
     "serial": partial(alone, "serial.py"),
+    "gil": partial(alone, "gil.py"),
     "resume": partial(alone, "resume.py"),
     "cluster": partial(alone, "cluster.py"),
     "loader": partial(on_prose, "loader.py", "objectives.py", "order.py"),

@@ -47,17 +47,20 @@ class NativeKernel:
         words: list[int] = []
         kinds: list[Any] = []
         _flatten(arguments, words, kinds)
-        if (signature := tuple(kinds)) not in self._loaded:
+        if (loaded := self._loaded.get(signature := tuple(kinds))) is None:
             with _lock:
                 if signature not in self._loaded:
                     self._loaded[signature] = _load(self._code(arguments, signature))
-        return self._loaded[signature][0](struct.pack(f"{len(words)}q", *words))
+                loaded = self._loaded[signature]
+        return loaded[0](struct.pack(f"{len(words)}q", *words))
 
     def _code(self, arguments: tuple[Any, ...], signature: tuple[Any, ...]) -> bytes:
         spec = importlib.util.find_spec(self._module)
         assert spec is not None and spec.origin is not None
         source = Path(spec.origin)
-        variant = xxhash.xxh3_64_hexdigest(repr((signature, _processor())).encode())
+        variant = xxhash.xxh3_64_hexdigest(
+            repr((signature, _processor(), object.__basicsize__)).encode()
+        )
         name = f"{source.stem}.{self._name}-{variant}.bin"
         own = Path("kernels", xxhash.xxh3_64_hexdigest(os.fsencode(source.parent)), name)
         paths = [source.parent / "__pycache__" / name, cache_folder() / own]
@@ -83,21 +86,25 @@ class NativeKernel:
 
 
 def _flatten(values: tuple[Any, ...], words: list[int], kinds: list[Any]) -> None:
-    """An array becomes its address and its shape, in the order that the compiled entry reads."""
+    """In the order that the compiled entry reads. An array goes as the address of its object."""
     for value in values:
-        if isinstance(value, np.ndarray):
+        kind = type(value)
+        if kind is int or kind is bool:
+            words.append(value)
+        elif isinstance(value, np.ndarray):
             assert value.flags.c_contiguous
-            words += (value.ctypes.data, *value.shape)
-            kinds.append((value.dtype.str, value.ndim))
+            words.append(id(value))
+            kinds.append(value.ndim)
+            kind = value.dtype
         elif isinstance(value, tuple):
-            kinds.append(type(value).__name__)
             _flatten(value, words, kinds)
         elif isinstance(value, float):
             words += struct.unpack("q", struct.pack("d", value))
-            kinds.append("float")
+            kind = float
         else:
             words.append(value)
-            kinds.append("bool" if isinstance(value, bool) else "int")
+            kind = int
+        kinds.append(kind)
 
 
 @cache

@@ -74,9 +74,16 @@ def _value(context: Any, builder: Any, kind: Any, words: Iterator[Any]) -> Any:
     if not isinstance(kind, numba.types.Array):
         return context.cast(builder, next(words), numba.int64, kind)
     array = context.make_array(kind)(context, builder)
-    data = builder.inttoptr(next(words), array.data.type)
-    shape = [next(words) for _ in range(kind.ndim)]
-    strides = [_INT64(kind.dtype.bitwidth // 8)]
+
+    def word_at(address: Any, offset: int) -> Any:
+        place = builder.add(address, _INT64(offset))
+        return builder.load(builder.inttoptr(place, _INT64.as_pointer()))
+
+    # What `PyArray_DATA` and `PyArray_DIMS` of NumPy's C interface read.
+    fields = builder.add(next(words), _INT64(object.__basicsize__))
+    data = builder.inttoptr(word_at(fields, 0), array.data.type)
+    shape = [word_at(word_at(fields, 16), 8 * axis) for axis in range(kind.ndim)]
+    strides = [_INT64(context.get_abi_sizeof(context.get_data_type(kind.dtype)))]
     for size in reversed(shape[1:]):
         strides.insert(0, builder.mul(size, strides[0]))
     layout = {"shape": shape, "strides": strides, "itemsize": strides[-1]}

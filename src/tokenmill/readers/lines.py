@@ -19,6 +19,8 @@ from tokenmill.readers.streams import Stream
 
 NEWLINE, RETURN = 10, 13
 MARGIN = 256  # Bytes after a block's last line, which kernels may read.
+# Each block holds the GIL for a while, so in a large file they grow by so much after so many.
+_GROWTH, _GROWTH_AFTER = 3, 40
 _SCAN_BYTES = 4 << 20
 _find_ends = NativeKernel("tokenmill.readers.kernels", "find_ends")
 
@@ -120,6 +122,8 @@ def line_blocks(
         return Lines(data.copy() if used < step // 8 else data, ends - first, start)
 
     while True:
+        if start.offset >= _GROWTH_AFTER * step and step == records.BLOCK_BYTES:
+            step, spare = _GROWTH * step, []
         room = buffer[:-MARGIN][used : max(step, used + step // 2 + 1)]
         if not (count := stream.readinto(room.data)):
             break
@@ -138,18 +142,18 @@ def line_blocks(
         if first and count < len(room):  # Most likely the end, and there is room left.
             buffer, used = buffer[first:], used - first
         elif first or used + MARGIN == len(buffer):
-            buffer, used = _starting_with(buffer[first:used], spare), used - first
+            buffer, used = _starting_with(buffer[first:used], step, spare), used - first
     if used:
         yield taken(0, np.array([used]))
 
 
-def _starting_with(content: Bytes, spare: list[Bytes]) -> Bytes:
+def _starting_with(content: Bytes, step: int, spare: list[Bytes]) -> Bytes:
     """Memory goes back to `spare` when no block needs it: fresh pages double the time to read."""
-    if len(content) > records.BLOCK_BYTES:  # Pages that stay untouched cost nothing, and copies do.
-        most = records.MAX_RECORD_BYTES + records.BLOCK_BYTES
+    if len(content) > step:  # Pages that stay untouched cost nothing, and copies do.
+        most = records.MAX_RECORD_BYTES + step
         buffer = np.empty(min(8 * len(content), most) + MARGIN, np.uint8)
     else:
-        memory = spare.pop() if spare else np.empty(2 * records.BLOCK_BYTES + MARGIN, np.uint8)
+        memory = spare.pop() if spare else np.empty(2 * step + MARGIN, np.uint8)
         buffer = np.frombuffer(memory.data, np.uint8)  # Its slices keep it alive.
         weakref.finalize(buffer, spare.append, memory)
     buffer[: len(content)] = content

@@ -31,6 +31,8 @@ def refuse_long_words(tokenizer: Tokenizer, texts: Sequence[str]) -> None:
         tokenizer = tokenizer.inner
     byte_level = isinstance(tokenizer, HuggingFaceTokenizer) and ByteLevel.of(tokenizer)
     for number in long:
+        if isinstance(texts, Utf8Texts) and _has_spaces_throughout(texts, number, limit):
+            continue
         text = texts[number]
         for pattern in _BYTE_LEVEL_RUNS if byte_level else _RUNS:
             for run in _long_runs(text, re.compile(pattern), limit):
@@ -40,6 +42,13 @@ def refuse_long_words(tokenizer: Tokenizer, texts: Sequence[str]) -> None:
                         number,
                         f"it has a word of {longest:,} characters, over the limit of {limit:,}",
                     )
+
+
+def _has_spaces_throughout(texts: Utf8Texts, number: int, limit: int) -> bool:
+    """A long word would fill one of these samples, which spares decoding a huge text."""
+    content, step = texts.data[texts.starts[number] : texts.stops[number]], limit // 2
+    samples = (content[at : at + min(step, 4096)].tobytes() for at in range(0, len(content), step))
+    return all(re.search(rb"[!-~][ \n]", sample) for sample in samples)
 
 
 def _long_runs(text: str, pattern: re.Pattern[str], limit: int) -> Iterator[str]:

@@ -7,7 +7,7 @@ import threading
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain, compress
 from typing import Any, NamedTuple
 
@@ -216,16 +216,22 @@ def _step(step: dict[str, Any]) -> tuple[Pattern, int, int]:
 
 def _matched(atom: str, chars: list[str]) -> set[str]:
     """Those of `chars` that the reference takes for `atom`, by its own Unicode tables."""
+    step = _asker(atom)
+    if atom in _BY_CHARACTER:
+        return {char for char in chars if len(step.pre_tokenize_str(char * 2)) == 2}
+    return set(chars) - set(step.normalize_str("".join(chars)))
+
+
+@lru_cache(256)
+def _asker(atom: str) -> Any:
     from tokenizers import Regex, normalizers, pre_tokenizers
 
     if atom in _BY_CHARACTER:
-        step = pre_tokenizers.Digits(True) if atom == "Digits" else pre_tokenizers.Punctuation()
-        return {char for char in chars if len(step.pre_tokenize_str(char * 2)) == 2}
+        return pre_tokenizers.Digits(True) if atom == "Digits" else pre_tokenizers.Punctuation()
     try:
-        remover = normalizers.Replace(Regex(atom), "")
+        return normalizers.Replace(Regex(atom), "")
     except Exception as error:
         raise Unverified from error
-    return set(chars) - set(remover.normalize_str("".join(chars)))
 
 
 def _composed(text: str) -> bool:
