@@ -1,4 +1,4 @@
-"""Runs a kernel from its saved machine code, so that only its first use ever needs numba.
+"""Runs a kernel from its saved machine code, which another process makes at its first use.
 
 numba takes up to a second to load, even with its own cache, and a build of 100 MB takes less.
 llvmlite, which numba runs on, loads the same code in 35 ms. The price is that such a kernel
@@ -8,11 +8,11 @@ cannot allocate or raise, and returns one integer.
 from __future__ import annotations
 
 import ctypes
-import importlib
 import importlib.util
-import logging
 import os
+import pickle
 import struct
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,11 +23,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from tokenmill.core.errors import TokenmillError
 from tokenmill.core.remote import cache_folder
 
-_log = logging.getLogger(__name__)
 ENTRY = "tokenmill_entry"
 _CALL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # ctypes releases the GIL.
+_START = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__}_compiler as c; c.serve()"
 _lock = threading.Lock()  # LLVM's context serves one thread at a time.
 
 
@@ -72,17 +73,59 @@ class NativeKernel:
                 saved = path.read_bytes()
                 if saved[:16] == xxhash.xxh3_128_digest(sources + saved[16:]):
                     return saved[16:]
-        from tokenmill.core.native_compiler import machine_code
-
-        _log.debug("Compiling %s.%s", self._module, self._name)
-        function = getattr(importlib.import_module(self._module), self._name)
-        code = machine_code(function, arguments, target_machine(), ENTRY)
+        code = _compiler.machine_code(self._module, self._name, arguments)
         for path in paths:
             with suppress(OSError):  # A file that is cut short or mixed up fails its checksum.
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(xxhash.xxh3_128_digest(sources + code) + code)
                 break
         return code
+
+
+class _CompilerProcess:
+    """Keeps numba's 200 MB, and its hold on the GIL, out of this process. It ends when idle."""
+
+    def __init__(self) -> None:
+        self._process: Any = None
+
+    def machine_code(self, module: str, name: str, arguments: tuple[Any, ...]) -> bytes:
+        from subprocess import DEVNULL, PIPE, Popen
+
+        request = pickle.dumps((module, name, _emptied(arguments)))
+        for _ in range(2):  # It may have ended since the last request.
+            if self._process is None:
+                env = {
+                    key: value for key, value in os.environ.items() if key != "NUMBA_DISABLE_JIT"
+                }
+                # Without `site`, nothing that a machine runs at start-up prints among the answers.
+                command = [sys.executable, "-S", "-c", _START, *map(str, sys.path)]
+                self._process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=env)
+            process, self._process = self._process, None  # An interrupt leaves no stale answer.
+            try:
+                process.stdin.write(request)
+                process.stdin.flush()
+                code, failure = pickle.load(process.stdout)
+            except (OSError, EOFError, pickle.UnpicklingError):
+                with suppress(OSError), process:
+                    continue
+            else:
+                self._process = process
+                assert not failure, failure
+                return code
+        raise TokenmillError(
+            f"The process that compiles {module}.{name} ended with status {process.returncode}. "
+            "Check that there is memory for it, and that `import numba` works."
+        )
+
+
+def _emptied(value: Any) -> Any:
+    """Of the same type, without the data."""
+    if isinstance(value, np.ndarray):
+        return np.empty((0,) * value.ndim, value.dtype)
+    if isinstance(value, tuple):
+        parts = map(_emptied, value)
+        return value._make(parts) if hasattr(value, "_make") else tuple(parts)
+    return value
 
 
 def _flatten(values: tuple[Any, ...], words: list[int], kinds: list[Any]) -> None:
@@ -143,9 +186,10 @@ def _load(code: bytes) -> tuple[Callable[[bytes], int], object]:
     return _CALL(engine.get_function_address(ENTRY)), engine
 
 
-def _new_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
+def _start_afresh() -> None:
+    global _lock, _compiler
+    _lock, _compiler = threading.Lock(), _CompilerProcess()
 
 
-os.register_at_fork(after_in_child=_new_lock)
+_compiler = _CompilerProcess()
+os.register_at_fork(after_in_child=_start_afresh)

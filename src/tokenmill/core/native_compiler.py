@@ -5,6 +5,11 @@ Importing this module imports numba. An index that is not unsigned costs a test 
 
 from __future__ import annotations
 
+import importlib
+import pickle
+import select
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
@@ -14,22 +19,33 @@ import numpy as np
 from llvmlite import binding, ir
 from numba.extending import intrinsic
 
-from tokenmill.core.errors import ConfigError
-
-if numba.config.DISABLE_JIT:
-    raise ConfigError("NUMBA_DISABLE_JIT is set, but tokenmill must compile a kernel. Unset it.")
+from tokenmill.core.native import ENTRY, target_machine
 
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _FROM_LIBC = ("mem", "strlen", "wcslen", "bcmp")  # LLVM puts these in place of some loops.
+_IDLE_SECONDS = 5
 _BYTE, _INT32, _INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 routine = numba.njit(no_cpython_wrapper=True, **_OPTIONS)  # A kernel, or a large part of one.
 inlined = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
 
 
-def machine_code(function: Any, arguments: tuple[Any, ...], machine: Any, entry: str) -> bytes:
-    """An object file in which `entry` calls `function` with the flattened arguments."""
-    kind = _type_of(arguments)
+def serve() -> None:
+    """Answers the process that started this one, until that ends or is silent for a while."""
+    requests, answers, sys.stdout = sys.stdin.buffer, sys.stdout.buffer, sys.stderr
+    while select.select([requests], [], [], _IDLE_SECONDS)[0] and requests.peek(1):  # type: ignore
+        try:
+            module, name, arguments = pickle.load(requests)
+            answer = machine_code(getattr(importlib.import_module(module), name), arguments), ""
+        except Exception:
+            answer = b"", traceback.format_exc()
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
+def machine_code(function: Any, arguments: tuple[Any, ...]) -> bytes:
+    """An object file in which `ENTRY` calls `function` with the flattened arguments."""
+    kind, machine = _type_of(arguments), target_machine()
 
     @intrinsic
     def unflatten(_: Any, address: Any) -> Any:
@@ -45,9 +61,9 @@ def machine_code(function: Any, arguments: tuple[Any, ...], machine: Any, entry:
         return function(*unflatten(address))
 
     module = binding.parse_assembly(call.inspect_llvm())
-    module.get_function(call.native_name).name = entry
+    module.get_function(call.native_name).name = ENTRY
     for each in (*module.functions, *module.global_variables):
-        if not each.is_declaration and each.name != entry and not each.name.startswith("llvm."):
+        if not each.is_declaration and each.name != ENTRY and not each.name.startswith("llvm."):
             each.linkage = "internal"
     passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(3))
     passes.getModulePassManager().run(module, passes)

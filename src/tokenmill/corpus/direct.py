@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 _ALIGNMENT = 64 << 10  # A multiple of any disk's sector.
-_BUFFER_BYTES = 16 << 20  # Handing one over holds the GIL.
+_BUFFER_BYTES = 8 << 20  # Handing one over holds the GIL.
 
 
 def is_on_a_disk(path: Path) -> bool:
