@@ -87,3 +87,15 @@ def test_values_that_rows_share_count_for_each_of_them(monkeypatch, column):
     blocks = decoded(pa.table({"text": column}))
     assert list(chain(*blocks)) == column.to_pylist()
     assert len(blocks) < 50 and max(len(str(block)) for block in blocks) < 3 * records.BLOCK_BYTES
+
+
+def test_blocks_grow_far_into_a_file_and_lose_no_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "BLOCK_BYTES", 1000)
+    texts = [
+        f"{number} " + "x" * (number * 37 % 90 + 5000 * (number % 400 == 0))
+        for number in range(1500)
+    ]
+    (path := tmp_path / "in.txt").write_text("\n".join(texts))
+    blocks = list(find_inputs(path)[0].blocks(["text"], InputPosition()))
+    assert [text for block in blocks for text in block.decode().columns["text"]] == texts
+    assert blocks[8].num_bytes <= 1000 < 2500 < blocks[-3].num_bytes <= 3000

@@ -21,7 +21,7 @@ def tune_for_building(workers: int | None, *, runs_user_code: bool = False) -> N
         # may need them to flush a file, and triton, which torch loads, reports leaks without them.
         atexit.register(gc.freeze)
     gc.set_threshold(200_000)  # Imports and vocabularies make many objects and no cycles.
-    keep_freed_memory(largest_bytes=16 << 20, total_bytes=64 << 20)
+    keep_freed_memory(largest_bytes=32 << 20, total_bytes=256 << 20)
 
 
 def tune_for_training() -> None:

@@ -20,7 +20,7 @@ from tokenmill.readers.streams import Stream
 NEWLINE, RETURN = 10, 13
 MARGIN = 256  # Bytes after a block's last line, which kernels may read.
 # Each block holds the GIL for a while, so in a large file they grow by so much after so many.
-_GROWTH, _GROWTH_AFTER = 2, 20
+_GROWTH, _GROWTH_AFTER = 3, 15
 _SCAN_BYTES = 4 << 20
 _find_ends = NativeKernel("tokenmill.readers.kernels", "find_ends")
 
