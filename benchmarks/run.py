@@ -39,6 +39,8 @@ BENCHMARKS = {
     "preprocess": partial(alone, "preprocess.py"),
     "serial": partial(alone, "serial.py"),
     "gil": partial(alone, "gil.py"),
+    "rules": partial(alone, "rules.py"),
+    "curate": partial(alone, "curate.py"),
     "resume": partial(alone, "resume.py"),
     "cluster": partial(alone, "cluster.py"),
     "loader": partial(on_prose, "loader.py", "objectives.py", "order.py"),

@@ -31,6 +31,7 @@ is not here is private: the subpackages, and any member that this page does not 
 A [model's call](models.md#calling-a-model) and the keys of the built-in experiments are public too.
 """
 PAGES = {
+    **dict.fromkeys(["curate", "why"], "curation"),
     "preprocess": "preprocess",
     "train-tokenizer": "tokenizers",
     "preview": "preview",
@@ -42,6 +43,7 @@ PAGES = {
 }
 # A title, its pages, and the modules whose names it lists. The first that fits a name has it.
 SECTIONS = [
+    ("Curating", ["curation"], ("curation",)),
     ("Tokenizers", ["tokenizers"], ("tokenizers",)),
     ("Corpora", ["preprocess", "corpus"], ("prepare", "corpus")),
     ("Record inputs", ["record-inputs"], ("readers", "data.records")),

@@ -8,6 +8,8 @@ from tokenmill.core.errors import TokenmillError as TokenmillError
 from tokenmill.core.nested import NestedMap as NestedMap
 from tokenmill.corpus.corpus import Corpus as Corpus
 from tokenmill.corpus.origins import Origin as Origin
+from tokenmill.curation.curating import curate as curate
+from tokenmill.curation.curation import Curation as Curation
 from tokenmill.decoding.beams import BeamSearch as BeamSearch
 from tokenmill.decoding.beams import beam_search as beam_search
 from tokenmill.decoding.exporting import export as export

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import tokenizer_zoo as zoo
+from crawl import prose
 from ray_cluster import ENVIRONMENT, free_port, ray_cluster
 from reading import as_tar, as_zip
 from s3_server import WEED, s3, s3_server  # noqa: F401
@@ -322,3 +323,22 @@ def test_addresses(tmp_path, where):
     address = "local" if where == "local" else f"127.0.0.1:{free_port()}"
     done = subprocess.run([*command, address], capture_output=True, text=True)
     assert ("20 documents" if where == "local" else "Cannot reach Ray") in done.stdout + done.stderr
+
+
+def test_a_curation_and_its_corpus_are_those_of_threads(address, tmp_path, s3):  # noqa: F811
+    pages = [f"Home\n{prose(n % 900)}" + " so" * (n % 2) for n in range(1200)]
+    large = write_jsonl(tmp_path / "large.jsonl", [*pages, {"text": 1}, "Short."])
+    (archive := tmp_path / "a.tar").write_bytes(
+        as_tar({"x.txt": "one", "y.jsonl": large.read_bytes()})
+    )
+    remote.upload(large, f"{s3}/large.jsonl")
+    inputs = [f"{s3}/large.jsonl", archive]
+    options = {"rules": "fineweb", "on_bad_record": "skip", "against": [{"q": prose(7)}]}
+    local = tm.curate(inputs, tmp_path / "threads", **options)
+    assert len(local.counts) == 6
+    for output in tmp_path / "spans", f"{s3}/clean":
+        assert tm.curate(inputs, output, ray_address=address, **options).summary == local.summary
+    assert files(tmp_path / "spans") == files(tmp_path / "threads")
+    assert sorted(remote.listing(f"{s3}/clean", deep=True)) == sorted(files(tmp_path / "threads"))
+    assert_as_local(address, tmp_path, inputs, curated=f"{s3}/clean")
+    assert len(tm.Corpus(tmp_path / "ray/c_text_document")) == local.counts["kept"]

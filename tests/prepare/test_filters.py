@@ -12,8 +12,8 @@ import pytest
 from support import TOKENMILL, corpus_bytes, make_corpus, run_cli, tiny_tokenizer, write_jsonl
 
 import tokenmill as tm
+from tokenmill.jobs.filters import filter_identity
 from tokenmill.prepare import blocks
-from tokenmill.prepare.filters import filter_identity
 from tokenmill.tokenizers.base import BadText
 
 ENGLISH = "The miller opened the sluice at dawn, and the wheel began to turn with the river. " * 2
@@ -90,7 +90,7 @@ def test_a_modules_filter_is_the_same_in_each_process_until_a_value_changes(tmp_
         "class Judge:\n def __call__(self, text): return text not in BAD\n"
         "def keep(text): return Judge()(text)\n"
     )
-    code = "import mine; from tokenmill.prepare.filters import *; print(filter_identity(mine.keep))"
+    code = "import mine; from tokenmill.jobs.filters import *; print(filter_identity(mine.keep))"
 
     def identity(seed, bad):
         env = os.environ | {"PYTHONHASHSEED": seed, "BAD": bad}

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 from dataclasses import fields
 from typing import Any
 
@@ -28,3 +30,9 @@ def given(args: argparse.Namespace) -> list[str]:
     """The reading flags that were passed, as words for another command on the same input."""
     values = {field.name: getattr(args, field.name) for field in fields(ReadOptions)}
     return [f"{flag(name)}={value}" for name, value in values.items() if value is not None]
+
+
+def find_filters_here(args: argparse.Namespace) -> None:
+    """As Python does, find a module in the working folder, or beside a script."""
+    for name in args.filter or ():
+        sys.path.append(os.path.dirname(name) if ".py" in name else "")

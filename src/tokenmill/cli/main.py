@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 COMMANDS = {
+    "curate": "filter, deduplicate and decontaminate text",
+    "why": "say why a curation kept or dropped a line",
     "preprocess": "tokenize text into a corpus",
     "inspect": "describe a corpus, or show one of its documents",
     "verify": "check a corpus against its checksums",

@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import logging
-import os
 import shlex
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
@@ -37,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     started = time.monotonic()
     tune_for_building(args.workers, runs_user_code=args.filter is not None)
-    from tokenmill.cli.progress import BuildProgress
+    from tokenmill.cli.progress import BuildProgress, tally_not_logged
     from tokenmill.prepare.preprocess import preprocess
     from tokenmill.tokenizers.loading import load_tokenizer
     from tokenmill.tokenizers.vocab_files import read_lines
@@ -50,24 +46,12 @@ def run(args: argparse.Namespace) -> None:
             args.keep_newlines, args.lang = False, "english"
     if args.chat_template is not None and "{" not in args.chat_template:
         args.chat_template = "\n".join(read_lines(args.chat_template))
-    for name in args.filter or ():  # As Python does, find a module here, or beside a script.
-        sys.path.append(os.path.dirname(name) if ".py" in name else "")
-    with closing(BuildProgress()) as progress, _tally_not_logged():
+    input_flags.find_filters_here(args)
+    with closing(BuildProgress()) as progress, tally_not_logged():
         args.progress = progress
         options = {field.name: getattr(args, field.name) for field in fields(BuildOptions)}
         built = preprocess(args.input, args.output_prefix, tokenizer, **options)
     _summarize(built, tokenizer, time.monotonic() - started)
-
-
-@contextmanager
-def _tally_not_logged() -> Iterator[None]:
-    """The summary prints those lines."""
-    logger = logging.getLogger("tokenmill.readers.tally")
-    logger.disabled = True
-    try:
-        yield
-    finally:
-        logger.disabled = False
 
 
 def _summarize(built: Built, tokenizer: Tokenizer, seconds: float) -> None:

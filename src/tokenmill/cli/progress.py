@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.cli.terminal import tell
 
 if TYPE_CHECKING:
+    from tokenmill.curation.options import ScanProgress
     from tokenmill.prepare.options import Progress
 
 _BAR_SECONDS = 0.2
@@ -19,13 +23,13 @@ _LINE_SECONDS = 10.0
 
 class BuildProgress:
     def __init__(self) -> None:
-        self.latest: Progress | None = None
+        self.latest: Progress | ScanProgress | None = None
         self._first: tuple[float, int] | None = None  # A resumed build's rate counts from here.
         self._terminal = sys.stderr.isatty()
         self._next = time.monotonic() + (0 if self._terminal else _FIRST_LINE_SECONDS)
         self._bar: Any = None
 
-    def __call__(self, progress: Progress) -> None:
+    def __call__(self, progress: Progress | ScanProgress) -> None:
         now, self.latest = time.monotonic(), progress
         if self._first is None or progress.bytes_read <= self._first[1]:
             self._first = now, progress.bytes_read
@@ -34,7 +38,7 @@ class BuildProgress:
             rate = (progress.bytes_read - self._first[1]) / max(now - self._first[0], 1e-6)
             self._show(progress, _status(progress, rate))
 
-    def _show(self, progress: Progress, status: str) -> None:
+    def _show(self, progress: Progress | ScanProgress, status: str) -> None:
         if not self._terminal:
             tell(status)
             return
@@ -55,9 +59,20 @@ class BuildProgress:
             self._bar.stop()
 
 
-def _status(progress: Progress, bytes_per_second: float) -> str:
+def _status(progress: Progress | ScanProgress, bytes_per_second: float) -> str:
     done, speed = f"{progress.bytes_read / 1e6:,.0f}", f"{bytes_per_second / 1e6:,.1f} MB/s"
     if progress.total_bytes is None:
         return f"{done} MB, {speed}, {progress.documents:,} documents"
     left = round(max(progress.total_bytes - progress.bytes_read, 0) / bytes_per_second)
     return f"{done} of {progress.total_bytes / 1e6:,.0f} MB, {speed}, {timedelta(0, left)} left"
+
+
+@contextmanager
+def tally_not_logged() -> Iterator[None]:
+    """The summary prints those lines."""
+    logger = logging.getLogger("tokenmill.readers.tally")
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = False

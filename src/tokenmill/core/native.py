@@ -37,7 +37,7 @@ class NativeKernel:
 
     Arguments are C-contiguous arrays, Python numbers, and named tuples of those. The code is
     compiled again when a file of the module's package changes, so it may call nothing outside
-    that package but `core.native_compiler`.
+    that package but the modules `core.native_*`.
     """
 
     def __init__(self, module: str, name: str) -> None:

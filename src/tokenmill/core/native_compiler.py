@@ -22,8 +22,8 @@ from numba.extending import intrinsic
 from tokenmill.core.native import ENTRY, target_machine
 
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_FROM_LIBC = ("mem", "strlen", "wcslen", "bcmp")  # LLVM puts these in place of some loops.
 _IDLE_SECONDS = 5
+_FROM_LIBC = ("mem", "strlen", "wcslen", "bcmp", "pread")  # LLVM puts most in place of loops.
 _BYTE, _INT32, _INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 routine = numba.njit(no_cpython_wrapper=True, **_OPTIONS)  # A kernel, or a large part of one.
@@ -165,6 +165,12 @@ def fetch_add(builder: Any, place: Any, value: Any) -> Any:
 def claim(builder: Any, place: Any, value: Any) -> Any:
     """Writes the value over a zero, atomically, and says whether there was one."""
     return builder.extract_value(builder.cmpxchg(place, _INT64(0), value, "monotonic"), 1)
+
+
+# From a descriptor, to an address, so many bytes, from an offset. It gives the bytes read.
+read_at = numba.types.ExternalFunction(
+    "pread", numba.int64(numba.int32, numba.uint64, numba.int64, numba.int64)
+)
 
 
 @intrinsic

@@ -8,7 +8,10 @@ from typing import Any, overload
 import numpy as np
 
 from tokenmill.core.arrays import Bytes, Ints, offsets_of
+from tokenmill.core.native import NativeKernel
 
+CODE_POINTS = 0x110000
+_survey = NativeKernel("tokenmill.core.native_text", "survey")
 PADDING = 64  # Kernels load whole words, and so read beyond a text's end.
 KERNEL_BYTES = 256 << 10  # Less than this is left to Python, so a small build loads no kernel.
 
@@ -61,3 +64,11 @@ class Utf8Texts(Sequence[str]):
         view = self.data.data
         for start, stop in zip(self.starts.tolist(), self.stops.tolist(), strict=True):
             yield str(view[start:stop], "utf-8")
+
+
+def survey(texts: Utf8Texts, known: Any) -> tuple[list[int], Ints]:
+    """The code points beyond ASCII at which `known` is zero, and the texts that hold any."""
+    seen, new = np.empty(CODE_POINTS // 8, np.uint8), np.empty(CODE_POINTS, np.int32)
+    holders = np.zeros(len(texts), np.uint8)
+    count = _survey(texts.data, texts.starts, texts.stops, known, seen, new, holders)
+    return new[:count].tolist(), np.flatnonzero(holders)

@@ -24,6 +24,27 @@ _Call = TypeVar("_Call")
 _Stored = TypeVar("_Stored")
 
 
+class StampedInput(msgspec.Struct, frozen=True):
+    path: str
+    stamp: str | None
+
+
+def input_difference(inputs: list[StampedInput], earlier: list[StampedInput]) -> str | None:
+    """The first thing that is not as in the `earlier` inputs, as a clause."""
+    for now, before in zip(inputs, earlier, strict=False):
+        if now.path != before.path:
+            return f"the input {now.path} is now in the place of {before.path}"
+        if now.stamp is None:
+            return f"the input {now.path} is a stream, which cannot be compared"
+        if now.stamp != before.stamp:
+            return f"the input {now.path} has changed"
+    if len(inputs) > len(earlier):
+        return f"the input {inputs[len(earlier)].path} is new"
+    if len(inputs) < len(earlier):
+        return f"the input {earlier[len(inputs)].path} is gone"
+    return None
+
+
 class Bookmark(msgspec.Struct, frozen=True, kw_only=True):
     """How far a pass has come. A job's entry derives from it, and adds what it has written."""
 

@@ -12,7 +12,8 @@ from typing import Generic, Literal, Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from tokenmill.core.errors import TokenmillError
+from tokenmill.core import remote
+from tokenmill.core.errors import ConfigError, TokenmillError
 from tokenmill.jobs import spans
 from tokenmill.jobs.connection import Cluster
 from tokenmill.jobs.journal import Bookmark, Journal
@@ -91,6 +92,17 @@ class Sink(Protocol[Result]):
     def finish(self) -> None: ...
 
     def close(self) -> None: ...
+
+
+def check_for_ray(inputs: list[Input], output: str) -> None:
+    for source in inputs:
+        if source.size is None or not isinstance(source, FileInput):
+            raise ConfigError(
+                f"Ray's workers cannot read the input {source.name}, which only this process has. "
+                "Write it to a file that they see, or leave out --ray-address."
+            )
+    if remote.is_url(output) and not output.startswith("s3://"):
+        raise ConfigError(f"Ray cannot write to {output}. Give a shared path or an s3:// URL.")
 
 
 def _died(who: str, error: BaseException) -> TokenmillError:

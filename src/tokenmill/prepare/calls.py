@@ -10,7 +10,8 @@ import msgspec
 
 from tokenmill.core.keys import digest
 from tokenmill.core.options import flag
-from tokenmill.prepare.filters import same_by_name_only
+from tokenmill.jobs.filters import same_by_name_only
+from tokenmill.jobs.journal import StampedInput, input_difference
 from tokenmill.prepare.framing import Framing, special_ids
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.readers.records import Input
@@ -18,11 +19,6 @@ from tokenmill.tokenizers.base import Tokenizer
 
 _log = logging.getLogger(__name__)
 _FRAMING = ("append_eod", "apply_template", "prepend_bos")
-
-
-class StampedInput(msgspec.Struct, frozen=True):
-    path: str
-    stamp: str | None
 
 
 class Call(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -86,15 +82,4 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
                 return f"{flag(name)} was {before} and is now {now}"
         if self.settings != earlier.settings:
             return "the special tokens or the template of the tokenizer have changed"
-        for now, before in zip(self.inputs, earlier.inputs, strict=False):
-            if now.path != before.path:
-                return f"the input {now.path} is now in the place of {before.path}"
-            if now.stamp is None:
-                return f"the input {now.path} is a stream, which cannot be compared"
-            if now.stamp != before.stamp:
-                return f"the input {now.path} has changed"
-        if len(self.inputs) > len(earlier.inputs):
-            return f"the input {self.inputs[len(earlier.inputs)].path} is new"
-        if len(self.inputs) < len(earlier.inputs):
-            return f"the input {earlier.inputs[len(self.inputs)].path} is gone"
-        return None
+        return input_difference(self.inputs, earlier.inputs)

@@ -20,7 +20,8 @@ from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.documents import Documents
 from tokenmill.corpus.index import dtype_for
 from tokenmill.corpus.writer import CorpusWriter
-from tokenmill.prepare.calls import Call, StampedInput
+from tokenmill.jobs.journal import StampedInput
+from tokenmill.prepare.calls import Call
 from tokenmill.prepare.conversations.formats import ChatFormat
 from tokenmill.prepare.destination import claim
 from tokenmill.prepare.stored import Source, find_sources

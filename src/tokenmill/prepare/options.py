@@ -10,10 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tokenmill.core.options import option
+from tokenmill.core.options import Filter, option
 from tokenmill.readers.options import ReadOptions
 
-Filter = Callable[[str], object]
 _DOCUMENTS = "from records to documents"
 
 
@@ -57,6 +56,9 @@ class ContentOptions(ReadOptions):
     )
     preset: str | None = option(
         None, "one of GLM's readers, such as wudao, pile or keys", group=_DOCUMENTS, metavar="NAME"
+    )
+    curated: Any = option(  # noqa: RUF009
+        None, "only what this curation kept, with its cleaning", group=_DOCUMENTS, metavar="DIR"
     )
     where: str | Sequence[str] | None = option(
         None,

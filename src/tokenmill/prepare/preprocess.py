@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -10,12 +9,15 @@ from contextlib import ExitStack
 from dataclasses import replace
 from datetime import date
 from functools import cache
-from typing import Any, ParamSpec, Protocol, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, cast
 
 from tokenmill.core import remote
-from tokenmill.core.errors import ConfigError, require_whole
+from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.files import StrPath
+from tokenmill.core.keys import digest
+from tokenmill.core.options import signature_with
 from tokenmill.jobs.connection import connect
+from tokenmill.jobs.passes import check_for_ray
 from tokenmill.jobs.threads import thread_count
 from tokenmill.prepare.build import Built, build
 from tokenmill.prepare.calls import Call
@@ -24,12 +26,15 @@ from tokenmill.prepare.options import BuildOptions
 from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import Selector
 from tokenmill.prepare.staging import BuildJob
-from tokenmill.readers.inputs import FileInput, find_inputs
+from tokenmill.readers.inputs import find_inputs
 from tokenmill.readers.records import Input
 from tokenmill.readers.tally import Tally
 from tokenmill.tokenizers.base import Tokenizer, text_problem
 from tokenmill.tokenizers.engines import REFERENCE
 from tokenmill.tokenizers.loading import load_tokenizer
+
+if TYPE_CHECKING:
+    from tokenmill.curation.curation import Curation
 
 _Options = ParamSpec("_Options")
 
@@ -49,10 +54,7 @@ def _takes(options: Callable[_Options, object]) -> Callable[[Any], _Preprocess[_
     """Show `help` and type checkers the fields of `options` in the place of `**given`."""
 
     def declare(function: Any) -> _Preprocess[_Options]:
-        signature = inspect.signature(function)
-        *own, _ = signature.parameters.values()
-        keywords = inspect.signature(options).parameters.values()
-        function.__signature__ = signature.replace(parameters=[*own, *keywords])
+        function.__signature__ = signature_with(function, options)
         return cast("_Preprocess[_Options]", function)
 
     return declare
@@ -72,7 +74,9 @@ def preprocess(
 
     The same call again continues an interrupted build.
     """
-    options = BuildOptions(**given)
+    options, curation = BuildOptions(**given), None
+    if options.curated is not None:
+        options, curation = _under(options)
     recipe = Recipe.of(options)
     engine, workers, address = options.engine, options.workers, options.ray_address
     if engine not in ("auto", REFERENCE):
@@ -86,6 +90,10 @@ def preprocess(
     select.layout.warn()
     tally = Tally()
     sources = find_inputs(inputs, recipe.reading, tally)
+    if curation:
+        from tokenmill.curation.applying import curated_inputs
+
+        sources = curated_inputs(curation, sources, tally)
     _check_paths(sources, os.fspath(output_prefix), recipe)
     job = BuildJob(
         inputs=sources,
@@ -100,7 +108,12 @@ def preprocess(
     prefix = os.fspath(output_prefix)
     with ExitStack() as held:
         if address is not None:
-            _check_for_ray(job, prefix, options.append)
+            check_for_ray(sources, prefix)
+            if options.append:
+                raise ConfigError(
+                    "--append-to-corpus does not run on Ray. Leave out --ray-address, or build "
+                    "under another prefix and use `tokenmill merge`."
+                )
             cluster = cache(lambda: held.enter_context(connect(address, workers)))
             job = replace(job, cluster=cluster)  # A corpus that is up to date needs no cluster.
         return build(job, prefix, engine=engine, overwrite=options.overwrite, append=options.append)
@@ -116,20 +129,20 @@ def _dated(recipe: Recipe, tokenizer: Tokenizer, prefix: str, options: BuildOpti
     return replace(recipe, chat_date=day)
 
 
-def _check_for_ray(job: BuildJob, prefix: str, append: bool) -> None:
-    for source, stamped in zip(job.inputs, job.call.inputs, strict=True):
-        if stamped.stamp is None or not isinstance(source, FileInput):
-            raise ConfigError(
-                f"Ray's workers cannot read the input {source.name}, which only this process has. "
-                "Write it to a file that they see, or leave out --ray-address."
-            )
-    if remote.is_url(prefix) and not prefix.startswith("s3://"):
-        raise ConfigError(f"Ray cannot write to {prefix}. Give a shared path or an s3:// URL.")
-    if append:
-        raise ConfigError(
-            "--append-to-corpus does not run on Ray. Leave out --ray-address, or build under "
-            "another prefix and use `tokenmill merge`."
-        )
+def _under(options: BuildOptions) -> tuple[BuildOptions, Curation]:
+    """The options as the curation settles them. A build records its content, and not its path."""
+    from tokenmill.curation.applying import curated_reading
+    from tokenmill.curation.curation import Curation
+
+    given = options.curated
+    curation = given if isinstance(given, Curation) else Curation(given)
+    manifest, settled = curation._manifest, curated_reading(curation, options)
+    if not curation.counts["kept"]:
+        raise DataError(f"The curation {curation.path} kept no document. Loosen its rules.")
+    if not (options.json_keys or options.chat or options.preset):
+        settled["json_keys"] = manifest.scan.call.options["json_keys"]
+    identity = digest(manifest.verdicts, manifest.scan.call.options["set"])
+    return replace(options, curated=identity, **settled), curation
 
 
 def _check_paths(sources: list[Input], prefix: str, recipe: Recipe) -> None:

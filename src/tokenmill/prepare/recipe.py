@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import date
 from typing import Any
@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 
 from tokenmill.core.errors import ConfigError, did_you_mean, require_whole
-from tokenmill.core.options import flag
-from tokenmill.prepare.filters import filter_identity, find_filter
+from tokenmill.core.options import Filter, flag, several
+from tokenmill.jobs.filters import filter_identity, find_filter
 from tokenmill.prepare.layouts.presets import KEY_READER, PRESETS
-from tokenmill.prepare.options import ContentOptions, Filter
+from tokenmill.prepare.options import ContentOptions
 from tokenmill.readers.conditions import Condition
 from tokenmill.readers.options import ReadOptions
 from tokenmill.tokenizers.base import Tokenizer
@@ -47,9 +47,9 @@ class Recipe(ContentOptions):
         values = {field.name: getattr(options, field.name) for field in fields(cls)}
         if (keys := options.json_keys) is None:
             keys = "messages" if options.chat else "text"
-        values["json_keys"], values["prompt_key"] = _several(keys), _several(options.prompt_key)
-        values["where"] = tuple(Condition.parse(each).text for each in _several(options.where))
-        values["filter"] = tuple(map(find_filter, _several(options.filter)))
+        values["json_keys"], values["prompt_key"] = several(keys), several(options.prompt_key)
+        values["where"] = tuple(Condition.parse(each).text for each in several(options.where))
+        values["filter"] = tuple(map(find_filter, several(options.filter)))
         values["chat_variables"] = _variables(options.chat_variables) or None
         if options.chat_date is not None:
             values["chat_date"] = _iso_date(options.chat_date)
@@ -118,17 +118,10 @@ class Recipe(ContentOptions):
         return msgspec.json.decode(msgspec.json.encode(values))
 
 
-def _several(value: Any) -> tuple[Any, ...]:
-    if value is None:
-        return ()
-    is_one = isinstance(value, str) or callable(value) or not isinstance(value, Iterable)
-    return (value,) if is_one else tuple(value)
-
-
 def _variables(given: Mapping[str, Any] | Sequence[str] | None) -> dict[str, Any]:
     """A value that was typed is read as JSON, and is text if it is none."""
     variables = dict(given) if isinstance(given, Mapping) else {}
-    for typed in () if isinstance(given, Mapping) else _several(given):
+    for typed in () if isinstance(given, Mapping) else several(given):
         name, equals, text = str(typed).partition("=")
         if not equals or name.strip() in variables:
             raise ConfigError(f"--chat-variable is {typed!r}. Give NAME=VALUE, each name once.")

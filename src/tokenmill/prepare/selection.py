@@ -12,7 +12,7 @@ import numpy as np
 
 from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import ConfigError, DataError
-from tokenmill.prepare.filters import FilterWatch, filter_name
+from tokenmill.jobs.filters import FilterWatch, filter_name
 from tokenmill.prepare.layouts.base import Draft, DraftPart, Plain, Prompted, RecordLayout
 from tokenmill.prepare.layouts.glm import KeyReader, PresetReader
 from tokenmill.prepare.layouts.presets import KEY_READER, PRESETS

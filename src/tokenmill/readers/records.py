@@ -26,6 +26,7 @@ LINE_BITS = 40
 # still orders and names every record. This gives each member's name; an empty one is the file's.
 MemberNames = dict[int, str]
 Item = TypeVar("Item")
+_KINDS = {type(None): "null", bool: "true or false", int: "a number", float: "a number"}
 
 
 class InputPosition(NamedTuple):
@@ -48,6 +49,11 @@ class Records:
     columns: dict[str, list[Any]]
     bad: list[BadRecord] = field(default_factory=list)
     columnar: bool = False  # Then an object has, as null, the keys that only other rows have.
+    whole: list[Any] | None = None  # The rows with just their own keys, if all keys are wanted.
+
+    def rows(self) -> list[Any]:
+        values = zip(*self.columns.values(), strict=True)
+        return self.whole or [dict(zip(self.columns, row, strict=True)) for row in values]
 
     def without(self, bad: dict[int, str]) -> Records:
         """These records, with the rows at the keys of `bad` moved to the bad ones."""
@@ -200,7 +206,8 @@ class Wanted:
                 rows.append(row)
         found = [key for row in rows for key in row] if self.keys is None else []
         names = dict.fromkeys([*found, *self.names])
-        return Records(lines, {key: [row.get(key) for row in rows] for key in names}, bad)
+        columns = {key: [row.get(key) for row in rows] for key in names}
+        return Records(lines, columns, bad, whole=rows if self.keys is None else None)
 
     def places(self, header: Sequence[str]) -> dict[str, KeyPlace]:
         """Each key's column: the one of that very name, or else of it in other case or spacing."""
@@ -295,6 +302,15 @@ def text_if_possible(value: Any) -> Any:
         return value.decode() if isinstance(value, bytes) else value
     except UnicodeDecodeError:
         return value
+
+
+def as_text(value: object, place: str) -> str:
+    if not isinstance(value, str):
+        kind = _KINDS.get(type(value), f"of type {type(value).__name__}")
+        first = value[0] if isinstance(value, list) and value else value
+        talks = isinstance(first, Mapping) and ("role" in first or "from" in first)
+        raise DataError(f"{place} is {kind}, not text{' (--chat reads messages)' if talks else ''}")
+    return value
 
 
 def missing_key(key: str, present: Iterable[object]) -> str:

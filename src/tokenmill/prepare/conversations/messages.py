@@ -10,7 +10,8 @@ from typing import Any
 
 from tokenmill.core.errors import DataError
 from tokenmill.core.text import excerpt
-from tokenmill.prepare.layouts.base import as_text, joined_prompt
+from tokenmill.prepare.layouts.base import joined_prompt
+from tokenmill.readers.records import as_text
 
 Message = dict[str, Any]
 

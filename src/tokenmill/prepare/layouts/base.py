@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tokenmill.core.errors import DataError
-
-_KINDS = {type(None): "null", bool: "true or false", int: "a number", float: "a number"}
+from tokenmill.readers.records import as_text
 
 
 class DraftPart(NamedTuple):
@@ -39,15 +37,6 @@ class RecordLayout:
     ) -> tuple[list[Draft], Mapping[str, int]]:
         """With what the manifest should count of the record. `columnar` is as in `Records`."""
         return self.drafts(record, name), {}
-
-
-def as_text(value: object, place: str) -> str:
-    if not isinstance(value, str):
-        kind = _KINDS.get(type(value), f"of type {type(value).__name__}")
-        first = value[0] if isinstance(value, list) and value else value
-        talks = isinstance(first, Mapping) and ("role" in first or "from" in first)
-        raise DataError(f"{place} is {kind}, not text{' (--chat reads messages)' if talks else ''}")
-    return value
 
 
 class Plain(RecordLayout):

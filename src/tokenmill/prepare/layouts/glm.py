@@ -8,9 +8,10 @@ from typing import Any
 
 from tokenmill.core.errors import DataError
 from tokenmill.core.keys import derive_key
-from tokenmill.prepare.filters import filter_english, find_filter
-from tokenmill.prepare.layouts.base import Draft, DraftPart, RecordLayout, as_text
+from tokenmill.jobs.filters import filter_english, find_filter
+from tokenmill.prepare.layouts.base import Draft, DraftPart, RecordLayout
 from tokenmill.prepare.layouts.presets import Field, Preset
+from tokenmill.readers.records import as_text
 
 _PLAIN_MARKS = (("“", '"'), ("”", '"'), ("‘", "'"), ("’", "'"), ("–", "-"))
 

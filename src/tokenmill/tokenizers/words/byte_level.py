@@ -14,14 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.core.arrays import offsets_of
-from tokenmill.core.utf8 import PADDING, Utf8Texts
+from tokenmill.core.utf8 import CODE_POINTS, PADDING, Utf8Texts, survey
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.long_texts import pieces_of, steps_of
 from tokenmill.tokenizers.vocab_files import BYTE_SPELLINGS, GPT2_PATTERN
 from tokenmill.tokenizers.words.patterns import Pattern, Tree, parse, provable_cuts
 from tokenmill.tokenizers.words.tables import (
     BOUNDARY,
-    CODE_POINTS,
     DOUBTFUL_ID,
     DROPPED,
     LIMIT,
@@ -35,7 +34,6 @@ from tokenmill.tokenizers.words.tables import (
     code_points,
     kernel,
     require,
-    survey,
 )
 
 _FLAGS = ("single_word", "lstrip", "rstrip")

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from tokenmill.core.native_compiler import inlined, load_acquire, routine, store_release
+from tokenmill.core.native_text import decode
 from tokenmill.tokenizers.words.byte_level import ByteTables, Splits
 from tokenmill.tokenizers.words.cache_kernels import lacks_room, with_cache
-from tokenmill.tokenizers.words.shared_kernels import ODD, U, decode, find_spelling, merge
+from tokenmill.tokenizers.words.shared_kernels import ODD, U, find_spelling, merge
 from tokenmill.tokenizers.words.tables import (
     BOUNDARY,
     DEAD,

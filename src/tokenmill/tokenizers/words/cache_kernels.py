@@ -17,11 +17,10 @@ from tokenmill.core.native_compiler import (
     store_release,
     store_word,
 )
+from tokenmill.core.native_text import HIGH_BITS, decode
 from tokenmill.tokenizers.words.shared_kernels import (
-    HIGH_BITS,
     ODD,
     U,
-    decode,
     find_pair,
     hash_of,
     leading,

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from tokenmill.core.native_compiler import inlined, routine
+from tokenmill.core.native_text import decode
 from tokenmill.tokenizers.words import rules
 from tokenmill.tokenizers.words.cache_kernels import lacks_room, with_cache
 from tokenmill.tokenizers.words.characters import ModelTables, Options, Trie
-from tokenmill.tokenizers.words.shared_kernels import U, decode, fall_back, merge, slot_of
+from tokenmill.tokenizers.words.shared_kernels import U, fall_back, merge, slot_of
 from tokenmill.tokenizers.words.tables import (
     DEFERRED,
     LIMIT,

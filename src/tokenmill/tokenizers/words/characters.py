@@ -9,11 +9,10 @@ import msgspec
 import numpy as np
 
 from tokenmill.core.arrays import Ints, offsets_of
-from tokenmill.core.utf8 import Utf8Texts
+from tokenmill.core.utf8 import CODE_POINTS, Utf8Texts, survey
 from tokenmill.tokenizers.words import tables
 from tokenmill.tokenizers.words.rules import Rules
 from tokenmill.tokenizers.words.tables import (
-    CODE_POINTS,
     LIMIT,
     Added,
     Array,
@@ -23,7 +22,6 @@ from tokenmill.tokenizers.words.tables import (
     empty_table,
     kernel,
     require,
-    survey,
 )
 
 _KINDS = {

@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.core.utf8 import CODE_POINTS
 from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.long_texts import steps_of
-from tokenmill.tokenizers.words.tables import CODE_POINTS, Cuts, Unverified, require
+from tokenmill.tokenizers.words.tables import Cuts, Unverified, require
 
 # A character's entry: these flags, the length of its normal form << 8, and its place << 16.
 KNOWN = 1

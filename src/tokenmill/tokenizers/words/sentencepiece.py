@@ -11,13 +11,12 @@ import numpy as np
 
 from tokenmill.core.arrays import offsets_of
 from tokenmill.core.errors import DataError
-from tokenmill.core.utf8 import PADDING, Utf8Texts
+from tokenmill.core.utf8 import CODE_POINTS, PADDING, Utf8Texts
 from tokenmill.readers.example import proto_fields
 from tokenmill.tokenizers.sentencepiece_model import SentencePieceTokenizer
 from tokenmill.tokenizers.words.characters import Trie, trie_of
 from tokenmill.tokenizers.words.rules import MARKER
 from tokenmill.tokenizers.words.tables import (
-    CODE_POINTS,
     LIMIT,
     Added,
     Array,

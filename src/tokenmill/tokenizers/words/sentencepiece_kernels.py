@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from tokenmill.core.native_compiler import inlined, load_word, routine, store_word
+from tokenmill.core.native_text import decode
 from tokenmill.core.utf8 import PADDING
 from tokenmill.tokenizers.words.cache_kernels import added_at, lacks_room, with_cache
 from tokenmill.tokenizers.words.character_kernels import child
 from tokenmill.tokenizers.words.sentencepiece import Normalizer, PieceTables, UnigramTables
-from tokenmill.tokenizers.words.shared_kernels import U, decode, fall_back, merge
+from tokenmill.tokenizers.words.shared_kernels import U, fall_back, merge
 from tokenmill.tokenizers.words.tables import VOCABULARY, Array, KernelCall, Scratch
 
 _MARKER = U(0x8196E2)  # Its three bytes.

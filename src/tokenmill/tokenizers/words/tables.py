@@ -13,7 +13,6 @@ from tokenmill.core.utf8 import Utf8Texts
 
 Array = Any  # numba types them when it compiles.
 
-CODE_POINTS = 0x110000
 LIMIT = 1 << 21  # An entry of a hash table packs two keys and a value, each below this.
 DOUBTFUL_ID = LIMIT - 1  # An added token that the reference must place.
 DEAD, START = 0, 1  # States of a split's automaton.
@@ -193,14 +192,6 @@ def code_points(text: str) -> Array:
     return np.frombuffer(text.encode("utf-32-le"), np.int32)
 
 
-def survey(texts: Utf8Texts, known: Array) -> tuple[list[int], Ints]:
-    """The code points beyond ASCII at which `known` is zero, and the texts that hold any."""
-    seen, new = np.empty(CODE_POINTS // 8, np.uint8), np.empty(CODE_POINTS, np.int32)
-    holders = np.zeros(len(texts), np.uint8)
-    count = _survey(texts.data, texts.starts, texts.stops, known, seen, new, holders)
-    return new[:count].tolist(), np.flatnonzero(holders)
-
-
-_fill_pairs, _fill_spellings, _survey = (
-    kernel("shared_kernels", name) for name in ("fill_pairs", "fill_spellings", "survey")
+_fill_pairs, _fill_spellings = (
+    kernel("shared_kernels", name) for name in ("fill_pairs", "fill_spellings")
 )
