@@ -1,0 +1,222 @@
+"""The rules that read a text line by line: Gopher's, C4's and FineWeb's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tokenmill.core.native_compiler import inlined, routine
+from tokenmill.curation.rules.characters import DECIMAL, SPACE, TERMINAL
+from tokenmill.curation.rules.layout import (
+    CURLY_BRACKET,
+    JAVASCRIPT,
+    LOREM_IPSUM,
+    POLICY,
+    SQUARE_BRACKET,
+    Array,
+    LineRules,
+    MarkedTexts,
+    Phrases,
+    Repeats,
+)
+from tokenmill.curation.rules.repetition_kernels import count_line_feeds, empty_slots, is_repeat
+from tokenmill.curation.rules.text_kernels import (
+    DOT,
+    ELLIPSIS,
+    LF,
+    U,
+    copy_bytes,
+    decode,
+    decode_before,
+    ends_in_three_dots,
+    find_byte,
+    get,
+    length_of,
+    line_end,
+    same_bytes,
+    strip,
+    text_of,
+)
+from tokenmill.curation.rules.word_kernels import words_in
+
+_HASH, _OPEN, _CLOSE, _SMALL_K = map(ord, "#[]k")
+_KELVIN = 0x212A  # Beyond ASCII, only this becomes a letter of a phrase when it is lower-cased.
+_BULLETS, _LINE_ENDS = (tuple(map(ord, each)) for each in ("•-", ".?!\"'"))
+_EDIT, _NEEDED = (np.array([*each, *bytes(8)], np.uint8) for each in (b"edit", b"citation needed"))
+
+
+@routine
+def measure_gopher_lines(texts: MarkedTexts, kinds: Array, rows: Array) -> int:
+    """Writes `GOPHER_LINE_COLUMNS`."""
+    for number in range(len(texts.starts)):
+        text, _, size = text_of(texts, number)
+        hashes = ellipses = lines = bullet_lines = ellipsis_lines = 0
+        for at in range(size):
+            hashes += text[U(at)] == _HASH
+        for at in range(size - 2):
+            first, second, third = text[U(at)], text[U(at + 1)], text[U(at + 2)]
+            ellipses += (first == 0xE2) & (second == 0x80) & (third == 0xA6)
+        at = find_byte(text, np.int64(0), size, DOT)
+        while at < size:
+            three = at + 3 <= size and ends_in_three_dots(text, at, at + 3)
+            ellipses += three
+            at = find_byte(text, at + (3 if three else 1), size, DOT)
+        at = 0
+        while at < size:
+            end, after = line_end(text, at, size)
+            start, stop = strip(kinds, text, at, end)
+            lines += 1
+            if start < stop:
+                bullet_lines += decode(text, start)[0] in _BULLETS
+                last = decode_before(text, start, stop)[0]
+                ellipsis_lines += last == ELLIPSIS or ends_in_three_dots(text, start, stop)
+            at = after
+        row = rows[number]
+        row[0], row[1], row[2] = hashes, ellipses, lines
+        row[3], row[4] = bullet_lines, ellipsis_lines
+    return 0
+
+
+@routine
+def measure_fineweb(
+    texts: MarkedTexts, kinds: Array, repeats: Repeats, short_length: int, rows: Array
+) -> int:
+    """Writes `FINEWEB_COLUMNS`."""
+    for number in range(len(texts.starts)):
+        text, marks, size = text_of(texts, number)
+        line_feeds = count_line_feeds(text, size)
+        slots, mask = empty_slots(repeats, line_feeds + 1)
+        total = lines = terminal_lines = short_lines = repeated_length = 0
+        start, distinct = np.int64(0), np.int64(0)
+        while start < size:
+            stop = find_byte(text, start, size, LF)
+            length = length_of(text, start, stop)
+            total += length
+            if strip(kinds, text, start, stop)[0] < stop:
+                lines += 1
+                terminal_lines += get(kinds, decode_before(text, start, stop)[0]) & TERMINAL != 0
+                short_lines += length <= short_length
+                if is_repeat(slots, mask, repeats.entries, distinct, text, start, stop):
+                    repeated_length += length
+                else:
+                    distinct += 1
+            start = stop + 1
+        row = rows[number]
+        row[0], row[1], row[2], row[3] = words_in(marks, size), total, line_feeds, lines
+        row[4], row[5], row[6] = terminal_lines, short_lines, repeated_length
+    return 0
+
+
+@routine
+def _read_line(
+    kinds: Array, phrases: Phrases, text: Array, at: Any, stop: Any
+) -> tuple[Any, Any, Any]:
+    """Its pieces between white space, the length of the longest, and a bit for each group found."""
+    pieces = length = longest = groups = 0
+    first = second = first_seen = second_seen = U(0)
+    while at < stop:
+        point, at = decode(text, at)
+        visible = np.int64(get(kinds, point) & SPACE == 0)
+        length = (length + 1) & -visible
+        pieces, longest = pieces + (length == 1), max(longest, length)
+        if point >= 0x80:
+            point = _SMALL_K if point == _KELVIN else 0
+        first = (first << U(1) | phrases.firsts[0]) & phrases.bits[U(2 * point)]
+        second = (second << U(1) | phrases.firsts[1]) & phrases.bits[U(2 * point + 1)]
+        first_seen, second_seen = first_seen | first, second_seen | second
+    for group in range(len(phrases.lasts)):
+        if first_seen & phrases.lasts[group, 0] or second_seen & phrases.lasts[group, 1]:
+            groups |= 1 << group
+    return pieces, longest, groups
+
+
+@inlined
+def _citation_end(kinds: Array, text: Array, start: Any, stop: Any) -> Any:
+    """The end of the citation that the bracket at `start` opens, or `start`."""
+    at = start + 1
+    if at + 4 < stop and same_bytes(text, at, _EDIT, 0, 4):
+        at += 4
+    elif at + 15 < stop and same_bytes(text, at, _NEEDED, 0, 15):
+        at += 15
+    else:
+        while at < stop and get(kinds, decode(text, at)[0]) & DECIMAL:
+            at = decode(text, at)[1]
+    return at + 1 if at < stop and get(text, at) == _CLOSE else start
+
+
+@inlined
+def _copy_without_citations(
+    kinds: Array, text: Array, at: Any, stop: Any, out: Array, end: Any
+) -> Any:
+    while at < stop:
+        after = _citation_end(kinds, text, at, stop) if get(text, at) == _OPEN else at
+        if after == at:
+            out[U(end)] = text[U(at)]
+            after, end = at + 1, end + 1
+        at = after
+    return end
+
+
+@routine
+def clean_lines(
+    texts: MarkedTexts,
+    kinds: Array,
+    rules: LineRules,
+    phrases: Phrases,
+    cleaned: Array,
+    spans: Array,
+    stale: Array,
+    rows: Array,
+) -> int:
+    """Writes the lines that C4 keeps at each text's place in `cleaned`, and moves their marks.
+
+    `spans` gets where they stop, and where they start and stop once stripped. The marks, if there
+    are any, are `stale` where a citation went. `rows` gets `C4_COLUMNS`, with a sentence a line.
+    """
+    for number in range(len(texts.starts)):
+        text, marks, size = text_of(texts, number)
+        place, row = texts.places[number], rows[number]
+        out = cleaned[place:]
+        at, used, line, kept = np.int64(0), np.int64(0), 0, 0
+        while at < size:
+            stop, after = line_end(text, at, size)
+            start, stop = strip(kinds, text, at, stop)
+            at, line = after, line + 1
+            pieces, longest, found = _read_line(kinds, phrases, text, start, stop)
+            if longest > rules.max_word_length or pieces < rules.min_words_per_line:
+                continue
+            begin = used + (kept > 0)
+            if rules.remove_citations and found >> SQUARE_BRACKET & 1:
+                end = _copy_without_citations(kinds, text, start, stop, out, begin)
+            else:
+                end = copy_bytes(text, start, stop, out, begin)
+            shortened = end - begin < stop - start
+            if shortened:
+                found = _read_line(kinds, phrases, out, begin, end)[2]
+            if rules.filter_no_terminal_punct:
+                last = decode_before(out, begin, end)[0]
+                if last not in _LINE_ENDS or ends_in_three_dots(out, begin, end):
+                    continue
+            if found >> LOREM_IPSUM & 1 and not row[0]:
+                row[0] = line
+            if rules.filter_javascript and found >> JAVASCRIPT & 1:
+                continue
+            if found >> CURLY_BRACKET & 1 and not row[1]:
+                row[1] = line
+            if rules.filter_policy and found >> POLICY & 1:
+                continue
+            if kept:
+                out[U(used)] = LF
+            if len(marks):
+                stale[number] |= shortened
+                if kept:
+                    marks[U(used)] = SPACE
+                if begin < start:
+                    copy_bytes(marks, start, start + end - begin, marks, begin)
+            used, kept = end, kept + 1
+        start, stop = strip(kinds, out, np.int64(0), used)
+        spans[0, number] = place + used
+        spans[1, number], spans[2, number] = place + start, place + stop
+        row[2] = kept
+    return 0
