@@ -42,6 +42,8 @@ INTERNAL = set(_INTERNAL.split())
 
 # Classes that programs are given, and never make: from where, and their homes.
 RESULTS = {
+    "`Curation.dropped`": "curation.curation:Drop",
+    "`curate`, to `progress`": "curation.options:ScanProgress",
     "`preprocess`": "prepare.build:Built",
     "`preprocess`, to `progress`": "prepare.options:Progress",
     "`trace` and `Loader.trace`": "loader.source:Piece",

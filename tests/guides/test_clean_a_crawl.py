@@ -20,7 +20,7 @@ def test_a_real_crawl_is_curated_explained_and_built(tmp_path):
     curated, why, again, built = run_page("docs/guides/clean-a-crawl.md", tmp_path)
 
     assert "gopher_short_doc" in curated and "Read 2 files as warc" in curated
-    assert "pages.jsonl:3: dropped as" in why and "the limit of" in why
+    assert "pages.jsonl:8: dropped as" in why and "the limit of" in why
     assert "Deciding again" in again
     curation, corpus = tm.Curation(tmp_path / "clean"), tm.Corpus(tmp_path / "web_text_document")
     origins = {corpus.origin(number) for number in range(len(corpus))}

@@ -165,7 +165,8 @@ class CurationStore:
 
     def __init__(self, path: str) -> None:
         self.path = remote.absolute(path).rstrip("/")
-        self.folder, self._remote = remote.working_path(self.path), remote.is_url(self.path)
+        self.folder = remote.working_path(f"{self.path}/{MANIFEST}").parent
+        self._remote = remote.is_url(self.path)
         self.trusted: set[str] = set()  # The files whose checksums are known to hold.
 
     def read_manifest(self) -> CurationManifest | None:

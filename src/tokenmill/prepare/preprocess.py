@@ -116,7 +116,14 @@ def preprocess(
                 )
             cluster = cache(lambda: held.enter_context(connect(address, workers)))
             job = replace(job, cluster=cluster)  # A corpus that is up to date needs no cluster.
-        return build(job, prefix, engine=engine, overwrite=options.overwrite, append=options.append)
+        built = build(
+            job, prefix, engine=engine, overwrite=options.overwrite, append=options.append
+        )
+    if curation:
+        kept, total = curation.counts["kept"], sum(curation.counts.values())
+        line = f"The curation {curation.path} keeps {kept:,} of its {total:,} documents."
+        return replace(built, summary=(line, *built.summary))
+    return built
 
 
 def _dated(recipe: Recipe, tokenizer: Tokenizer, prefix: str, options: BuildOptions) -> Recipe:
