@@ -96,9 +96,8 @@ def recall() -> None:
     similarities = [len(one & other) / len(one | other) for one, other in pairs]
     for low, high in (0.9, 1), (0.8, 0.9), (0.7, 0.8), (0.6, 0.7), (0.5, 0.6), (0, 0.5):
         lines = [n for n, s in enumerate(similarities, len(originals) + 1) if low < s <= high]
-        print(
-            f"Similarity {low} to {high}: {len(found.intersection(lines)):,} of {len(lines):,} dropped"
-        )
+        dropped = len(found.intersection(lines))
+        print(f"Similarity {low} to {high}: {dropped:,} of {len(lines):,} dropped")
 
 
 def memory() -> None:

@@ -82,7 +82,7 @@ def test_common_words_are_ignored_and_said_but_many_copies_of_one_page_are_not_c
 def test_real_items_are_found_in_real_pages_and_named(tmp_path, name):
     against = shared_file(f"data/web/evals/{name}.jsonl.gz")
     pages = shared_file("data/web/c4-wimbd/c4-sample.00000-of-00001.json.gz")
-    items, texts = ([json.loads(line) for line in gzip.open(file)] for file in (against, pages))
+    items, texts = ([json.loads(line) for line in gzip.decompress(file.read_bytes()).splitlines()] for file in (against, pages))
     planted = {line: 6 * line for line in range(1, 200, 5)}
     for line, item in planted.items():
         texts[line - 1]["text"] += f"\n{items[item - 1]['question']}\nThanks."

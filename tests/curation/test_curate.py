@@ -79,7 +79,7 @@ def test_the_corpus_and_the_written_file_hold_the_cleaned_kept_texts_with_their_
     corpus, path = built(source), str(source) + "::a.jsonl" * (form == "tar")
     assert texts_of(corpus) == KEPT
     assert [corpus.origin(n) for n in range(3)] == [(path, 1), (path, 3), (path, 6)]
-    written = list(map(json.loads, gzip.open("kept.jsonl.gz")))
+    written = list(map(json.loads, gzip.decompress((tmp_path / "kept.jsonl.gz").read_bytes()).splitlines()))
     assert written == [{"id": n, "text": text} for n, text in zip((0, 2, 5), KEPT, strict=True)]
     assert prose(1).split("\n")[0] in curation.why(path, 3)
 
@@ -294,7 +294,8 @@ def progress(now):
 if place == "deciding":
     deciding.Decision._clusters = die
 if place == "publishing":
-    journal.Journal.remove, remove = lambda self: (die if os.path.exists("clean/curation.json") else remove)(self), journal.Journal.remove
+    publish = store.CurationStore.publish
+    store.CurationStore.publish = lambda *given: die(publish(*given))
 tm.curate("in.jsonl", "clean", rules="fineweb", against="items.jsonl", progress=progress)
 """
 
