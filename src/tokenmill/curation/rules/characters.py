@@ -38,7 +38,6 @@ BEFORE_DOT = 1 << 19  # A final dot after it is peeled.
 INFIX = 1 << 20  # May be cut out of the middle, depending on its neighbours.
 SCHEME = 1 << 21  # May be in a URL's scheme.
 HOST = 1 << 22  # May begin or end a label of a host name.
-MAY_CUT = FRONT | BACK | INFIX | DIGIT  # Without these, only an exception cuts a word.
 
 _CODE_POINTS = 0x110000
 _QUOTES = "'\"`´,‘’‚“”„«»「」『』（）〔〕【】《》⟦⟧\u2329\u232a\u3008\u3009"

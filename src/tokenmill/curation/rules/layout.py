@@ -11,7 +11,6 @@ Array = NDArray[Any]
 ODD = 0x9E3779B97F4A7C15
 SPELLING_BYTES = 32  # Room for the longest exception.
 SLOT_BITS = 14
-SCALE_BASE = 0x2F0B4C47  # Of the polynomial that hashes n-grams.
 SHORTEST_GRAM, LONGEST_TOP_GRAM, LONGEST_GRAM = 2, 4, 10
 STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
 
@@ -85,8 +84,8 @@ class JoinedWords(NamedTuple):
 
     data: Array
     offsets: Array
-    hashes: Array  # Of all that precedes each offset.
-    scales: Array  # The first powers of `SCALE_BASE`.
+    firsts: Array  # The words at which the n-grams start that are still of interest.
+    counters: Array
 
 
 class Phrases(NamedTuple):

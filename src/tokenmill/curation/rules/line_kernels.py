@@ -43,6 +43,9 @@ from tokenmill.curation.rules.word_kernels import words_in
 _HASH, _OPEN, _CLOSE, _SMALL_K = map(ord, "#[]k")
 _KELVIN = 0x212A  # Beyond ASCII, only this becomes a letter of a phrase when it is lower-cased.
 _BULLETS, _LINE_ENDS = (tuple(map(ord, each)) for each in ("•-", ".?!\"'"))
+_PARTS_OF_PHRASES = tuple(
+    np.uint32(int.from_bytes(part, "little")) for part in (b"psu", b"jav", b"f u", b"acy", b"coo")
+)
 _EDIT, _NEEDED = (np.array([*each, *bytes(8)], np.uint8) for each in (b"edit", b"citation needed"))
 
 
@@ -86,7 +89,7 @@ def measure_fineweb(
     for number in range(len(texts.starts)):
         text, marks, size = text_of(texts, number)
         line_feeds = count_line_feeds(text, size)
-        slots, mask = empty_slots(repeats, line_feeds + 1)
+        slots, mask = empty_slots(repeats, line_feeds + 1, line_feeds + 1)
         total = lines = terminal_lines = short_lines = repeated_length = 0
         start, distinct = np.int64(0), np.int64(0)
         while start < size:
@@ -108,27 +111,53 @@ def measure_fineweb(
     return 0
 
 
+@inlined
+def _has_sound_pieces(kinds: Array, rules: LineRules, text: Array, at: Any, stop: Any) -> bool:
+    """Whether there are enough pieces between white space, and none is too long."""
+    pieces = length = 0
+    while at < stop:
+        if pieces >= rules.min_words_per_line and length + stop - at <= rules.max_word_length:
+            return True
+        point, at = decode(text, at)
+        length = (length + 1) * (get(kinds, point) & SPACE == 0)
+        pieces += length == 1
+        if length > rules.max_word_length:
+            return False
+    return pieces >= rules.min_words_per_line
+
+
+@inlined
+def _may_hold_a_phrase(text: Array, start: Any, stop: Any) -> bool:
+    """Looks for a part of each, in a loop that becomes vector instructions. It may read on."""
+    found = np.uint8(0)
+    for at in range((stop - start + 31) // 32 * 32):
+        three = np.uint32(0x202020)  # This bit lower-cases letters, and makes "[" a "{".
+        for place in range(3):
+            three = np.uint32(three | np.uint32(text[U(start + at + place)]) << 8 * place)
+        found |= np.uint8(three & 0xFF == _OPEN | 32)
+        for part in _PARTS_OF_PHRASES:
+            found |= np.uint8(three == part)
+    return found != 0
+
+
 @routine
-def _read_line(
-    kinds: Array, phrases: Phrases, text: Array, at: Any, stop: Any
-) -> tuple[Any, Any, Any]:
-    """Its pieces between white space, the length of the longest, and a bit for each group found."""
-    pieces = length = longest = groups = 0
+def _phrases_in(phrases: Phrases, text: Array, at: Any, stop: Any) -> Any:
+    """A bit for each group that has a phrase in the line."""
+    if not _may_hold_a_phrase(text, at, stop):
+        return 0
     first = second = first_seen = second_seen = U(0)
     while at < stop:
         point, at = decode(text, at)
-        visible = np.int64(get(kinds, point) & SPACE == 0)
-        length = (length + 1) & -visible
-        pieces, longest = pieces + (length == 1), max(longest, length)
         if point >= 0x80:
             point = _SMALL_K if point == _KELVIN else 0
         first = (first << U(1) | phrases.firsts[0]) & phrases.bits[U(2 * point)]
         second = (second << U(1) | phrases.firsts[1]) & phrases.bits[U(2 * point + 1)]
         first_seen, second_seen = first_seen | first, second_seen | second
+    groups = 0
     for group in range(len(phrases.lasts)):
         if first_seen & phrases.lasts[group, 0] or second_seen & phrases.lasts[group, 1]:
             groups |= 1 << group
-    return pieces, longest, groups
+    return groups
 
 
 @inlined
@@ -183,9 +212,9 @@ def clean_lines(
             stop, after = line_end(text, at, size)
             start, stop = strip(kinds, text, at, stop)
             at, line = after, line + 1
-            pieces, longest, found = _read_line(kinds, phrases, text, start, stop)
-            if longest > rules.max_word_length or pieces < rules.min_words_per_line:
+            if not _has_sound_pieces(kinds, rules, text, start, stop):
                 continue
+            found = _phrases_in(phrases, text, start, stop)
             begin = used + (kept > 0)
             if rules.remove_citations and found >> SQUARE_BRACKET & 1:
                 end = _copy_without_citations(kinds, text, start, stop, out, begin)
@@ -193,7 +222,7 @@ def clean_lines(
                 end = copy_bytes(text, start, stop, out, begin)
             shortened = end - begin < stop - start
             if shortened:
-                found = _read_line(kinds, phrases, out, begin, end)[2]
+                found = _phrases_in(phrases, out, begin, end)
             if rules.filter_no_terminal_punct:
                 last = decode_before(out, begin, end)[0]
                 if last not in _LINE_ENDS or ends_in_three_dots(out, begin, end):

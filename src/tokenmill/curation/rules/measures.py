@@ -25,6 +25,7 @@ from tokenmill.curation.rules.words import cut_words, with_room
 Measures = NDArray[np.int32]
 
 _MAX_BYTES = 2**31 - 2
+_MAX_COUNTERS = 1 << 24
 _POLICIES = ("terms of use", "privacy policy", "cookie policy")
 _PHRASES = {
     layout.LOREM_IPSUM: ("lorem ipsum",),
@@ -64,8 +65,9 @@ class TextScan:
 
     def repetition(self) -> Measures:
         rows = _rows(self._marked, layout.REPETITION_COLUMNS)
-        offsets, hashes = np.empty((2, self._largest + 2), np.uint32)
-        words = JoinedWords(np.empty(self._largest + PADDING, np.uint8), offsets, hashes, _scales())
+        offsets, firsts = np.empty((2, self._largest + 2), np.uint32)
+        counters = np.empty(min(32 * self._largest + 1, _MAX_COUNTERS), np.uint8)
+        words = JoinedWords(np.empty(self._largest + PADDING, np.uint8), offsets, firsts, counters)
         _measure_repetition(self._marked, self._kinds, self._repeats(), words, rows)
         return rows
 
@@ -117,13 +119,6 @@ def _clean(
 
 def _rows(texts: MarkedTexts, columns: tuple[str, ...]) -> Measures:
     return np.zeros((len(texts.starts), len(columns)), np.int32)
-
-
-@cache
-def _scales() -> Array:
-    factors = np.full(1024, layout.SCALE_BASE, np.uint32)
-    factors[0] = 1
-    return np.cumprod(factors, dtype=np.uint32)
 
 
 @cache

@@ -1,7 +1,8 @@
 """Finds the paragraphs, lines and n-grams that a text repeats. Equal hashes are never trusted.
 
 A slot of the hash table is 0, or holds a number from 1 in its low bits and the top of a hash in
-the rest, so that few look-ups compare bytes.
+the rest, so that few look-ups compare bytes. Most n-grams never reach it: a sieve of counters,
+which needs no branch, first removes those that cannot have a twin.
 """
 
 from __future__ import annotations
@@ -16,7 +17,6 @@ from tokenmill.curation.rules.layout import (
     LONGEST_GRAM,
     LONGEST_TOP_GRAM,
     ODD,
-    SCALE_BASE,
     SHORTEST_GRAM,
     Array,
     JoinedWords,
@@ -35,20 +35,38 @@ from tokenmill.curation.rules.text_kernels import (
     text_of,
 )
 
-_ODD, _BASE, _LOW_HALF = U(ODD), U(SCALE_BASE), U(0xFFFFFFFF)
+_ODD, _LOW_HALF = U(ODD), U(0xFFFFFFFF)
+_TELLING_BYTES = 13  # Most 5-grams are longer than this, and few stretches of this size repeat.
 _MOST = 2**31 - 1
 
 
 @inlined
-def empty_slots(repeats: Repeats, most: Any) -> tuple[Array, Any]:
-    """A table for `most` things, and the mask of the bits that number them."""
-    slots = repeats.slots[: min(len(repeats.slots), 8 * most + 1)]
-    for slot in range(len(slots)):
-        slots[U(slot)] = 0
+def _clear(room: Array, most: Any) -> Any:
+    """Zeroes `most` places, or all if there are fewer, and gives their number."""
+    size = min(len(room), most)
+    for at in range(size):
+        room[U(at)] = 0
+    return size
+
+
+@inlined
+def empty_slots(repeats: Repeats, most: Any, highest: Any) -> tuple[Array, Any]:
+    """A table for `most` things, and the mask of the bits for their numbers, up to `highest`."""
     mask = np.int64(1)
-    while mask <= most:
+    while mask <= highest:
         mask = 2 * mask + 1
-    return slots, mask
+    return repeats.slots[: _clear(repeats.slots, 8 * most + 1)], mask
+
+
+@inlined
+def _hash_of(text: Array, start: Any, size: Any) -> Any:
+    hashed = U(size) * _ODD
+    for at in range(0, size, 16):
+        hashed = (hashed ^ leading(load_word(text, start + at), size - at)) * _ODD
+        second = leading(load_word(text, start + at + 8), max(size - at - 8, 0))
+        hashed = (hashed ^ hashed >> U(29) ^ second) * _ODD
+        hashed ^= hashed >> U(29)
+    return hashed
 
 
 @inlined
@@ -77,11 +95,8 @@ def is_repeat(
     slots: Array, mask: Any, entries: Array, distinct: Any, text: Array, start: Any, stop: Any
 ) -> bool:
     """Whether these bytes are among the `distinct` in the table. If not, they join them."""
-    size, hashed = stop - start, U(stop - start)
-    for at in range(start, stop, 8):
-        hashed = (hashed ^ leading(load_word(text, at), stop - at)) * _ODD
-        hashed ^= hashed >> U(29)
-    slot, tag = _first_slot(slots, mask, hashed)
+    size = stop - start
+    slot, tag = _first_slot(slots, mask, _hash_of(text, start, size))
     while get(slots, slot):
         if get(slots, slot) & ~mask == tag:
             entry = entries[(get(slots, slot) & mask) - 1]
@@ -98,7 +113,7 @@ def _repeated_parts(
     repeats: Repeats, most: Any, text: Array, start: Any, stop: Any, run: Any
 ) -> tuple[Any, Any, Any]:
     """Cuts at runs of `run` or more LFs. Gives the parts, the repeats and the length of those."""
-    slots, mask = empty_slots(repeats, most)
+    slots, mask = empty_slots(repeats, most, most)
     distinct, repeated, length, at = np.int64(0), 0, 0, start
     while True:
         end = at = find_byte(text, at, stop, LF)
@@ -118,33 +133,72 @@ def _repeated_parts(
 @inlined
 def _join(text: Array, marks: Array, size: Any, words: JoinedWords) -> Any:
     """Gives the number of words. It has no branch, since none would be predictable."""
-    count, end, hashed = 0, 0, U(0)
-    words.offsets[0] = words.hashes[0] = 0
+    count = end = words.offsets[0] = 0
     for at in range(size):
-        byte, mark = text[U(at)], get(marks, at)
-        visible = np.int64(mark & SPACE == 0)
-        words.data[U(end)] = byte
-        end += visible
-        hashed = hashed * (U(1) + (_BASE - U(1)) * U(visible)) + (U(byte) + U(1)) * U(visible)
-        words.offsets[U(count + 1)], words.hashes[U(count + 1)] = end, hashed
+        mark = get(marks, at)
+        words.data[U(end)] = text[U(at)]
+        end += 1 - (mark & SPACE) // SPACE
+        words.offsets[U(count + 1)] = end
         count += mark & END
     return count
 
 
 @inlined
-def _gram(words: JoinedWords, first: Any, n: Any) -> tuple[Any, Any, Any]:
-    """Its start, its size, and a hash that does not depend on where its words are cut."""
+def _gram(words: JoinedWords, first: Any, n: Any) -> tuple[Any, Any]:
+    """Its start and its size."""
     start = get(words.offsets, first)
-    size = get(words.offsets, first + n) - start
-    if size < len(words.scales):
-        scale = U(words.scales[U(size)])
-    else:
-        scale, square, rest = U(1), _BASE, size
-        while rest:
-            scale *= square if rest & 1 else U(1)
-            square, rest = square * square, rest >> 1
-    hashed = U(words.hashes[U(first + n)]) - U(words.hashes[U(first)]) * scale
-    return start, size, hashed & _LOW_HALF
+    return start, get(words.offsets, first + n) - start
+
+
+@inlined
+def _counter(counters: Array, words: JoinedWords, start: Any, size: Any) -> Any:
+    """The counter for these bytes, chosen by their size and their first and last eight."""
+    head = leading(load_word(words.data, start), size)
+    tail = leading(load_word(words.data, start + max(size - 8, 0)), size)
+    mixed = (head * _ODD + tail + U(size)) * _ODD
+    return (mixed >> U(32)) * U(len(counters)) >> U(32)
+
+
+@inlined
+def _count_to_two(counters: Array, counter: Any) -> None:
+    counters[counter] = 1 + (counters[counter] > 0)
+
+
+@inlined
+def _list_all(words: JoinedWords, count: Any) -> None:
+    for first in range(count):
+        words.firsts[U(first)] = first
+
+
+@inlined
+def _sieve_grams(words: JoinedWords, listed: Any, count: Any, n: Any) -> Any:
+    """Leaves listed only the words that may start a repeated n-gram. Gives their number."""
+    while listed and get(words.firsts, listed - 1) + n > count:
+        listed -= 1
+    counters, left = words.counters[: _clear(words.counters, 32 * listed + 1)], 0
+    for place in range(listed):
+        start, size = _gram(words, get(words.firsts, place), n)
+        _count_to_two(counters, _counter(counters, words, start, size))
+    for place in range(listed):
+        first = words.firsts[U(left)] = get(words.firsts, place)
+        start, size = _gram(words, first, n)
+        left += get(counters, _counter(counters, words, start, size)) >> 1
+    return left
+
+
+@inlined
+def _sieve_stretches(words: JoinedWords, count: Any, n: Any) -> Any:
+    """Lists the words from which `n` or more may spell what is spelled elsewhere, however cut."""
+    counters, listed = words.counters[: _clear(words.counters, 32 * count + 1)], 0
+    for first in range(count - n + 1):
+        start = get(words.offsets, first)
+        _count_to_two(counters, _counter(counters, words, start, _TELLING_BYTES))
+    for first in range(count - n + 1):
+        start, size = _gram(words, first, n)
+        twice = get(counters, _counter(counters, words, start, _TELLING_BYTES)) >> 1
+        words.firsts[U(listed)] = first
+        listed += twice | (size < _TELLING_BYTES)
+    return listed
 
 
 @inlined
@@ -156,16 +210,16 @@ def _same_cuts(offsets: Array, first: Any, other: Any, n: Any) -> bool:
 
 
 @inlined
-def _top_gram(repeats: Repeats, words: JoinedWords, count: Any, n: Any) -> Any:
+def _top_gram(repeats: Repeats, words: JoinedWords, listed: Any, n: Any) -> Any:
     """The count of the commonest n-gram times its length. The earliest wins a tie."""
-    if count < n:
-        return 0
-    slots, mask = empty_slots(repeats, count)
+    slots, mask = empty_slots(repeats, listed, listed)
     entries, distinct, best, most = repeats.entries, 0, np.int64(0), np.int64(1)
-    for first in range(count - n + 1):
-        start, size, hashed = _gram(words, first, n)
+    for place in range(listed):
+        first = get(words.firsts, place)
+        start, size = _gram(words, first, n)
+        hashed = _hash_of(words.data, start, size)
         for word in range(1, n):  # Or all the cuts of one string, such as "-----", would collide.
-            hashed = hashed * _BASE + U(get(words.offsets, first + word) - start)
+            hashed = hashed * _ODD + U(get(words.offsets, first + word) - start)
         slot, tag = _first_slot(slots, mask, hashed)
         while get(slots, slot):
             if get(slots, slot) & ~mask == tag:
@@ -189,13 +243,16 @@ def _top_gram(repeats: Repeats, words: JoinedWords, count: Any, n: Any) -> Any:
 
 
 @routine
-def _repeated_grams(repeats: Repeats, words: JoinedWords, count: Any, n: Any) -> Any:
+def _repeated_grams(repeats: Repeats, words: JoinedWords, listed: Any, count: Any, n: Any) -> Any:
     """The length of the n-grams that were seen before. Each of those is then jumped over."""
-    slots, mask = empty_slots(repeats, count)
-    first, length = np.int64(0), 0
-    while first + n <= count:
-        start, size, hashed = _gram(words, first, n)
-        slot, tag = _first_slot(slots, mask, hashed)
+    slots, mask = empty_slots(repeats, listed, count)
+    landing = length = 0
+    for place in range(listed):
+        first = get(words.firsts, place)
+        if first < landing or first + n > count:
+            continue
+        start, size = _gram(words, first, n)
+        slot, tag = _first_slot(slots, mask, _hash_of(words.data, start, size))
         while get(slots, slot):
             if get(slots, slot) & ~mask == tag:
                 other = (get(slots, slot) & mask) - 1
@@ -204,12 +261,11 @@ def _repeated_grams(repeats: Repeats, words: JoinedWords, count: Any, n: Any) ->
                     words.data, start, words.data, begin, size
                 ):
                     length += length_of(words.data, start, start + size)
-                    first += n
+                    landing = first + n
                     break
             slot = _next_slot(slots, slot)
         else:
-            first += 1
-            slots[U(slot)] = tag | first
+            slots[U(slot)] = tag | first + 1
     return length
 
 
@@ -225,11 +281,12 @@ def measure_repetition(
         start, stop = strip(kinds, text, zero, size)
         row[1], row[2], row[3] = _repeated_parts(repeats, most, text, start, stop, np.int64(2))
         row[4], row[5], row[6] = _repeated_parts(repeats, most, text, zero, size, np.int64(1))
-        count = _join(text, marks, size, words)
-        # One call for each n, so that the loops over an n-gram's words are unrolled.
-        row[7] = _top_gram(repeats, words, count, 2)
-        row[8] = _top_gram(repeats, words, count, 3)
-        row[9] = _top_gram(repeats, words, count, 4)
+        count = listed = _join(text, marks, size, words)
+        _list_all(words, count)
+        for n in range(SHORTEST_GRAM, min(LONGEST_TOP_GRAM, count) + 1):
+            listed = _sieve_grams(words, listed, count, n)
+            row[7 + n - SHORTEST_GRAM] = _top_gram(repeats, words, listed, n)
+        listed = _sieve_stretches(words, count, LONGEST_TOP_GRAM + 1)
         for n in range(LONGEST_TOP_GRAM + 1, LONGEST_GRAM + 1):
-            row[7 + n - SHORTEST_GRAM] = _repeated_grams(repeats, words, count, n)
+            row[7 + n - SHORTEST_GRAM] = _repeated_grams(repeats, words, listed, count, n)
     return 0

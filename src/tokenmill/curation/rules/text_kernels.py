@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.core.native_compiler import inlined, load_word, trailing_zeros
+from tokenmill.core.native_compiler import inlined, load_word, store_word, trailing_zeros
 from tokenmill.curation.rules.characters import SPACE
 from tokenmill.curation.rules.layout import Array, MarkedTexts
 
@@ -92,7 +92,10 @@ def same_bytes(first: Array, start: Any, second: Array, other: Any, size: Any) -
 @inlined
 def copy_bytes(source: Array, start: Any, stop: Any, target: Array, place: Any) -> Any:
     """Gives the end of the copy. Within one array, bytes may move towards its start."""
-    for at in range(stop - start):
+    whole = (stop - start) & -8
+    for at in range(0, whole, 8):
+        store_word(target, place + at, load_word(source, start + at))
+    for at in range(whole, stop - start):
         target[U(place + at)] = source[U(start + at)]
     return place + stop - start
 

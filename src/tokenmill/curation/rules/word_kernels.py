@@ -345,6 +345,66 @@ def _rejoin(
         _cut_exception(lexicon, held, marks, held_start)
 
 
+@inlined
+def _mark_characters(kinds: Array, text: Array, marks: Array, size: Any) -> None:
+    at = np.int64(0)
+    while at < size:
+        eight = load_word(text, at)
+        if at + 8 <= size and not eight & HIGH_BITS:
+            for place in range(8):
+                marks[U(at + place)] = kinds[eight >> U(8 * place) & U(0x7F)]
+            at += 8
+            continue
+        stop = min(at + 8, size)
+        while at < stop:
+            point, after = decode(text, at)
+            marks[U(at)] = kinds[U(point)]
+            if point >= 0x80:  # These are all its other bytes, whether it has two, three or four.
+                space = get(kinds, point) & c.SPACE
+                marks[U(at + 1)] = marks[U((at + after) >> 1)] = marks[U(after - 1)] = space
+            at = after
+
+
+@inlined
+def _bits_of(marks: Array, at: Any, mark: Any) -> Any:
+    """A bit for each of the 64 bytes from `at` on that has the mark."""
+    bits = U(0)
+    for place in range(0, 64, 8):
+        eight = load_word(marks, at + place) // U(mark) & EACH_BYTE
+        bits |= eight * U(0x0102040810204080) >> U(56) << U(place)
+    return bits
+
+
+@inlined
+def _end_of_letters(marks: Array, at: Any, stop: Any) -> Any:
+    while at < stop:
+        eight = load_word(marks, at)
+        others = eight // U(c.VISIBLE) & ~(eight // U(c.LETTER)) & EACH_BYTE
+        if others:
+            return min(at + (trailing_zeros(others) >> 3), stop)
+        at += 8
+    return stop
+
+
+@inlined
+def _cut(
+    kinds: Array, lexicon: Lexicon, text: Array, marks: Array, start: Any, stop: Any, covered: Array
+) -> None:
+    """Most chunks are letters, with at most one sign after them, and need no general method."""
+    letters_end = _end_of_letters(marks, start, stop)
+    marks[U(stop - 1)] |= END
+    exception = _find(lexicon.exceptions, text, start, stop)
+    if exception >= 0:
+        _cut_exception(lexicon, exception, marks, start)
+    elif letters_end == stop or start + 1 == stop:
+        return
+    elif letters_end + 1 == stop and _find(lexicon.exceptions, text, start, letters_end) < 0:
+        marks[U(_suffix_start(kinds, lexicon.units, text, start, stop) - 1)] |= END
+    else:
+        _cut_chunk(kinds, lexicon, text, marks, start, stop)
+        _rejoin(lexicon, text, marks, start, stop, covered)
+
+
 @routine
 def cut_words(texts: MarkedTexts, kinds: Array, lexicon: Lexicon, covered: Array) -> int:
     """Writes the marks."""
@@ -352,30 +412,22 @@ def cut_words(texts: MarkedTexts, kinds: Array, lexicon: Lexicon, covered: Array
         text, marks, size = text_of(texts, number)
         for words in range(len(covered)):
             covered[words] = 0
-        at = np.int64(0)
-        while at < size:
-            start, found, after = at, np.int64(0), size
-            while at < size:
-                point = get(text, at)
-                if point < 0x80:
-                    kind, after = get(kinds, point), at + 1
-                else:
-                    point, after = decode(text, at)
-                    kind = get(kinds, point)
-                    marks[U(at + 1)] = marks[U(after - 1)] = marks[U(after - 2)] = kind & c.SPACE
-                marks[U(at)] = kind & 0xFF
-                if kind & c.SPACE:
-                    break
-                at, found = after, found | kind
-            if at > start:
-                marks[U(at - 1)] |= END
-                exception = _find(lexicon.exceptions, text, start, at)
-                if exception >= 0:
-                    _cut_exception(lexicon, exception, marks, start)
-                elif found & c.MAY_CUT:
-                    _cut_chunk(kinds, lexicon, text, marks, start, at)
-                    _rejoin(lexicon, text, marks, start, at, covered)
-            at = after
+        _mark_characters(kinds, text, marks, size)
+        start, after_space = np.int64(0), U(1)
+        for block in range(0, size + 1, 64):
+            spaces = _bits_of(marks, block, c.SPACE)
+            if size - block < 64:
+                spaces |= ~U(0) << U(size - block)
+            changes = spaces ^ (spaces << U(1) | after_space)
+            starts, stops = changes & ~spaces, changes & spaces
+            while stops:
+                if after_space:
+                    start, starts = block + trailing_zeros(starts), starts & starts - U(1)
+                _cut(kinds, lexicon, text, marks, start, block + trailing_zeros(stops), covered)
+                stops, after_space = stops & stops - U(1), U(1)
+            if starts:
+                start = block + trailing_zeros(starts)
+            after_space = spaces >> U(63)
     return 0
 
 
@@ -400,7 +452,8 @@ def count_words(texts: MarkedTexts, rows: Array) -> int:
         while size and not get(marks, size - 1) & END:
             size -= 1
         words = content_words = content_length = letter_words = letters = non_latin = 0
-        at, stop_words = np.int64(0), 0
+        at: Any = np.int64(0)
+        stop_words: Any = 0
         while at < size:
             found, length, ends = U(0), 0, U(0)
             while not ends:  # Over a word and the white space before it.
