@@ -85,6 +85,7 @@ class JoinedWords(NamedTuple):
     data: Array
     offsets: Array
     firsts: Array  # The words at which the n-grams start that are still of interest.
+    bounds: Array  # For each of those: its count is no higher, unless this is 255.
     counters: Array
 
 

@@ -67,7 +67,8 @@ class TextScan:
         rows = _rows(self._marked, layout.REPETITION_COLUMNS)
         offsets, firsts = np.empty((2, self._largest + 2), np.uint32)
         counters = np.empty(min(32 * self._largest + 1, _MAX_COUNTERS), np.uint8)
-        words = JoinedWords(np.empty(self._largest + PADDING, np.uint8), offsets, firsts, counters)
+        data, bounds = np.empty((2, self._largest + PADDING), np.uint8)
+        words = JoinedWords(data, offsets, firsts, bounds, counters)
         _measure_repetition(self._marked, self._kinds, self._repeats(), words, rows)
         return rows
 

@@ -37,7 +37,7 @@ from tokenmill.curation.rules.text_kernels import (
 
 _ODD, _LOW_HALF = U(ODD), U(0xFFFFFFFF)
 _TELLING_BYTES = 13  # Most 5-grams are longer than this, and few stretches of this size repeat.
-_MOST = 2**31 - 1
+_MOST, _FULL = 2**31 - 1, 255
 
 
 @inlined
@@ -160,86 +160,102 @@ def _counter(counters: Array, words: JoinedWords, start: Any, size: Any) -> Any:
 
 
 @inlined
-def _count_to_two(counters: Array, counter: Any) -> None:
-    counters[counter] = 1 + (counters[counter] > 0)
+def _tally(counters: Array, counter: Any) -> None:
+    counters[counter] = min(get(counters, counter) + 1, _FULL)
 
 
 @inlined
-def _list_all(words: JoinedWords, count: Any) -> None:
-    for first in range(count):
-        words.firsts[U(first)] = first
-
-
-@inlined
-def _sieve_grams(words: JoinedWords, listed: Any, count: Any, n: Any) -> Any:
-    """Leaves listed only the words that may start a repeated n-gram. Gives their number."""
-    while listed and get(words.firsts, listed - 1) + n > count:
-        listed -= 1
+def _sieve_grams(words: JoinedWords, chosen: Array, listed: Any, n: Any) -> Any:
+    """Leaves listed, with their bounds, the n-grams that may repeat. Gives their number."""
     counters, left = words.counters[: _clear(words.counters, 32 * listed + 1)], 0
     for place in range(listed):
         start, size = _gram(words, get(words.firsts, place), n)
-        _count_to_two(counters, _counter(counters, words, start, size))
+        counter = chosen[U(place)] = _counter(counters, words, start, size)
+        _tally(counters, counter)
     for place in range(listed):
-        first = words.firsts[U(left)] = get(words.firsts, place)
-        start, size = _gram(words, first, n)
-        left += get(counters, _counter(counters, words, start, size)) >> 1
+        bound = counters[U(chosen[U(place)])]
+        words.firsts[U(left)], words.bounds[U(left)] = words.firsts[U(place)], bound
+        left += bound > 1
     return left
 
 
 @inlined
-def _sieve_stretches(words: JoinedWords, count: Any, n: Any) -> Any:
+def _sieve_stretches(words: JoinedWords, chosen: Array, count: Any, n: Any) -> Any:
     """Lists the words from which `n` or more may spell what is spelled elsewhere, however cut."""
     counters, listed = words.counters[: _clear(words.counters, 32 * count + 1)], 0
     for first in range(count - n + 1):
         start = get(words.offsets, first)
-        _count_to_two(counters, _counter(counters, words, start, _TELLING_BYTES))
+        counter = chosen[U(first)] = _counter(counters, words, start, _TELLING_BYTES)
+        _tally(counters, counter)
     for first in range(count - n + 1):
-        start, size = _gram(words, first, n)
-        twice = get(counters, _counter(counters, words, start, _TELLING_BYTES)) >> 1
         words.firsts[U(listed)] = first
-        listed += twice | (size < _TELLING_BYTES)
+        is_short = _gram(words, first, n)[1] < _TELLING_BYTES
+        listed += (counters[U(chosen[U(first)])] > 1) | is_short
     return listed
 
 
 @inlined
-def _same_cuts(offsets: Array, first: Any, other: Any, n: Any) -> bool:
-    shift, same = get(offsets, first) - get(offsets, other), True
+def _is_same_gram(words: JoinedWords, first: Any, other: Any, n: Any) -> bool:
+    start, size = _gram(words, first, n)
+    begin, same = get(words.offsets, other), True
     for word in range(1, n + 1):
-        same &= get(offsets, first + word) - get(offsets, other + word) == shift
-    return same
+        same &= get(words.offsets, first + word) - start == get(words.offsets, other + word) - begin
+    return same and same_bytes(words.data, start, words.data, begin, size)
 
 
 @inlined
-def _top_gram(repeats: Repeats, words: JoinedWords, listed: Any, n: Any) -> Any:
-    """The count of the commonest n-gram times its length. The earliest wins a tie."""
-    slots, mask = empty_slots(repeats, listed, listed)
-    entries, distinct, best, most = repeats.entries, 0, np.int64(0), np.int64(1)
+def _commonest(
+    repeats: Repeats, words: JoinedWords, listed: Any, least: Any, n: Any
+) -> tuple[Any, Any]:
+    """Of the n-grams with a bound of `least` or more: where it first starts, and its count."""
+    eligible = distinct = 0
     for place in range(listed):
+        eligible += get(words.bounds, place) >= least
+    slots, mask = empty_slots(repeats, eligible, eligible)
+    entries, entry = repeats.entries, U(0)
+    for place in range(listed):
+        if get(words.bounds, place) < least:
+            continue
         first = get(words.firsts, place)
+        if distinct and _is_same_gram(words, first, np.int64(entries[entry, 0]), n):
+            entries[entry, 1] += 1
+            continue
         start, size = _gram(words, first, n)
         hashed = _hash_of(words.data, start, size)
         for word in range(1, n):  # Or all the cuts of one string, such as "-----", would collide.
             hashed = hashed * _ODD + U(get(words.offsets, first + word) - start)
         slot, tag = _first_slot(slots, mask, hashed)
         while get(slots, slot):
-            if get(slots, slot) & ~mask == tag:
-                entry = U((get(slots, slot) & mask) - 1)
-                other = np.int64(entries[entry, 0])
-                if _same_cuts(words.offsets, first, other, n) and same_bytes(
-                    words.data, start, words.data, get(words.offsets, other), size
-                ):
-                    times = np.int64(entries[entry, 1]) + 1
-                    entries[entry, 1] = times
-                    if times > most or (times == most and other < best):
-                        best, most = other, times
-                    break
+            entry = U((get(slots, slot) & mask) - 1)
+            if get(slots, slot) & ~mask == tag and _is_same_gram(
+                words, first, np.int64(entries[entry, 0]), n
+            ):
+                entries[entry, 1] += 1
+                break
             slot = _next_slot(slots, slot)
         else:
-            entries[U(distinct), 0], entries[U(distinct), 1] = first, 1
-            distinct += 1
-            slots[U(slot)] = tag | distinct
-    length = length_of(words.data, get(words.offsets, best), get(words.offsets, best + n))
-    return min(most * (length + n - 1), _MOST)
+            entry, distinct = U(distinct), distinct + 1
+            entries[entry, 0], entries[entry, 1], slots[U(slot)] = first, 1, tag | distinct
+    best, most = np.int64(0), np.int64(1)
+    for number in range(distinct):
+        if entries[number, 1] > most:
+            best, most = np.int64(entries[number, 0]), np.int64(entries[number, 1])
+    return best, most
+
+
+@inlined
+def _top_gram(repeats: Repeats, words: JoinedWords, listed: Any, n: Any) -> Any:
+    """The count of the commonest n-gram times its length. The earliest wins a tie."""
+    least = np.int64(0)
+    for place in range(listed):
+        least = max(least, get(words.bounds, place))
+    while True:  # At most twice: the highest bound is too high if n-grams shared its counter.
+        best, most = _commonest(repeats, words, listed, least, n)
+        if most >= least:
+            break
+        least = most
+    start, size = _gram(words, best, n)
+    return min(most * (length_of(words.data, start, start + size) + n - 1), _MOST)
 
 
 @routine
@@ -282,11 +298,14 @@ def measure_repetition(
         row[1], row[2], row[3] = _repeated_parts(repeats, most, text, start, stop, np.int64(2))
         row[4], row[5], row[6] = _repeated_parts(repeats, most, text, zero, size, np.int64(1))
         count = listed = _join(text, marks, size, words)
-        _list_all(words, count)
+        for first in range(count):
+            words.firsts[U(first)] = first
         for n in range(SHORTEST_GRAM, min(LONGEST_TOP_GRAM, count) + 1):
-            listed = _sieve_grams(words, listed, count, n)
+            while listed and get(words.firsts, listed - 1) + n > count:
+                listed -= 1
+            listed = _sieve_grams(words, repeats.slots, listed, n)
             row[7 + n - SHORTEST_GRAM] = _top_gram(repeats, words, listed, n)
-        listed = _sieve_stretches(words, count, LONGEST_TOP_GRAM + 1)
+        listed = _sieve_stretches(words, repeats.slots, count, LONGEST_TOP_GRAM + 1)
         for n in range(LONGEST_TOP_GRAM + 1, LONGEST_GRAM + 1):
             row[7 + n - SHORTEST_GRAM] = _repeated_grams(repeats, words, listed, count, n)
     return 0

@@ -387,6 +387,14 @@ def _end_of_letters(marks: Array, at: Any, stop: Any) -> Any:
 
 
 @inlined
+def _is_underline(kinds: Array, text: Array, start: Any, stop: Any) -> bool:
+    """Whether it is a line such as "=====", of which each character is a word."""
+    byte = get(text, start)
+    peeled = byte < 0x80 and byte != _APOSTROPHE and get(kinds, byte) & c.FRONT != 0
+    return peeled and same_bytes(text, start, text, start + 1, stop - start - 1)
+
+
+@inlined
 def _cut(
     kinds: Array, lexicon: Lexicon, text: Array, marks: Array, start: Any, stop: Any, covered: Array
 ) -> None:
@@ -400,6 +408,9 @@ def _cut(
         return
     elif letters_end + 1 == stop and _find(lexicon.exceptions, text, start, letters_end) < 0:
         marks[U(_suffix_start(kinds, lexicon.units, text, start, stop) - 1)] |= END
+    elif _is_underline(kinds, text, start, stop):
+        for at in range(start, stop):
+            marks[U(at)] |= END
     else:
         _cut_chunk(kinds, lexicon, text, marks, start, stop)
         _rejoin(lexicon, text, marks, start, stop, covered)
