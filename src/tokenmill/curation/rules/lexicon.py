@@ -72,7 +72,7 @@ def exceptions() -> list[tuple[str, ...]]:
     found += [(face,) for face in _FACES.split()]
     found += [(eyes + mouth,) for eyes in (":", ":-") for mouth in _MOUTHS.split()]
     pairs = ("oo", "OO", "00", "oO", "Oo", "o0", "0o")
-    found += [(left + nose + right,) for left, right in pairs for nose in "._"]
+    found += [(nose.join(eyes),) for eyes in pairs for nose in "._"]
     curly = [tuple(w.replace("'", "’") for w in words) for words in found if "'" in "".join(words)]
     return found + curly
 

@@ -325,7 +325,8 @@ def _rejoin(
 
     `covered[n]` is how far the matches of `n` words or more reach.
     """
-    held, held_start, held_stop, held_words = np.int64(-1), start, start, 0
+    held: Any = np.int64(-1)
+    held_start, held_stop, held_words = start, start, 0
     while start < stop:
         number, words = _longest_exception(lexicon, text, marks, start, stop)
         if number >= 0:
