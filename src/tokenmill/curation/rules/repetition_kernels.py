@@ -60,12 +60,13 @@ def empty_slots(repeats: Repeats, most: Any, highest: Any) -> tuple[Array, Any]:
 
 @inlined
 def _hash_of(text: Array, start: Any, size: Any) -> Any:
+    """In steps of 32 bytes, so that most n-grams take one, and the branch is predictable."""
     hashed = U(size) * _ODD
-    for at in range(0, size, 16):
-        hashed = (hashed ^ leading(load_word(text, start + at), size - at)) * _ODD
-        second = leading(load_word(text, start + at + 8), max(size - at - 8, 0))
-        hashed = (hashed ^ hashed >> U(29) ^ second) * _ODD
-        hashed ^= hashed >> U(29)
+    for step in range(0, size, 32):
+        for place in range(4):
+            at = step + 8 * place
+            hashed = (hashed ^ leading(load_word(text, start + at), max(size - at, 0))) * _ODD
+            hashed ^= hashed >> U(29)
     return hashed
 
 

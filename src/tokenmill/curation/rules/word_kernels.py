@@ -42,6 +42,7 @@ from tokenmill.curation.rules.text_kernels import (
 
 _ODD = U(ODD)
 _STOP_WORDS = np.array([int.from_bytes(w.encode(), "little") | len(w) << 56 for w in STOP_WORDS], U)
+_LAST_THREE = U(7 << 61)
 _LONGEST_UNIT = 10  # In bytes.
 _PLUS, _HYPHEN, _COMMA, _COLON, _AT, _DOLLAR, _UNDERSCORE = map(ord, "+-,:@$_")
 _EM_DASH, _APOSTROPHE, _CURLY_APOSTROPHE, _DEGREE = map(ord, "—'’°")
@@ -307,7 +308,8 @@ def _longest_exception(
 ) -> tuple[Any, Any]:
     """The exception that the most words from `start` on spell, and how many. Else -1 and 0."""
     reach = get(lexicon.reach, load_word(text, start) & U(0xFFFF))
-    found, most, words, cuts = np.int64(-1), 0, 0, 0
+    found: Any = np.int64(-1)
+    most = words = cuts = 0
     for at in range(min(reach, stop - start)):
         if get(marks, start + at) & END:
             words, cuts = words + 1, cuts | 1 << at
@@ -444,11 +446,6 @@ def cut_words(texts: MarkedTexts, kinds: Array, lexicon: Lexicon, covered: Array
 
 
 @inlined
-def _count_marks(eight: Any, mark: Any) -> Any:
-    return count_bytes(eight // U(mark))
-
-
-@inlined
 def words_in(marks: Array, size: Any) -> Any:
     words = 0
     for at in range(0, size, 8):
@@ -456,44 +453,81 @@ def words_in(marks: Array, size: Any) -> Any:
     return words
 
 
+@inlined
+def _count_bits(bits: Any) -> Any:
+    """LLVM makes one instruction of this."""
+    count = 0
+    while bits:
+        bits, count = bits & bits - U(1), count + 1
+    return count
+
+
+@inlined
+def _ends_after(bits: Any, ends: Any, carry: Any) -> tuple[Any, Any]:
+    """The ends of the words that hold one of the bits, and whether the unfinished word does.
+
+    Adding a bit to the run of ones before an end carries it there.
+    """
+    total = ~ends + (bits & ~ends)
+    with_carry = total + carry
+    return (with_carry | bits) & ends, U((total < ~ends) | (with_carry < total))
+
+
+@inlined
+def _length_before(marks: Array, last: Any) -> Any:
+    """Of the word that ends with the byte at `last`."""
+    length = np.int64(get(marks, last) & c.VISIBLE != 0)
+    while last and not get(marks, last - 1) & (END | c.SPACE):
+        last -= 1
+        length += get(marks, last) & c.VISIBLE != 0
+    return length
+
+
 @routine
 def count_words(texts: MarkedTexts, rows: Array) -> int:
-    """Writes `WORD_COLUMNS`."""
+    """Writes `WORD_COLUMNS`, from a bit for each of 64 bytes at a time."""
     for number in range(len(texts.starts)):
         text, marks, size = text_of(texts, number)
-        while size and not get(marks, size - 1) & END:
-            size -= 1
         words = content_words = content_length = letter_words = letters = non_latin = 0
-        at: Any = np.int64(0)
-        stop_words: Any = 0
-        while at < size:
-            found, length, ends = U(0), 0, U(0)
-            while not ends:  # Over a word and the white space before it.
-                eight = load_word(marks, at)
-                ends = eight & EACH_BYTE
-                step = (trailing_zeros(ends) >> 3) + 1 if ends else 8
-                eight = leading(eight, step)
-                at, found, length = (
-                    at + step,
-                    found | eight,
-                    length + _count_marks(eight, c.VISIBLE),
-                )
-            has_content = found & EACH_BYTE * U(c.CONTENT) != 0
-            words += 1
-            content_words += has_content
-            content_length += length * has_content
-            letter_words += found & EACH_BYTE * U(c.LETTER) != 0
-            key = leading(load_word(text, at - length), min(length, 7)) | U(min(length, 7) << 56)
-            for which in range(len(_STOP_WORDS)):
-                stop_words |= np.int64(key == _STOP_WORDS[which]) << which
-        for at in range(size):
-            letters += get(marks, at) & c.LETTER != 0
-            non_latin += get(marks, at) & c.NON_LATIN != 0
+        stop_words = has_content = has_letter = U(0)
+        after_word = U(1)
+        for block in range(0, size, 64):
+            inside = ~U(0) >> U(max(block + 64 - size, 0))
+            ends = _bits_of(marks, block, END) & inside
+            visible = _bits_of(marks, block, c.VISIBLE) & inside
+            letter = _bits_of(marks, block, c.LETTER) & inside
+            content_ends, has_content = _ends_after(
+                _bits_of(marks, block, c.CONTENT), ends, has_content
+            )
+            letter_ends, has_letter = _ends_after(letter, ends, has_letter)
+            words += _count_bits(ends)
+            content_words += _count_bits(content_ends)
+            letter_words += _count_bits(letter_ends)
+            letters += _count_bits(letter)
+            non_latin += _count_bits(_bits_of(marks, block, c.NON_LATIN) & inside)
+
+            between = ends | _bits_of(marks, block, c.SPACE)
+            starts, after_word = (between << U(1) | after_word) & visible, between >> U(63)
+            others = ends & ~content_ends
+            content_length += _count_bits(visible) - _count_bits(others & starts)
+            others &= ~starts
+            while others:
+                content_length -= _length_before(marks, block + trailing_zeros(others))
+                others &= others - U(1)
+
+            # Words of two to four letters, and those whose ends are in the next block.
+            short = (
+                starts & letter & ~ends & (ends >> U(1) | ends >> U(2) | ends >> U(3) | _LAST_THREE)
+            )
+            while short:
+                at, short = block + trailing_zeros(short), short & short - U(1)
+                length = (trailing_zeros(load_word(marks, at) & EACH_BYTE | U(1 << 48)) >> 3) + 1
+                key = leading(load_word(text, at), length) | U(length << 56)
+                for which in range(len(_STOP_WORDS)):
+                    stop_words |= U(key == _STOP_WORDS[which]) << U(which)
         row = rows[number]
         row[0], row[1], row[2], row[3] = words, content_words, content_length, letter_words
-        row[4], row[5], row[6] = 0, letters, non_latin
-        for which in range(len(_STOP_WORDS)):
-            row[4] += stop_words >> which & 1
+        row[4], row[5], row[6] = _count_bits(stop_words), letters, non_latin
     return 0
 
 
