@@ -322,7 +322,9 @@ def test_kills_at_every_stage_end_in_the_same_files_and_repeat_little(tmp_path):
 
 
 def test_a_curation_at_a_url_is_used_and_decided_again_from_another_machine(
-    s3, tmp_path, monkeypatch
+    s3,  # noqa: F811
+    tmp_path,
+    monkeypatch,
 ):
     source = write_jsonl(tmp_path / "in.jsonl", TEXTS)
     monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / "first"))
