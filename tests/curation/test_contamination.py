@@ -57,6 +57,23 @@ def test_a_short_item_matches_whole_and_its_shorter_answer_not_at_all(held):
     assert "1 of the 2 benchmark items have too few words" in held.curation.summary[-1]
 
 
+def test_a_label_is_no_item_and_near_copies_do_not_make_one_common(held, tmp_path):
+    items = [{"subject": "high school biology", "question": LONG}]
+    assert held(["I teach high school biology."], items) == {}
+    pages = write_jsonl(tmp_path / "in.jsonl", [f"{prose(0)} {LONG} {n}" for n in range(14)])
+    curation = tm.curate(pages, tmp_path / "near", against=items)
+    assert curation.counts == {"kept": 0, "contaminated": 14}
+
+
+def test_a_table_without_a_header_keeps_its_first_item_and_a_new_order_renames_items(tmp_path):
+    rows = [f"{SHORT},Seine,Loire\n", "Which sea lies east of Italy?,Adriatic,Red\n"]
+    source = write_jsonl(tmp_path / "in.jsonl", [SHORT])
+    for line in 1, 2:
+        (tmp_path / "items.csv").write_text("".join(rows if line == 1 else rows[::-1]))
+        (drop,) = tm.curate(source, tmp_path / "c", against=tmp_path / "items.csv").dropped()
+        assert drop.item.line == line
+
+
 def test_keys_choose_the_fields(held):
     items = [{"question": LONG, "passage": prose(0)}]
     assert held([prose(0), LONG], items, against_keys="question") == {2: 1}
@@ -82,7 +99,10 @@ def test_common_words_are_ignored_and_said_but_many_copies_of_one_page_are_not_c
 def test_real_items_are_found_in_real_pages_and_named(tmp_path, name):
     against = shared_file(f"data/web/evals/{name}.jsonl.gz")
     pages = shared_file("data/web/c4-wimbd/c4-sample.00000-of-00001.json.gz")
-    items, texts = ([json.loads(line) for line in gzip.decompress(file.read_bytes()).splitlines()] for file in (against, pages))
+    items, texts = (
+        [json.loads(line) for line in gzip.decompress(file.read_bytes()).splitlines()]
+        for file in (against, pages)
+    )
     planted = {line: 6 * line for line in range(1, 200, 5)}
     for line, item in planted.items():
         texts[line - 1]["text"] += f"\n{items[item - 1]['question']}\nThanks."

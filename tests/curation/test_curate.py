@@ -79,7 +79,9 @@ def test_the_corpus_and_the_written_file_hold_the_cleaned_kept_texts_with_their_
     corpus, path = built(source), str(source) + "::a.jsonl" * (form == "tar")
     assert texts_of(corpus) == KEPT
     assert [corpus.origin(n) for n in range(3)] == [(path, 1), (path, 3), (path, 6)]
-    written = list(map(json.loads, gzip.decompress((tmp_path / "kept.jsonl.gz").read_bytes()).splitlines()))
+    written = list(
+        map(json.loads, gzip.decompress((tmp_path / "kept.jsonl.gz").read_bytes()).splitlines())
+    )
     assert written == [{"id": n, "text": text} for n, text in zip((0, 2, 5), KEPT, strict=True)]
     assert prose(1).split("\n")[0] in curation.why(path, 3)
 
@@ -144,8 +146,73 @@ def test_write_keeps_each_records_own_keys(tmp_path):
         write="k.jsonl",
     )
     rows[0]["a"]["body"] = prose(0)
-    assert (tmp_path / "k.jsonl").read_text() == "".join(json.dumps(row) + "\n" for row in rows)
+    assert list(map(json.loads, (tmp_path / "k.jsonl").read_text().splitlines())) == rows
     assert texts_of(built("in.jsonl")) == [prose(0), prose(1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "content", "expected"),
+    [
+        ("a.csv", "text", ",text\n0,TEXT\n", {"": "0", "text": "TEXT"}),
+        (
+            "a.csv",
+            "text",
+            "A title\n\nid,Text,id\n1,TEXT,2\n",
+            {"id": "1", "Text": "TEXT", "id_3": "2"},
+        ),
+        ("a.txt", "text", "TEXT\n", {"text": "TEXT"}),
+        ("a.jsonl", "m.0.c", '{"m":[{"c":"TEXT"}],"x":NaN}', {"m": [{"c": "TEXT"}], "x": None}),
+        ("a.jsonl", "text", '{"Text":"x","text":["TEXT"]}', {"Text": "x", "text": ["TEXT"]}),
+        (
+            "a.parquet",
+            "m.c",
+            '{"m":{"c":"TEXT","n":1},"z":2}',
+            {"m": {"c": "TEXT", "n": 1}, "z": 2},
+        ),
+        ("a.tfrecord", "text", '{"text":"TEXT","url":"u"}', {"text": "TEXT", "url": "u"}),
+    ],
+)
+def test_write_reads_a_file_as_the_scan_did_and_cleans_in_place(
+    tmp_path, name, key, content, expected
+):
+    text = prose(0).replace("\n", " ")
+    content = content.replace("TEXT", f"{text}[edit]")
+    if name.endswith("parquet"):
+        pq.write_table(pa.Table.from_pylist([json.loads(content)]), name)
+    elif name.endswith("tfrecord"):
+        tm.write_tfrecords(name, [json.loads(content)])
+    else:
+        (tmp_path / name).write_text(content)
+    tm.curate(name, "clean", json_keys=key, rules="c4", write="kept.jsonl")
+    written = json.loads((tmp_path / "kept.jsonl").read_text())
+    assert written == json.loads(json.dumps(expected).replace("TEXT", text))
+
+
+def test_write_never_replaces_an_input_or_a_benchmark_under_another_name(tmp_path):
+    os.symlink(write_jsonl(tmp_path / "a.jsonl", TEXTS), "link.jsonl")
+    with pytest.raises(tm.TokenmillError, match="one of the inputs"):
+        tm.curate("link.jsonl", "clean", write="a.jsonl")
+    with pytest.raises(tm.TokenmillError, match="one of the inputs"):
+        tm.curate([{"text": "a"}], "clean", against="link.jsonl", write="a.jsonl")
+
+
+def test_a_record_that_a_condition_drops_needs_no_text_and_filters_see_raw_text():
+    rows = [{"text": None, "n": 1}, {"text": "Home", "n": 5}]
+    curation = tm.curate(
+        rows, "clean", where="n > 2", rules="c4", filter=lambda text: 1 / len(text)
+    )
+    assert [drop.reason for drop in curation.dropped()] == ["where", "too_few_sentences"]
+
+
+def test_an_input_that_is_gone_or_ends_early_is_refused(tmp_path):
+    files = [write_jsonl(tmp_path / f"{n}.jsonl", [prose(n)]) for n in range(2)]
+    tm.curate(files, "clean")
+    files[0].unlink()
+    with pytest.raises(tm.TokenmillError, match=r"0\.jsonl, an input .* is gone"):
+        built(files[1])
+    tm.curate(iter(TEXTS), "stream")
+    with pytest.raises(tm.TokenmillError, match="ends after line 5"):
+        built(iter(TEXTS[:5]), "stream")
 
 
 def test_a_changed_threshold_reads_no_text_and_a_changed_line_rule_does(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
@@ -84,7 +85,13 @@ def curated_inputs(curation: Curation, sources: list[Input], tally: Tally) -> li
             result.append(CuratedFile(source, verdicts, number in shared))
         else:
             result.append(CuratedData(source, verdicts))
-    if absent := [each.path for each, unused in numbers.items() if unused]:
+    absent = [each.path for each, unused in numbers.items() if unused]
+    if gone := [path for path in absent if path.startswith("/") and not os.path.exists(path)]:
+        raise DataError(
+            f"{gone[0]}, an input of the curation {curation.path}, is gone. Restore it, or curate "
+            "again with --overwrite."
+        )
+    if absent:
         tally.warn(
             f"{len(absent):,} of the curation's inputs, such as {absent[0]}, are not in this "
             "build. Where one of them has the copy that stays, no copy is in the corpus."
@@ -162,9 +169,20 @@ class InputVerdicts:
                 texts.append("")
         return Utf8Texts.of(texts)
 
-    def applied(self, block: InputBlock) -> InputBlock:
-        decode, texts = partial(self._decode, block), partial(self._decode_texts, block)
-        return dataclasses.replace(block, decode=decode, decode_texts=texts)
+    def each(self, blocks: Iterator[InputBlock], *, to_the_end: bool) -> Iterator[InputBlock]:
+        """A stream has no stamp, so `to_the_end` checks that it does not stop early."""
+        lines = 0
+        for block in blocks:
+            decode, texts = partial(self._decode, block), partial(self._decode_texts, block)
+            # A paragraph may start on a last line that has no end, and so is not counted.
+            lines = block.stop.lines + (not block.line_format and not self.name.startswith("<py"))
+            yield dataclasses.replace(block, decode=decode, decode_texts=texts)
+        last = self.file.rows(max(self.stop - 1, self.start), self.stop) if to_the_end else ()
+        if len(last) and lines < last["line"][0]:
+            raise DataError(
+                f"{self.name} ends after line {lines:,}, and the curation {self.curation} judged "
+                "more. Give the same records again: an iterator can be read only once."
+            )
 
     def _decode(self, block: InputBlock) -> Records:
         records = block.decode()
@@ -176,10 +194,14 @@ class InputVerdicts:
         """A record that the curation dropped is no longer bad."""
         columns = {key: list(compress(values, kept)) for key, values in records.columns.items()}
         if self.cleaning and texts is not None:
-            columns[self.key] = list(_cleaner(self.cleaning).clean(texts.take(kept)))
+            pairs = zip(
+                columns[self.key], _cleaner(self.cleaning).clean(texts.take(kept)), strict=True
+            )
+            columns[self.key] = [
+                new.split("\n") if isinstance(old, list) else new for old, new in pairs
+            ]
         lines, bad = list(compress(records.lines, kept)), list(compress(records.bad, bad_kept))
-        whole = None if records.whole is None else list(compress(records.whole, kept))
-        return Records(lines, columns, bad, records.columnar, whole)
+        return Records(lines, columns, bad, records.columnar)
 
     def _decode_texts(self, block: InputBlock, keys: tuple[str, ...]) -> TextRecords | None:
         found = block.decode_texts(keys)
@@ -241,7 +263,7 @@ class CuratedFile(FileInput):
         blocks = super().read_checked(read)
         if self._shares_lines:
             return self._verdicts.in_turn(blocks)
-        return (self._verdicts.applied(block) for block in blocks)
+        return self._verdicts.each(blocks, to_the_end=self.size is None)
 
     def blocks(
         self,
@@ -265,4 +287,5 @@ class CuratedData:
     def blocks(
         self, keys: Sequence[str] | None, start: InputPosition, optional: Sequence[str] = ()
     ) -> Iterator[InputBlock]:
-        return map(self._verdicts.applied, self._source.blocks(keys, start, optional))
+        blocks = self._source.blocks(keys, start, optional)
+        return self._verdicts.each(blocks, to_the_end=self.stamp() is None)

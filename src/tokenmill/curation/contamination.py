@@ -11,14 +11,14 @@ import numpy as np
 import xxhash
 
 from tokenmill.core.arrays import Ints, offsets_of, ranges_of
-from tokenmill.core.errors import DataError
+from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.native import NativeKernel
 from tokenmill.core.utf8 import Utf8Texts
 from tokenmill.curation.words import Words, powers
 from tokenmill.readers.inputs import find_inputs
-from tokenmill.readers.records import LINE_BITS, InputPosition, member_path, place_of
+from tokenmill.readers.records import LINE_BITS, Input, InputPosition, member_path, place_of
 
-_LEAST_WORDS = 3  # Of an item's first and longest texts.
+_LEAST_WORDS = 3  # Of an item's longest text, and of a question that it begins with.
 _ITEMS_NAMED = 8  # For an n-gram that many items share.
 _PUNCTUATION = re.compile(r"[^\w\s]|_")
 _fill, _find = (NativeKernel(f"{__package__}.kernels", n) for n in ("fill_grams", "find_grams"))
@@ -66,7 +66,8 @@ class GramFinder:
 
 class Benchmarks:
     def __init__(self, files: Any, keys: Sequence[str] | None, settings: Mapping[str, Any]) -> None:
-        self.items = list(_items(files, keys))
+        self.sources = find_inputs(files)
+        self.items = [item for source in self.sources for item in _items(source, keys)]
         most = settings["contamination.words"]
         least = min(settings["contamination.min_words"], most)
         texts, owners, fewest = list[str](), list[int](), list[int]()
@@ -74,7 +75,7 @@ class Benchmarks:
             longest = max(map(len, item.texts), default=0)
             for place, text in enumerate(item.texts):
                 # Short answers occur everywhere, but a short question is the item itself.
-                is_main = place == 0 or len(text) == longest
+                is_main = len(text) == longest or not (place or text.rstrip()[-1:].isalnum())
                 # A copy may have lost its punctuation, which joins the words around it.
                 spellings = dict.fromkeys([text, _PUNCTUATION.sub("", text)])
                 texts += spellings
@@ -108,17 +109,31 @@ class Benchmarks:
         return self._items_by_gram[ranges_of(firsts, counts)], counts
 
 
-def _items(files: Any, keys: Sequence[str] | None) -> Iterator[Item]:
-    for source in find_inputs(files):
+def _items(source: Input, keys: Sequence[str] | None) -> Iterator[Item]:
+    headers: set[str] = set()
+    try:
         for block in source.blocks(keys, InputPosition()):
             records = block.decode()
             if records.bad:
                 line, cause = records.bad[0]
                 raise DataError(f"{place_of(source.name, line, block.members)}: {cause}. Fix it.")
-            for line, *values in zip(records.lines, *records.columns.values(), strict=True):
+            rows = list(zip(records.lines, *records.columns.values(), strict=True))
+            # Where a table has no header, its first item has been taken for one.
+            names = [name for name in map(str, records.columns) if name not in headers]
+            if rows and any(
+                len(name.split()) >= _LEAST_WORDS or name.endswith("？") for name in names
+            ):
+                rows.insert(0, (rows[0][0] - (rows[0][0] > 1), *names))
+            headers.update(names)
+            for line, *values in rows:
                 member, line = divmod(line, 1 << LINE_BITS)
                 path = member_path(source.path, block.members.get(member, ""))
                 yield Item(path, line, _texts_in(values))
+    except (ConfigError, DataError) as error:
+        message = str(error).replace("--json-keys", "--against-keys")
+        if re.search("--(?!against)[a-z]", message):
+            message += " That flag is for --input alone: save the benchmark as UTF-8 JSON Lines."
+        raise type(error)(message) from None
 
 
 def _texts_in(values: list[Any]) -> list[str]:

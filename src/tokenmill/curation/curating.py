@@ -71,7 +71,7 @@ def curate(inputs: StrPath | Iterable[Any], output: StrPath, **given: Any) -> Cu
     sources = [each for each in sources if not each.path.startswith(f"{store.path}/")]
     call = _call_of(sources, criteria, benchmarks)
     if options.write is not None:
-        check_target(os.fspath(options.write), sources)
+        check_target(os.fspath(options.write), sources, benchmarks.sources if benchmarks else [])
     with storage_errors(store.path), ExitStack() as held:
         cluster = None
         if (address := options.ray_address) is not None:
@@ -93,9 +93,9 @@ def curate(inputs: StrPath | Iterable[Any], output: StrPath, **given: Any) -> Cu
         _bring_up_to_date(job, benchmarks, seen, cluster, options.overwrite)
         curation = Curation(store.path)
         if options.write is not None:
-            kept, cleaned = curation.counts["kept"], "c4" in criteria.rules
+            cleaned = "c4" in criteria.rules
             curated = curated_inputs(curation, sources, Tally())
-            write_kept(os.fspath(options.write), curated, criteria.key, kept, cleaned=cleaned)
+            write_kept(os.fspath(options.write), curated, criteria.key, cleaned=cleaned)
     return curation
 
 
@@ -169,7 +169,7 @@ def _bring_up_to_date(
     if entry is None:
         job.journal.remove()
     found = None if overwrite or entry or not earlier else _reusable(job, earlier)
-    items = [item[:2] for item in benchmarks.items] if benchmarks else None
+    items = benchmarks.items if benchmarks else None
     decided_by = {
         "dedup": criteria.dedup,
         "seen": [each._manifest.verdicts for each in seen],

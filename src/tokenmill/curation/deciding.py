@@ -176,9 +176,16 @@ class Decision:
             return None
         limit, start = self._criteria.settings["contamination.max_documents"], 0
         counter = CommonGrams(len(benchmarks.finder.grams.grams), limit)
-        for _, rows in self._documents.chunks():
+        for first, rows in self._documents.chunks():
+            hashes = rows["digest"][:, 0]
+            if self._near and rows["hits"].any():  # Near copies of one page mostly count as one.
+                signatures = self._store.rows(self._scan, "signatures").rows(
+                    first, first + len(rows)
+                )
+                values = signatures[:, :2].copy().view("<u4")[:, 0].astype(np.uint64)
+                hashes = np.where(values, values << np.uint64(32), hashes)
             for owners, grams in self._hits(rows, start):
-                counter.add(grams, rows["digest"][owners, 0])
+                counter.add(grams, hashes[owners])
             start += int(rows["hits"].sum(dtype=np.int64))
         if len(common := np.flatnonzero(counter.common)):
             first = benchmarks.items[benchmarks.items_of(common)[0].min()]

@@ -147,7 +147,8 @@ class Explainer:
             line = origin_of("", int(row["twin_line"])).line
             rows = self._rows_at(row["twin_place"], line)
             stay = self._verdicts.rows(rows.start, rows.stop)
-            yield from self._text(stay[stay["reason"] == 0][0], "The text that stays")
+            if len(stay := stay[stay["reason"] == 0]) == 1:
+                yield from self._text(stay[0], "The text that stays")
 
     def _copies(self, row: Any) -> Iterator[str]:
         names, count = list[str](), 0
@@ -192,6 +193,8 @@ class Explainer:
                     return text
             if block.stop.lines > line:
                 break
+        if given.stamp.startswith(source.stamp() or "?"):
+            raise DataError("reading its line again gives no such text.")
         raise DataError(f"{given.path} has changed since.")
 
 

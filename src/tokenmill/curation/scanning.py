@@ -34,8 +34,8 @@ class Measured:
 def text_of(value: object, key: str) -> str:
     """A list of texts, such as sentences, is judged as its lines."""
     if isinstance(value, list):
-        return "\n".join(as_text(item, f"an item of {key!r}") for item in value)
-    return as_text(value, repr(key))
+        return "\n".join(as_text(item, f"an item of {key!r}", "") for item in value)
+    return as_text(value, repr(key), "")
 
 
 def digests_of(texts: Utf8Texts) -> Any:
@@ -57,6 +57,8 @@ class Scanner:
         rows["size"] = texts.sizes
         for number, condition in enumerate(self._conditions, 1):
             self._try(rows, "where", number, columns[condition.key], condition.holds, bad)
+        if causes := columns.get(None):  # A record that a condition drops need not have a text.
+            self._try(rows, "where", BAD, causes, _is_no_cause, bad)
         measures, cleaned = self.criteria.quality.measure(texts)
         rows["digest"] = digests = digests_of(texts)
         rows["check"], rows["cleaned_size"] = digests[:, 0], cleaned.sizes
@@ -66,7 +68,7 @@ class Scanner:
             wanted = np.flatnonzero(rows["where"] == 0)
             rows["english"][wanted] = list(map(_english_score, texts.take(wanted)))
         for number, function in enumerate(self.criteria.filters, 1):
-            self._try(rows, "filter", number, cleaned, _reporting(function), bad)
+            self._try(rows, "filter", number, texts, _reporting(function), bad)
         signatures, hits = np.empty(0, SIGNATURE), np.empty(0, HIT)
         if self.criteria.dedup == "near" or self.finder:
             words = Words.of(cleaned)
@@ -77,8 +79,11 @@ class Scanner:
         arrays = {"documents": rows, "measures": measures, "signatures": signatures, "hits": hits}
         return Measured(arrays, sorted(bad))
 
-    def _decoded(self, block: InputBlock) -> tuple[Any, Utf8Texts, dict[str, Any], list[BadRecord]]:
-        """A bad record has a row too, with an empty text, so that every record has a verdict."""
+    def _decoded(self, block: InputBlock) -> tuple[Any, Utf8Texts, dict[Any, Any], list[BadRecord]]:
+        """A bad record has a row too, with an empty text, so that every record has a verdict.
+
+        The columns are those of the conditions, and under None why each value is no text.
+        """
         key = self.criteria.key
         if (found := block.decode_texts((key,))) and not found.bad:
             rows = np.zeros(len(found.lines), DOCUMENT)
@@ -89,18 +94,18 @@ class Scanner:
         rows = np.zeros(len(records.lines) + len(bad), DOCUMENT)
         rows["line"] = [*records.lines, *(each.line for each in bad)]
         rows["where"][len(records.lines) :] = BAD
-        texts = [*records.columns[key], *blanks]
+        texts, causes = [*records.columns[key], *blanks], [""] * len(rows)
         for row in [row for row, value in enumerate(texts) if type(value) is not str]:
             try:
                 texts[row] = text_of(texts[row], key)
             except DataError as error:
-                bad.append(BadRecord(records.lines[row], str(error)))
-                texts[row], rows["where"][row] = "", BAD
+                texts[row], causes[row] = "", str(error)
         order = np.argsort(rows["line"], kind="stable")
-        columns = {
+        columns: dict[Any, list[Any]] = {
             each.key: list(map([*records.columns[each.key], *blanks].__getitem__, order.tolist()))
             for each in self._conditions
         }
+        columns[None] = list(map(causes.__getitem__, order.tolist())) if any(causes) else []
         return rows[order], Utf8Texts.of(texts).take(order), columns, bad
 
     def _try(
@@ -120,6 +125,12 @@ class Scanner:
             except DataError as error:
                 bad.append(BadRecord(int(rows["line"][row]), str(error)))
                 rows["where"][row] = BAD
+
+
+def _is_no_cause(cause: str) -> bool:
+    if cause:
+        raise DataError(cause)
+    return True
 
 
 def _reporting(function: Any) -> Any:

@@ -15,7 +15,7 @@ from tokenmill.core import remote
 from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.core.keys import digest
-from tokenmill.core.options import signature_with
+from tokenmill.core.options import several, signature_with
 from tokenmill.jobs.connection import connect
 from tokenmill.jobs.passes import check_for_ray
 from tokenmill.jobs.threads import thread_count
@@ -27,7 +27,7 @@ from tokenmill.prepare.recipe import Recipe
 from tokenmill.prepare.selection import Selector
 from tokenmill.prepare.staging import BuildJob
 from tokenmill.readers.inputs import find_inputs
-from tokenmill.readers.records import Input
+from tokenmill.readers.records import Input, fold
 from tokenmill.readers.tally import Tally
 from tokenmill.tokenizers.base import Tokenizer, text_problem
 from tokenmill.tokenizers.engines import REFERENCE
@@ -148,6 +148,10 @@ def _under(options: BuildOptions) -> tuple[BuildOptions, Curation]:
         raise DataError(f"The curation {curation.path} kept no document. Loosen its rules.")
     if not (options.json_keys or options.chat or options.preset):
         settled["json_keys"] = manifest.scan.call.options["json_keys"]
+    key = manifest.scan.call.options["json_keys"]
+    for name in several(options.json_keys):
+        if name != key and fold(str(name)) == fold(key):
+            raise ConfigError(f"The curation {curation.path} spells the key {key!r}. Do so too.")
     identity = digest(manifest.verdicts, manifest.scan.call.options["set"])
     return replace(options, curated=identity, **settled), curation
 

@@ -12,15 +12,12 @@ Part = tuple[int, InputBlock]  # A file's number, and one of its blocks.
 
 def decode_joined(parts: list[Part], wanted: Wanted) -> Records:
     joined = Records([], {key: [] for key in wanted.names})
-    joined.whole = [] if wanted.keys is None else None
     for number, block in parts:
         part, base = block.decode(), number << LINE_BITS
         for key in [key for key in part.columns if key not in joined.columns]:
             joined.columns[key] = [None] * len(joined.lines)
         for key, values in joined.columns.items():
             values += part.columns.get(key) or [None] * len(part.lines)
-        if joined.whole is not None:
-            joined.whole += part.rows()
         joined.columnar |= part.columnar
         joined.lines += [base + line for line in part.lines]
         joined.bad += [BadRecord(base + line, cause) for line, cause in part.bad]

@@ -21,6 +21,9 @@ MAX_RECORD_BYTES = 256 << 20
 MAX_DEPTH = 1000
 SKIPS_SHOWN = 10
 MEMBER_MARK = "::"
+# An optional key that asks for the whole record beside the wanted keys, which still decide how a
+# file is read. An object comes under it, and each column of a table under it and the column's name.
+WHOLE = "\0"
 LINE_BITS = 40
 # In an archive or a workbook, a line number is `member << LINE_BITS | line`, so that one integer
 # still orders and names every record. This gives each member's name; an empty one is the file's.
@@ -49,11 +52,6 @@ class Records:
     columns: dict[str, list[Any]]
     bad: list[BadRecord] = field(default_factory=list)
     columnar: bool = False  # Then an object has, as null, the keys that only other rows have.
-    whole: list[Any] | None = None  # The rows with just their own keys, if all keys are wanted.
-
-    def rows(self) -> list[Any]:
-        values = zip(*self.columns.values(), strict=True)
-        return self.whole or [dict(zip(self.columns, row, strict=True)) for row in values]
 
     def without(self, bad: dict[int, str]) -> Records:
         """These records, with the rows at the keys of `bad` moved to the bad ones."""
@@ -146,6 +144,11 @@ class Wanted:
         return (*(self.keys or ()), *self.optional)
 
     @property
+    def _is_open(self) -> bool:
+        """Whether rows have more keys than `names`."""
+        return self.keys is None or WHOLE in self.optional
+
+    @property
     def top_level(self) -> tuple[str, ...]:
         """The keys of a record that could hold a wanted value."""
         return tuple(dict.fromkeys(outer for key in self.names for outer in outer_keys(key)))
@@ -165,7 +168,9 @@ class Wanted:
             raise DataError(f'the record is {kind}, not an object such as {{"text": "..."}}')
         row = dict(record) if self.keys is None else {}
         for key in self.names:
-            row[key] = self.value(key, look_up(record, key), record)
+            row[key] = (
+                dict(record) if key == WHOLE else self.value(key, look_up(record, key), record)
+            )
         for key, value in row.items():
             if cause := lone_surrogate(key, value):
                 raise DataError(cause)
@@ -204,10 +209,9 @@ class Wanted:
             if row is not None:
                 lines.append(number)
                 rows.append(row)
-        found = [key for row in rows for key in row] if self.keys is None else []
+        found = [key for row in rows for key in row] if self._is_open else []
         names = dict.fromkeys([*found, *self.names])
-        columns = {key: [row.get(key) for row in rows] for key in names}
-        return Records(lines, columns, bad, whole=rows if self.keys is None else None)
+        return Records(lines, {key: [row.get(key) for row in rows] for key in names}, bad)
 
     def places(self, header: Sequence[str]) -> dict[str, KeyPlace]:
         """Each key's column: the one of that very name, or else of it in other case or spacing."""
@@ -228,6 +232,10 @@ class Wanted:
                     break
             if key not in places and key not in self.optional:
                 raise DataError(missing_key(key, header))
+        for place, name in enumerate(header if WHOLE in self.optional else ()):
+            places[WHOLE + (name if exact[name][0] == place else f"{name}_{place + 1}")] = KeyPlace(
+                place
+            )
         return places
 
 
@@ -304,12 +312,12 @@ def text_if_possible(value: Any) -> Any:
         return value
 
 
-def as_text(value: object, place: str) -> str:
+def as_text(value: object, place: str, advice: str = " (--chat reads messages)") -> str:
     if not isinstance(value, str):
         kind = _KINDS.get(type(value), f"of type {type(value).__name__}")
         first = value[0] if isinstance(value, list) and value else value
         talks = isinstance(first, Mapping) and ("role" in first or "from" in first)
-        raise DataError(f"{place} is {kind}, not text{' (--chat reads messages)' if talks else ''}")
+        raise DataError(f"{place} is {kind}, not text{advice if talks else ''}")
     return value
 
 
