@@ -36,7 +36,8 @@ from tokenmill.curation.rules.text_kernels import (
 )
 
 _ODD, _LOW_HALF = U(ODD), U(0xFFFFFFFF)
-_TELLING_BYTES = 13  # Most 5-grams are longer than this, and few stretches of this size repeat.
+_FACTORS = np.array([pow(ODD, power, 2**64) for power in (2, 3, 5, 7)], U)
+_KEEP = np.array([0xFF] * 32 + [0] * 32, np.uint8)
 _MOST, _FULL = 2**31 - 1, 255
 
 
@@ -61,12 +62,14 @@ def empty_slots(repeats: Repeats, most: Any, highest: Any) -> tuple[Array, Any]:
 @inlined
 def _hash_of(text: Array, start: Any, size: Any) -> Any:
     """In steps of 32 bytes, so that most n-grams take one, and the branch is predictable."""
-    hashed = U(size) * _ODD
+    hashed = U(size)
     for step in range(0, size, 32):
+        hashed *= _ODD
+        keep = 32 - min(size - step, 32)
         for place in range(4):
-            at = step + 8 * place
-            hashed = (hashed ^ leading(load_word(text, start + at), max(size - at, 0))) * _ODD
-            hashed ^= hashed >> U(29)
+            eight = load_word(text, start + step + 8 * place) & load_word(_KEEP, keep + 8 * place)
+            hashed += (eight ^ eight >> U(29)) * _FACTORS[place]
+        hashed ^= hashed >> U(32)
     return hashed
 
 
@@ -166,6 +169,21 @@ def _tally(counters: Array, counter: Any) -> None:
 
 
 @inlined
+def _list_all(words: JoinedWords, count: Any) -> Any:
+    for first in range(count):
+        words.firsts[U(first)] = first
+    return count
+
+
+@inlined
+def _fitting(words: JoinedWords, listed: Any, count: Any, n: Any) -> Any:
+    """How many of the listed words start an n-gram that ends within the text."""
+    while listed and get(words.firsts, listed - 1) + n > count:
+        listed -= 1
+    return listed
+
+
+@inlined
 def _sieve_grams(words: JoinedWords, chosen: Array, listed: Any, n: Any) -> Any:
     """Leaves listed, with their bounds, the n-grams that may repeat. Gives their number."""
     counters, left = words.counters[: _clear(words.counters, 32 * listed + 1)], 0
@@ -181,18 +199,18 @@ def _sieve_grams(words: JoinedWords, chosen: Array, listed: Any, n: Any) -> Any:
 
 
 @inlined
-def _sieve_stretches(words: JoinedWords, chosen: Array, count: Any, n: Any) -> Any:
-    """Lists the words from which `n` or more may spell what is spelled elsewhere, however cut."""
-    counters, listed = words.counters[: _clear(words.counters, 32 * count + 1)], 0
-    for first in range(count - n + 1):
-        start = get(words.offsets, first)
-        counter = chosen[U(first)] = _counter(counters, words, start, _TELLING_BYTES)
+def _sieve_stretches(words: JoinedWords, chosen: Array, listed: Any, n: Any) -> Any:
+    """Leaves listed the words from which `n` or more may spell something twice, however cut."""
+    counters, left = words.counters[: _clear(words.counters, 32 * listed + 1)], 0
+    telling = 3 * n - 2  # Most n-grams have more bytes than this.
+    for place in range(listed):
+        start = get(words.offsets, get(words.firsts, place))
+        counter = chosen[U(place)] = _counter(counters, words, start, telling)
         _tally(counters, counter)
-    for first in range(count - n + 1):
-        words.firsts[U(listed)] = first
-        is_short = _gram(words, first, n)[1] < _TELLING_BYTES
-        listed += (counters[U(chosen[U(first)])] > 1) | is_short
-    return listed
+    for place in range(listed):
+        first = words.firsts[U(left)] = get(words.firsts, place)
+        left += (counters[U(chosen[U(place)])] > 1) | (_gram(words, first, n)[1] < telling)
+    return left
 
 
 @inlined
@@ -266,7 +284,7 @@ def _repeated_grams(repeats: Repeats, words: JoinedWords, listed: Any, count: An
     landing = length = 0
     for place in range(listed):
         first = get(words.firsts, place)
-        if first < landing or first + n > count:
+        if first < landing:
             continue
         start, size = _gram(words, first, n)
         slot, tag = _first_slot(slots, mask, _hash_of(words.data, start, size))
@@ -298,15 +316,15 @@ def measure_repetition(
         start, stop = strip(kinds, text, zero, size)
         row[1], row[2], row[3] = _repeated_parts(repeats, most, text, start, stop, np.int64(2))
         row[4], row[5], row[6] = _repeated_parts(repeats, most, text, zero, size, np.int64(1))
-        count = listed = _join(text, marks, size, words)
-        for first in range(count):
-            words.firsts[U(first)] = first
+        count = _join(text, marks, size, words)
+        listed = _list_all(words, count)
         for n in range(SHORTEST_GRAM, min(LONGEST_TOP_GRAM, count) + 1):
-            while listed and get(words.firsts, listed - 1) + n > count:
-                listed -= 1
-            listed = _sieve_grams(words, repeats.slots, listed, n)
+            listed = _sieve_grams(words, repeats.slots, _fitting(words, listed, count, n), n)
             row[7 + n - SHORTEST_GRAM] = _top_gram(repeats, words, listed, n)
-        listed = _sieve_stretches(words, repeats.slots, count, LONGEST_TOP_GRAM + 1)
+        listed = _list_all(words, count)
         for n in range(LONGEST_TOP_GRAM + 1, LONGEST_GRAM + 1):
+            listed = _fitting(words, listed, count, n)
+            if n % 2:  # More often would cost more than it saves.
+                listed = _sieve_stretches(words, repeats.slots, listed, n)
             row[7 + n - SHORTEST_GRAM] = _repeated_grams(repeats, words, listed, count, n)
     return 0
