@@ -248,7 +248,7 @@ def test_changed_inputs_are_refused_even_with_their_old_size_and_time(tmp_path):
     os.utime(source, ns=(was.st_atime_ns, was.st_mtime_ns))
     with pytest.raises(tm.TokenmillError, match=r"in\.jsonl, line 21 is not the record"):
         built(source)
-    assert "has changed since" in tm.Curation("clean").why("in.jsonl", 21)
+    assert "cannot be shown" in tm.Curation("clean").why("in.jsonl", 21)
     with pytest.raises(tm.TokenmillError, match="is no input of the curation"):
         built(write_jsonl(tmp_path / "new.jsonl", texts))
 
@@ -399,8 +399,8 @@ def test_a_curation_at_a_url_is_used_and_decided_again_from_another_machine(
     monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / "second"))
     monkeypatch.setattr(Scanner, "__call__", pytest.fail)
     assert (
-        corpus_bytes(built(source, f"{s3}/clean").path)[:1]
-        == corpus_bytes(built(f"{s3}/kept.jsonl", None, "k").path)[:1]
+        corpus_bytes(built(source, f"{s3}/clean").path)["bin"]
+        == corpus_bytes(built(f"{s3}/kept.jsonl", None, "k").path)["bin"]
     )
     tm.curate(source, f"{s3}/clean", rules="fineweb", settings={"near.similarity": 1})
     assert list(verdicts(tm.Curation(f"{s3}/clean"))) == [2, 4]

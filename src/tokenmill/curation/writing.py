@@ -13,7 +13,7 @@ from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import atomic_write, storage_errors
 from tokenmill.readers.inputs import FileInput
 from tokenmill.readers.nested_keys import ABSENT, look_up, splits
-from tokenmill.readers.records import WHOLE, Input, InputPosition, fold, place_of
+from tokenmill.readers.records import COLUMN, WHOLE, Input, InputPosition, fold, place_of
 
 _CODECS = {".jsonl": None, ".jsonl.gz": "gzip", ".jsonl.zst": "zstd"}
 
@@ -60,7 +60,8 @@ def _rows(source: Input, key: str, cleaned: bool) -> Iterator[list[Any]]:
             line, cause = records.bad[0]
             place, cause = place_of(source.name, line, block.members), cause.replace("\\x00", "")
             raise DataError(f"{place}: {cause}, so --write cannot save all its keys. Fix it.")
-        table = {name[1:]: x for name, x in records.columns.items() if name[:1] == WHOLE != name}
+        names = [name for name in records.columns if name.startswith(COLUMN)]
+        table = {name.removeprefix(COLUMN): records.columns[name] for name in names}
         for number, text in enumerate(records.columns[key]):
             row = records.columns[WHOLE][number]
             row = row or {name: values[number] for name, values in table.items()} or {key: text}

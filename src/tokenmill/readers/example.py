@@ -10,7 +10,14 @@ from typing import Any
 
 from tokenmill.core.errors import DataError
 from tokenmill.readers import records
-from tokenmill.readers.records import Damage, InputBlock, InputPosition, Wanted, text_if_possible
+from tokenmill.readers.records import (
+    WHOLE,
+    Damage,
+    InputBlock,
+    InputPosition,
+    Wanted,
+    text_if_possible,
+)
 from tokenmill.readers.streams import Stream
 from tokenmill.readers.tfrecord import framed
 
@@ -186,9 +193,13 @@ def read_examples(stream: Stream, wanted: Wanted, start: InputPosition) -> Itera
 
 
 def _row(record: bytes, wanted: Wanted) -> dict[str, Any]:
-    row = {}
-    for key, feature in wanted.pick(features(record)).items():
-        if feature is not None:
-            found = list(map(text_if_possible, values(feature)))
-            row[key] = found[0] if len(found) == 1 and isinstance(found[0], str | bytes) else found
-    return row
+    def value(feature: memoryview) -> Any:
+        found = list(map(text_if_possible, values(feature)))
+        return found[0] if len(found) == 1 and isinstance(found[0], str | bytes) else found
+
+    picked = wanted.pick(features(record)).items()
+    return {
+        key: {name: value(each) for name, each in held.items()} if key == WHOLE else value(held)
+        for key, held in picked
+        if held is not None
+    }

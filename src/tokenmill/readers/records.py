@@ -22,8 +22,8 @@ MAX_DEPTH = 1000
 SKIPS_SHOWN = 10
 MEMBER_MARK = "::"
 # An optional key that asks for the whole record beside the wanted keys, which still decide how a
-# file is read. An object comes under it, and each column of a table under it and the column's name.
-WHOLE = "\0"
+# file is read. An object comes under it, and a table's column under `COLUMN` and its name.
+WHOLE, COLUMN = "\0", "\0\0"
 LINE_BITS = 40
 # In an archive or a workbook, a line number is `member << LINE_BITS | line`, so that one integer
 # still orders and names every record. This gives each member's name; an empty one is the file's.
@@ -233,9 +233,8 @@ class Wanted:
             if key not in places and key not in self.optional:
                 raise DataError(missing_key(key, header))
         for place, name in enumerate(header if WHOLE in self.optional else ()):
-            places[WHOLE + (name if exact[name][0] == place else f"{name}_{place + 1}")] = KeyPlace(
-                place
-            )
+            own = name if exact[name][0] == place else f"{name}_{place + 1}"
+            places[COLUMN + own] = KeyPlace(place)
         return places
 
 
