@@ -177,7 +177,7 @@ class InputVerdicts:
             # A paragraph may start on a last line that has no end, and so is not counted.
             lines = block.stop.lines + (not block.line_format and not self.name.startswith("<py"))
             yield dataclasses.replace(block, decode=decode, decode_texts=texts)
-        last = self.file.rows(max(self.stop - 1, self.start), self.stop) if to_the_end else ()
+        last: Any = self.file.rows(max(self.stop - 1, self.start), self.stop) if to_the_end else ()
         if len(last) and lines < last["line"][0]:
             raise DataError(
                 f"{self.name} ends after line {lines:,}, and the curation {self.curation} judged "
