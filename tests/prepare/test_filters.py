@@ -210,6 +210,8 @@ def test_a_filter_that_changes_as_it_runs_is_not_resumed(tmp_path, stop):
     flags = "--input in.jsonl --output-prefix out --tokenizer tok --filter seen.py --workers 1"
     command = [*TOKENMILL, "preprocess", *flags.split()]
     stopping = os.environ | {"STOP": str(int(stop))}
-    assert subprocess.run(command, cwd=tmp_path, env=stopping, capture_output=True).returncode
+    # Tests that run in the background inherit that Ctrl-C is ignored.
+    heeding = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), "env": stopping}
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True, **heeding).returncode
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     assert len(tm.Corpus(tmp_path / "out_text_document")) == 600

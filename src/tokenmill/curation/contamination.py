@@ -24,7 +24,7 @@ _PUNCTUATION = re.compile(r"[^\w\s]|_")
 _fill, _find = (NativeKernel(f"{__package__}.kernels", n) for n in ("fill_grams", "find_grams"))
 
 
-class Item(NamedTuple):
+class BenchmarkItem(NamedTuple):
     path: str
     line: int
     texts: list[str]
@@ -109,7 +109,7 @@ class Benchmarks:
         return self._items_by_gram[ranges_of(firsts, counts)], counts
 
 
-def _items(source: Input, keys: Sequence[str] | None) -> Iterator[Item]:
+def _items(source: Input, keys: Sequence[str] | None) -> Iterator[BenchmarkItem]:
     headers: set[str] = set()
     try:
         for block in source.blocks(keys, InputPosition()):
@@ -128,7 +128,7 @@ def _items(source: Input, keys: Sequence[str] | None) -> Iterator[Item]:
             for line, *values in rows:
                 member, line = divmod(line, 1 << LINE_BITS)
                 path = member_path(source.path, block.members.get(member, ""))
-                yield Item(path, line, _texts_in(values))
+                yield BenchmarkItem(path, line, _texts_in(values))
     except (ConfigError, DataError) as error:
         message = str(error).replace("--json-keys", "--against-keys")
         if re.search("--(?!against)[a-z]", message):

@@ -87,7 +87,9 @@ def scan(job: ScanJob, entry: ScanEntry, cluster: Callable[[], Cluster] | None) 
             place = sink.storage, sink.folder, criteria.reading.encoding
             reading.run(reading.on_ray(cluster(), ScanSpan(), setup, *place), sink)
         else:
-            reading.run(reading.on_threads(job.scanner, job.workers, "read"), _Files(job, entry))
+            reading.run(
+                reading.on_threads(job.scanner, job.workers, "read"), _ScanFiles(job, entry)
+            )
         staged = [job.journal.stage(0) / kind for kind in SCAN_FILES]
         names = {file.name: name_of(file, file.name) for file in staged}
         job.store.trusted.update(names.values())
@@ -101,7 +103,7 @@ def scan(job: ScanJob, entry: ScanEntry, cluster: Callable[[], Cluster] | None) 
     return entry.scan
 
 
-class _Files:
+class _ScanFiles:
     """The sink on threads."""
 
     def __init__(self, job: ScanJob, entry: ScanEntry) -> None:
@@ -169,7 +171,7 @@ class _Files:
             raise DataError(f"There are no documents in {names}.{left_out} Check the input.")
         if (name := job.scanner.watch.changed()) and job.workers > 1:
             _warn_of_state(name)
-        sync_files(_Files.snapshot(self)[1])
+        sync_files(_ScanFiles.snapshot(self)[1])
 
     def close(self) -> None:
         for file in self._files.values():
@@ -237,7 +239,7 @@ def _parts(storage: Storage, receipt: ScanReceipt) -> Iterator[tuple[bytes, Memb
         yield content, part.members
 
 
-class _FromParts(_Files):
+class _FromParts(_ScanFiles):
     """The sink on Ray. Every run joins all parts anew, since each span has its own receipt."""
 
     def __init__(self, job: ScanJob) -> None:
