@@ -207,6 +207,15 @@ def test_a_malformed_tokenizer_is_named(change):
         fastest_engine(_edited("scrambled", **change)).encode(["a"])
 
 
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("name", ["scrambled", "wordpiece", "spm-bpe", "spm-unigram"])
+def test_a_build_loads_each_family_by_itself(name, tmp_path):
+    source = write_jsonl(tmp_path / "in.jsonl", [PROSE] * 12)
+    built = tm.preprocess(source, tmp_path / "out", zoo.tokenizer(name))
+    assert built.engine == "words"
+    assert built.corpora[0][11].tolist() == zoo.tokenizer(name).encode(PROSE)
+
+
 def test_unigram_breaks_ties_as_the_library_does_far_into_a_text():
     text = " ".join(zoo.random_texts(5, 12_000))
     assert zoo.differing("spm-unigram", [text, text[1000:]]) == []

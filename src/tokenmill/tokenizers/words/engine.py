@@ -44,7 +44,7 @@ class WordsEngine:
         self._reference = reference_in_pieces(tokenizer, find_cut)
         self._dtype: Any = np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.uint32
         self._bytes = self._rows_used = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # Loading encodes the probes.
 
     def load(self) -> None:
         make, self._make_model = self._make_model, None
