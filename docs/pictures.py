@@ -29,10 +29,13 @@ def chart():
     labels = [f"{work}, beside {peer}".replace("`", "") for work, peer, _ in rows]
     bars = axes.barh(labels, [float(ratio) for *_, ratio in rows], color="#3b7dbf", height=0.65)
     axes.bar_label(bars, [f"{ratio}×" for *_, ratio in rows], padding=4)
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.axvline(1, color="#222222", linestyle=":", linewidth=1)
     axes.set_xlabel("Times the peer's speed (dotted: equal)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(x=0.1, y=0.02)
+    axes.set_xlim(left=0.8)
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
 
 
