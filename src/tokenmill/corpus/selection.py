@@ -37,3 +37,17 @@ class Selection:
             np.maximum(begins, starts.repeat(counts)) + shifts,
             np.minimum(ends, stops.repeat(counts)) + shifts,
         )
+
+
+def places_among(view: range | Ints, stored: Ints, order: Ints | None = None) -> tuple[Ints, Ints]:
+    """Which of the `stored` documents a view has, each as often as it has it, and its number there.
+
+    `order` sorts the view, if that is at hand.
+    """
+    if isinstance(view, range):
+        which = np.flatnonzero((stored >= view.start) & (stored < view.stop))
+        return which, stored[which] - view.start
+    order = np.argsort(view, kind="stable") if order is None else order
+    firsts = np.searchsorted(view, stored, sorter=order)
+    counts = np.searchsorted(view, stored, side="right", sorter=order) - firsts
+    return np.arange(len(stored)).repeat(counts), order[ranges_of(firsts, counts)]

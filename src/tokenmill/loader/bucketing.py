@@ -9,9 +9,11 @@ import numpy as np
 
 from tokenmill.core.arrays import Ints, offsets_of
 from tokenmill.core.keys import derive_key
+from tokenmill.core.ranks import Share
 from tokenmill.loader.plan import Part
 from tokenmill.loader.state import BucketWindow
 from tokenmill.order.buckets import WINDOW_BATCHES, bucket_steps
+from tokenmill.order.inverse import Holders
 from tokenmill.order.pieces import Pieces
 from tokenmill.order.steps import Stretch
 from tokenmill.order.windows import Marks, Recent, pieces_of
@@ -77,6 +79,20 @@ class BucketedSteps:
         place, samples = self.window_at(step)
         window = self._window(place.number)
         return (window, window.steps[step - place.first_step]) if samples else None
+
+    def steps_of(self, samples: Holders, share: Share) -> Holders:
+        """As `Stretch.steps_of`. The steps of all windows on the way have to be counted."""
+        stretch, found = self._stretch, []
+        numbers = (samples.numbers - stretch.first_sample) // (WINDOW_BATCHES * stretch.batch_size)
+        for number in np.unique(numbers).tolist():
+            first = stretch.first_step + self._marks.first_of(number)
+            window, own = self._window(number), numbers == number
+            steps = np.zeros(len(window.samples), np.int64)  # 0 for the rows of other ranks.
+            for step, rows in enumerate(window.steps, first):
+                steps[rows[list(share.rows(len(rows)))]] = step
+            places = samples.numbers[own] - window.samples.start
+            found.append(Holders(samples.ranges[own], steps[places]))
+        return Holders.joined(found)
 
     def tokens_after(self, step: int) -> Counter[int]:
         """By source, the tokens of the steps that follow `step` in its window."""

@@ -17,10 +17,12 @@ from tokenmill.loader.locking import LoaderLock
 from tokenmill.loader.mixture import MixturePlan
 from tokenmill.loader.plan import Draw, Plan, Request
 from tokenmill.loader.prefetch import Prefetcher, pinned, require_pinning
+from tokenmill.loader.sought import Passages, sorted_steps
 from tokenmill.loader.source import Piece, build, trace
 from tokenmill.loader.torch_dataset import TorchIterable
 from tokenmill.objectives.base import Builder, Objective
 from tokenmill.order.documents import DocumentOrder
+from tokenmill.order.inverse import Holders
 from tokenmill.order.streams import StreamsOrder
 
 _ORDERS = ("tokenmill", "megatron")
@@ -118,6 +120,28 @@ class Loader(TorchIterable):
     def trace(self, step: int) -> list[list[Piece]]:
         """For each row of `batch_at(step)`, the pieces of documents in it; none for padding."""
         return trace(self._draw(step))
+
+    def steps_of(
+        self, corpus: Corpus | StrPath, document: int, until: int | None = None
+    ) -> list[int]:
+        """The steps up to and including `until` whose `trace` names `corpus[document]`, in order.
+
+        `corpus` is one of the sources, or what they were split from. `until` defaults to `step`.
+        """
+        until = self._step if until is None else until
+        require_whole(0, until=until)
+        corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
+        sources = [source.corpus for source in self._request.sources]
+        passages = Passages.of_document(corpus, document).among(sources)
+        if not any(map(passages.lie_in, sources)):
+            raise ConfigError(
+                f"This loader does not read {corpus.name}. Give one of its corpora, such as "
+                f"{sources[0].path}."
+            )
+        return sorted_steps(self.steps_holding(passages, range(1, int(until) + 1)).numbers)
+
+    def steps_holding(self, passages: Passages, steps: range) -> Holders:
+        return self._plan.steps_holding(passages, steps) if steps else Holders.joined([])
 
     def report(self, *, epoch_totals: bool = False) -> list[dict[str, Any]]:
         """For each source: `name`, `weight`, `samples`, `passes` and `tokens_dropped` so far.

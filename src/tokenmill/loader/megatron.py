@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +18,8 @@ from tokenmill.core.keys import digest
 from tokenmill.loader.megatron_dataset import MegatronDataset
 from tokenmill.loader.plan import Draw, Request
 from tokenmill.loader.plan_state import VERSION, damaged_state, parse_state, require_same
+from tokenmill.loader.sought import Passages
+from tokenmill.order.inverse import Holders, parts_of, rows_holding
 from tokenmill.order.megatron_cyclic import CyclicSampler
 from tokenmill.order.steps import Steps, Stretch
 
@@ -87,6 +90,22 @@ class MegatronPlan:
         rows = self._request.share.rows(batch_size)
         parts = self._dataset.parts(self._items(samples[rows.start : rows.stop]))
         return Draw(self._request.objective, parts, len(rows))
+
+    def steps_holding(self, passages: Passages, steps: range) -> Holders:
+        """Replays the samples: this order's tables take as long to make."""
+        if steps.start < (first := self._steps.stretches[0].first_step):
+            _log.warning("The steps before %d ran in Megatron, and are not looked at.", first)
+        start, stop = (self._consumed(max(step, first) - 1) for step in (steps.start, steps.stop))
+        found = []
+        for stretch, own in self._steps.samples_by_stretch():
+            end = min(own.stop, stop, self._end or stop)
+            end -= (end - own.start) % stretch.batch_size  # A batch that is not full is dropped.
+            for samples in parts_of(range(max(own.start, start), end)):
+                for corpus, pieces, places in self._dataset.parts(self._items(samples)):
+                    rows = passages.holders(corpus, partial(rows_holding, pieces))
+                    held = rows.mapped(np.array(places).take).shifted(samples.start)
+                    found.append(stretch.steps_of(held, self._request.share))
+        return Holders.joined(found)
 
     def _items(self, samples: range) -> Ints:
         positions = np.arange(samples.start, samples.stop, dtype=np.int64)

@@ -20,11 +20,13 @@ from tokenmill.loader.bucketing import BucketedSteps
 from tokenmill.loader.changes import differences, match_sources, phase_of, same_phase
 from tokenmill.loader.plan import Draw, Part, Request, SourceWindow
 from tokenmill.loader.plan_state import damaged_state
+from tokenmill.loader.sought import Passages
 from tokenmill.loader.source_orders import Settings, SourceOrders
 from tokenmill.loader.state import State
 from tokenmill.objectives.base import Objective
 from tokenmill.objectives.catalog import objective_from
 from tokenmill.order.boundaries import uncut
+from tokenmill.order.inverse import Holders
 from tokenmill.order.pieces import RowOrder
 from tokenmill.order.steps import Steps, Stretch
 from tokenmill.order.stream import StreamOrder
@@ -76,6 +78,9 @@ class MixturePlan:
 
     def draw(self, step: int) -> Draw | None:
         return self._run.draw(step)
+
+    def steps_holding(self, passages: Passages, steps: range) -> Holders:
+        return self._run.steps_holding(passages, steps)
 
     def windows(self, step: int) -> list[SourceWindow]:
         return self._run.windows(step)
@@ -282,9 +287,31 @@ class _Run:
         parts = [part for _, part in self.parts(samples[own.start : own.stop])]
         return Draw(self._objective_at(samples.start), parts, len(own))
 
-    def windows(self, step: int) -> list[SourceWindow]:
+    def _samples_around(self, step: int) -> range:
+        """Those of the step, or of its window of length buckets."""
         buckets = self._buckets_at(step)
-        first = (buckets.window_at(step)[1] if buckets else self._steps.batch(step)[0]).start
+        return buckets.window_at(step)[1] if buckets else self._steps.batch(step)[0]
+
+    def steps_holding(self, passages: Passages, steps: range) -> Holders:
+        ends = self._samples_around(steps[0]).start, self._samples_around(steps[-1]).stop
+        start, stop = (self.clipped(range(end)).stop for end in ends)
+        firsts, stops, parts = self._timeline.counts(start), self._timeline.counts(stop), []
+        for number in self._places:
+            source = self._sources[number]
+            find = partial(source.samples_holding, range(firsts[number], stops[number]))
+            if len((own := passages.holders(source.corpus, find)).numbers):
+                parts.append(own.mapped(partial(self._timeline.positions_of, number, stop=stop)))
+        samples, share, found = Holders.joined(parts), self._request.share, []
+        later = [*(each.first_step for each in self._steps.stretches[1:]), steps.stop]
+        for (stretch, held), end in zip(self._steps.samples_by_stretch(), later, strict=True):
+            if len((own := samples.within(held)).numbers):
+                layout = self._buckets_at(stretch.first_step) or stretch
+                # A change of objective drops the rest of a window of buckets.
+                found.append(layout.steps_of(own, share).within(range(end)))
+        return Holders.joined(found).within(steps)
+
+    def windows(self, step: int) -> list[SourceWindow]:
+        first = self._samples_around(step).start
         counts, weights = self._timeline.counts(first), self._timeline.weights_at(first)
         ends = self._timeline.counts(self._end) if self._end else self._start.phases[-1].limits
         found = []

@@ -1,8 +1,8 @@
 """What a loader needs of a sample order: the rows of each step, and a state.
 
-`Loader` makes its plan from a `Request`: `data.megatron.MegatronPlan(request)` for
-`order="megatron"`, `data.scatter.ScatterPlan(request)` for `scatter=`, and otherwise
-`data.mixture.MixturePlan(request)`. A plan refuses the options that it cannot honour.
+`Loader` makes its plan from a `Request`: `loader.megatron.MegatronPlan(request)` for
+`order="megatron"`, `loader.scatter.ScatterPlan(request)` for `scatter=`, and otherwise
+`loader.mixture.MixturePlan(request)`. A plan refuses the options that it cannot honour.
 """
 
 from __future__ import annotations
@@ -13,7 +13,9 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from tokenmill.core.ranks import Share
 from tokenmill.corpus.corpus import Corpus
+from tokenmill.loader.sought import Passages
 from tokenmill.objectives.base import Objective
+from tokenmill.order.inverse import Holders
 from tokenmill.order.pieces import OrderWindow, Pieces
 
 
@@ -63,6 +65,9 @@ class Plan(Protocol):
 
     def draw(self, step: int) -> Draw | None:
         """This rank's rows, or None on all ranks after the last step. Threads call it at once."""
+
+    def steps_holding(self, passages: Passages, steps: range) -> Holders:
+        """Those of `steps`, which are some, in which this rank's rows hold part of a passage."""
 
     def state(self, step: int) -> dict[str, Any]:
         """JSON, equal on all ranks, for a loader that has consumed `step`."""

@@ -16,6 +16,8 @@ from tokenmill.corpus.corpus import Corpus
 from tokenmill.loader.mixture import MixturePlan
 from tokenmill.loader.plan import Draw, Request, SourceWindow
 from tokenmill.loader.plan_state import VERSION, damaged_state, parse_state, require_same
+from tokenmill.loader.sought import Passages
+from tokenmill.order.inverse import Holders
 
 _WHY = {
     "world_size": "under scatter, which documents a rank reads depends on it",
@@ -82,6 +84,9 @@ class ScatterPlan:
         # Ranks end together: those whose part is used up give padding meanwhile.
         other = next(filter(None, (plan.draw(step) for plan in self._plans)), None)
         return None if other is None else other._replace(parts=[])
+
+    def steps_holding(self, passages: Passages, steps: range) -> Holders:
+        return self._plans[self._own].steps_holding(passages, steps)
 
     def state(self, step: int) -> dict[str, Any]:
         parts = [plan.state(step) for plan in self._plans]

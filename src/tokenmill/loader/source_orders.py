@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from tokenmill.core.errors import ConfigError
@@ -20,8 +21,10 @@ from tokenmill.order.continued import (
     restore,
     window_of,
 )
+from tokenmill.order.inverse import Holders, samples_holding
 from tokenmill.order.pieces import OrderWindow, Pieces, RowOrder
 from tokenmill.order.streams import StreamsOrder
+from tokenmill.order.windows import Ranges
 
 Settings = dict[str, Any]
 
@@ -67,6 +70,13 @@ class SourceOrders:
         period = bisect_right(self._firsts, samples.start) - 1
         first = self._firsts[period]
         return self._order(period).pieces(range(samples.start - first, samples.stop - first))
+
+    def samples_holding(self, samples: range, ranges: Ranges) -> Holders:
+        found = []
+        for period, (first, stop) in enumerate(pairwise([*self._firsts, samples.stop])):
+            if own := range(max(samples.start - first, 0), min(stop, samples.stop) - first):
+                found.append(samples_holding(self._order(period), ranges, own).shifted(first))
+        return Holders.joined(found)
 
     def window(self, sample: int, end: float) -> OrderWindow | None:
         """The window of `sample`, unless the source ends at `end` before it."""

@@ -6,10 +6,11 @@ import numpy as np
 
 from tokenmill.core.arrays import Ints, offsets_of, ranges_of
 from tokenmill.corpus.corpus import Corpus
+from tokenmill.order.inverse import Holders
 from tokenmill.order.look_ahead import LookAhead
 from tokenmill.order.pieces import Pieces, RowOrder
 from tokenmill.order.stream import StreamOrder
-from tokenmill.order.windows import cut
+from tokenmill.order.windows import Ranges, cut
 
 _LOOKAHEAD_SAMPLES = 512  # Searching the index for this many costs little more than for one batch.
 
@@ -72,6 +73,9 @@ class CutOrder:
     def pieces(self, samples: range) -> Pieces:
         rows, first = self._ahead.rows(samples, lambda at: self.refine(self.inner.pieces_at(at)))
         return cut(rows, first, first + len(samples), rows.keys)
+
+    def samples_holding(self, ranges: Ranges, samples: range) -> Holders:
+        return self.inner.samples_holding(ranges, samples)
 
 
 def uncut(order: RowOrder) -> RowOrder:

@@ -13,6 +13,7 @@ import numpy as np
 from tokenmill.core.arrays import Ints
 from tokenmill.core.keys import derive_key
 from tokenmill.order.boundaries import CutOrder, uncut
+from tokenmill.order.inverse import Holders, rows_holding, samples_holding
 from tokenmill.order.permutation import Keys, subkeys
 from tokenmill.order.pieces import (
     CountsEpochs,
@@ -110,6 +111,17 @@ class Continued:
             parts.append(self._new.refine(part) if isinstance(self._new, CutOrder) else part)
             sample = first + stop
         return joined(parts)
+
+    def samples_holding(self, ranges: Ranges, samples: range) -> Holders:
+        window, first = self._find(samples.start)
+        found = []
+        while window < self._num_windows and first < samples.stop:
+            rows = self._window(window)[0]
+            found.append(rows_holding(rows, ranges).shifted(first))
+            window, first = window + 1, first + rows.num_rows
+        later = range(max(samples.start - first, 0), samples.stop - first)
+        found.append(samples_holding(self._new, ranges, later).shifted(first))
+        return Holders.joined(found).within(samples)
 
     def window(self, sample: int) -> OrderWindow | None:
         number, first = self._find(sample)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from tokenmill.core.arrays import Ints
 from tokenmill.core.errors import DataError
 from tokenmill.core.keys import derive_key
 from tokenmill.corpus.corpus import Corpus
+from tokenmill.order.inverse import Holders, rows_holding
 from tokenmill.order.permutation import Keys, subkeys
 from tokenmill.order.pieces import OrderWindow, Pieces
 from tokenmill.order.shuffle import ORDER_VERSION
@@ -111,6 +112,26 @@ class DocumentOrder:
             parts.append(cut(rows, sample - first, stop, keys))
             sample = first + stop
         return joined(parts)
+
+    def samples_holding(self, ranges: Ranges, samples: range) -> Holders:
+        """For ranges that each lie within a document."""
+        count = self._num_windows
+        blocks = self._corpus.documents_at(ranges[0]) // self._block_documents
+        if count > 1:
+            blocks = permuted(blocks, self._num_blocks, self._key, back=True)
+        windows = set((((blocks + 1) * count - 1) // self._num_blocks).tolist())
+        rows = cache(lambda window: rows_holding(self._plan(window), ranges))
+        found = []
+        turn, first = self._find(samples.start)
+        while first < samples.stop:
+            window = self._window_of(turn)
+            if window in windows and len((own := rows(window)).numbers):
+                keys = subkeys(
+                    derive_key(self._plan_key, "rows", turn), np.arange(self._size(window))
+                )
+                found.append(Holders(own.ranges, first + _ranks(keys, own.numbers)))
+            turn, first = turn + 1, first + self._size(window)
+        return Holders.joined(found).within(samples)
 
     def mark(self, samples: int) -> list[int]:
         """What `restore` needs to go on at once after `samples`: a window and its first sample."""
@@ -221,3 +242,10 @@ class DocumentOrder:
             return Rows(window.starts, window.stops, np.zeros(1, np.int64), window.starts)
         order = shuffled(len(window.starts), derive_key(key, "documents"))
         return self._planner(Window(*(column[order] for column in window)), key)
+
+
+def _ranks(keys: Keys, chosen: Ints) -> Ints:
+    """Where sorting the distinct `keys` puts those `chosen`. For a few, counting is quicker."""
+    if len(chosen) > 16:
+        return np.searchsorted(np.sort(keys), keys[chosen])
+    return (keys < keys[chosen, None]).sum(axis=1)

@@ -27,6 +27,33 @@ def walk(values: Words, keys: Words, size: int, bits: int) -> int:
     return 0
 
 
+@routine
+def walk_back(values: Words, keys: Words, size: int, bits: int) -> int:
+    """Undoes `walk`."""
+    limit = np.uint64(size)
+    for i in range(len(values)):
+        if values[i] >= limit:
+            return 1
+    for i in range(len(values)):
+        values[i] = _network_backwards(values[i], keys[i], bits)
+    for i in range(len(values)):
+        while values[i] >= limit:
+            values[i] = _network_backwards(values[i], keys[i], bits)
+    return 0
+
+
+@inlined
+def _network_backwards(value: np.uint64, key: np.uint64, bits: int) -> np.uint64:
+    # After an even number of rounds the halves have their first widths again.
+    high_bits, low_bits = np.uint64(bits // 2), np.uint64(bits - bits // 2)
+    high, low = value >> low_bits, value & ((_ONE << low_bits) - _ONE)
+    for turn in range(_ROUNDS, 0, -1):
+        high_bits, low_bits = low_bits, high_bits
+        noise = _mix((high + np.uint64(turn) * _GOLDEN) ^ key)
+        high, low = (low - noise) & ((_ONE << high_bits) - _ONE), high
+    return (high << low_bits) | low
+
+
 @inlined
 def _network(value: np.uint64, key: np.uint64, bits: int) -> np.uint64:
     """A keyed bijection on numbers of `bits` bits."""

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.core.arrays import Ints
+
 # Of int64, or of Python's integers where those would overflow.
 Wholes = NDArray[Any]
 
@@ -98,6 +100,22 @@ class Interleave:
                 else:
                     rights.append(position)
             pending += (right, first - before, rights), (left, before, lefts)
+
+    def positions_of(self, source: int, samples: Ints) -> Ints:
+        """Undoes `deal`: where the source's own `samples` come."""
+        weights, children = self._as_lists()
+        node, needs = source, samples + 1
+        for parent, (left, right) in enumerate(children, self._num_sources):  # Children first.
+            if node in (left, right):
+                total = weights[parent]
+                if int(needs.max(initial=1)) * total >= 2**61:
+                    needs = needs.astype(object)
+                if node == left:
+                    needs = -((1 - 2 * needs) * total // (2 * weights[left]))
+                else:
+                    needs = (2 * needs - 1) * total // (2 * weights[right]) + 1
+                node = parent
+        return needs.astype(np.int64) - 1
 
     def until(self, limits: Sequence[int] | Wholes) -> int:
         """The number of samples after which the first source has given its limit."""

@@ -8,7 +8,7 @@ from tokenmill.core.native import NativeKernel
 
 Keys = NDArray[np.uint64]
 
-_walk = NativeKernel("tokenmill.order.feistel", "walk")
+_walk, _walk_back = (NativeKernel("tokenmill.order.feistel", n) for n in ("walk", "walk_back"))
 _MIN_BITS = 4  # A narrower network reaches some permutations far more often than others.
 _GOLDEN = 0x9E3779B97F4A7C15  # 2**64 divided by the golden ratio.
 # Arrays, made once: on the few indices of a rarely drawn source, converting a scalar costs more
@@ -22,11 +22,13 @@ def subkeys(key: int | Keys, counters: Ints) -> Keys:
     return _mix(_mix(counters.astype(np.uint64) + np.uint64(_GOLDEN)) ^ np.asarray(key, np.uint64))
 
 
-def permute(indices: Ints, size: int, keys: Keys) -> Ints:
-    """Where `indices[i]` goes in the permutation of `range(size)` that `keys[i]` chooses."""
+def permute(indices: Ints, size: int, keys: Keys, *, back: bool = False) -> Ints:
+    """Where `indices[i]` goes in the permutation of `range(size)` that `keys[i]` chooses; with
+    `back`, where it comes from.
+    """
     assert indices.shape == keys.shape == (len(indices),)
     values, bits = indices.astype(np.uint64), max(_MIN_BITS, (int(size) - 1).bit_length())
-    outside = _walk(values, np.ascontiguousarray(keys), int(size), bits)
+    outside = (_walk_back if back else _walk)(values, np.ascontiguousarray(keys), int(size), bits)
     assert not outside
     return values.view(np.int64)
 

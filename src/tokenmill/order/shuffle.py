@@ -51,28 +51,38 @@ class WindowShuffle:
         """The item at each of `positions`, which count on through the epochs."""
         epochs, offsets = np.divmod(positions, self.size)
         epoch_keys = subkeys(self.key, epochs)
+        return self._with_blocks_moved(self._within_windows(offsets, epoch_keys), epoch_keys)
+
+    def positions_of(self, items: Ints, epochs: Ints) -> Ints:
+        """Undoes `items_at`: where each item comes in its epoch."""
+        epoch_keys = subkeys(self.key, epochs)
+        offsets = self._with_blocks_moved(items, epoch_keys, back=True)
+        return epochs * self.size + self._within_windows(offsets, epoch_keys, back=True)
+
+    def _within_windows(self, offsets: Ints, epoch_keys: Keys, back: bool = False) -> Ints:
         window_items = self.block_items * self.window_blocks
         last_window = self.num_windows - 1
         windows = np.minimum(offsets // window_items, last_window)
         window_keys = subkeys(epoch_keys, windows)
 
         starts = windows * window_items
-        offsets -= starts
+        offsets = offsets - starts
         for chosen, size in (
             (windows < last_window, window_items),
             (windows == last_window, self.size - last_window * window_items),
         ):
             if chosen.any():
-                offsets[chosen] = permute(offsets[chosen], size, window_keys[chosen])
-        offsets += starts
-        if last_window == 0:
-            return offsets
+                offsets[chosen] = permute(offsets[chosen], size, window_keys[chosen], back=back)
+        return offsets + starts
 
+    def _with_blocks_moved(self, offsets: Ints, epoch_keys: Keys, back: bool = False) -> Ints:
+        if self.num_windows == 1:
+            return offsets
         blocks, within = np.divmod(offsets, self.block_items)
-        self._move_blocks(blocks, epoch_keys)
+        self._move_blocks(blocks, epoch_keys, back)
         return blocks * self.block_items + within
 
-    def _move_blocks(self, blocks: Ints, epoch_keys: Keys) -> None:
+    def _move_blocks(self, blocks: Ints, epoch_keys: Keys, back: bool = False) -> None:
         whole_blocks = self.size // self.block_items
         whole = blocks < whole_blocks
-        blocks[whole] = permute(blocks[whole], whole_blocks, epoch_keys[whole])
+        blocks[whole] = permute(blocks[whole], whole_blocks, epoch_keys[whole], back=back)

@@ -6,6 +6,11 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from operator import attrgetter
 
+import numpy as np
+
+from tokenmill.core.ranks import Share
+from tokenmill.order.inverse import Holders
+
 
 @dataclass(frozen=True, kw_only=True)
 class Stretch:
@@ -14,6 +19,13 @@ class Stretch:
     first_step: int
     first_sample: int
     batch_size: int
+
+    def steps_of(self, samples: Holders, share: Share) -> Holders:
+        """The steps in which a rank gets those of the stretch's `samples` that it gets."""
+        steps, rows = np.divmod(samples.numbers - self.first_sample, self.batch_size)
+        own = share.rows(self.batch_size)
+        kept = (rows >= own.start) & (rows < own.stop)
+        return Holders(samples.ranges[kept], steps[kept] + self.first_step)
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,11 @@ class Steps:
         if index < len(self.stretches):
             stop = min(stop, self.stretches[index].first_sample)
         return range(start, stop), stretch.batch_size
+
+    def samples_by_stretch(self) -> list[tuple[Stretch, range]]:
+        stops = [*(each.first_sample for each in self.stretches[1:]), 2**62]
+        pairs = zip(self.stretches, stops, strict=True)
+        return [(stretch, range(stretch.first_sample, stop)) for stretch, stop in pairs]
 
     def continued(self, stretch: Stretch) -> Steps:
         """These steps up to `stretch`, then that one; no longer than before if nothing changes."""

@@ -4,6 +4,7 @@ import numpy as np
 
 from tokenmill.core.arrays import Ints, ranges_of
 from tokenmill.core.keys import derive_key
+from tokenmill.order.inverse import Holders, stream_rows
 from tokenmill.order.look_ahead import LookAhead
 from tokenmill.order.permutation import subkeys
 from tokenmill.order.pieces import OrderWindow, Pieces
@@ -48,6 +49,13 @@ class StreamOrder:
         row_offsets = np.arange(len(starts) + 1, dtype=np.int64)
         keys, flags = subkeys(self._shuffle.key, samples), np.zeros_like(starts)
         return Pieces(starts, starts + (self._seq_length + 1), row_offsets, keys, flags)
+
+    def samples_holding(self, ranges: Ranges, samples: range) -> Holders:
+        size = self.samples_per_epoch
+        which, rows = stream_rows(ranges, self._seq_length, size)
+        epochs = np.arange(samples.start // size, (samples.stop - 1) // size + 1)
+        positions = self._shuffle.positions_of(np.tile(rows, len(epochs)), epochs.repeat(len(rows)))
+        return Holders(np.tile(which, len(epochs)), positions).within(samples)
 
     def window(self, sample: int) -> OrderWindow | None:
         if self._shuffle.num_windows == 1:

@@ -9,7 +9,9 @@ import numpy as np
 from tokenmill.core.errors import DataError
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.order.boundaries import cut_at_documents
+from tokenmill.order.inverse import Holders, stream_rows
 from tokenmill.order.pieces import Pieces
+from tokenmill.order.windows import Ranges
 
 
 @dataclass(frozen=True)
@@ -58,3 +60,12 @@ class StreamsOrder:
         whole = Pieces(starts, stops, np.arange(len(starts) + 1), numbers.astype(np.uint64), resets)
         cut, documents = cut_at_documents(self.corpus, whole)
         return cut._replace(flags=cut.flags + 2 * documents)
+
+    def samples_holding(self, ranges: Ranges, samples: range) -> Holders:
+        which, windows = stream_rows(ranges, self.seq_length, self._windows)
+        rows = np.arange(self.batch_size)
+        steps = (windows[:, None] - rows * (self._windows // self.batch_size)) % self._windows
+        per_round = self._windows * self.batch_size
+        rounds = np.arange(samples.start // per_round, (samples.stop - 1) // per_round + 1)
+        found = rounds[:, None] * per_round + (steps * self.batch_size + rows).ravel()
+        return Holders(np.tile(which.repeat(len(rows)), len(rounds)), found.ravel()).within(samples)

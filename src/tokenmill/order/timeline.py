@@ -83,6 +83,19 @@ class Timeline:
                 yield source, range(first, first + len(own)), own
             sample = stop
 
+    def positions_of(self, source: int, samples: Ints, stop: int) -> Ints:
+        """Where a source's own `samples` come in the run. All of them do before `stop`."""
+        positions = np.empty_like(samples)
+        for number in range(self._segments_to(stop)[0] + 1):
+            segment = self._segments[number]
+            if segment.weights is not None and segment.weights[source]:
+                before = segment.counts[source]
+                after = self._counts_in(number, int(min(segment.stop, stop)))[source]
+                own = (samples >= before) & (samples < after)
+                found = self._tree(number).positions_of(source, samples[own] - before)
+                positions[own] = segment.first_sample + found
+        return positions
+
     def _counts_in(self, number: int, samples: int) -> Ints:
         segment = self._segments[number]
         if samples == segment.first_sample or segment.weights is None:

@@ -57,8 +57,8 @@ def shuffled(size: int, key: int) -> Ints:
     return np.argsort(subkeys(key, np.arange(size, dtype=np.int64))).astype(np.int64, copy=False)
 
 
-def permuted(indices: Ints, size: int, key: int) -> Ints:
-    return permute(indices, size, np.full(len(indices), key, np.uint64))
+def permuted(indices: Ints, size: int, key: int, *, back: bool = False) -> Ints:
+    return permute(indices, size, np.full(len(indices), key, np.uint64), back=back)
 
 
 def joined(parts: Sequence[Pieces]) -> Pieces:
@@ -128,6 +128,12 @@ class Marks:
     def before(self, item: int) -> tuple[int, int]:
         marks = self._marks
         return marks[bisect_right(marks, item, key=lambda mark: mark[1]) - 1]
+
+    def first_of(self, window: int) -> int:
+        marks = self._marks
+        known, first = marks[bisect_right(marks, window, key=lambda mark: mark[0]) - 1]
+        self.add(window, first := first + sum(map(self._size_of, range(known, window))))
+        return first
 
     def find(self, item: int, stop_window: float) -> tuple[int, int]:
         """The mark of the window that holds `item`, or of `stop_window` if that comes first."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,9 +17,11 @@ from tokenmill.core.nested import NestedMap
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.splits import SPLIT_NAMES, split_weights
 from tokenmill.loader.loader import Loader
+from tokenmill.loader.sought import Passages
 from tokenmill.loader.source import Piece
 from tokenmill.objectives.base import Objective
 from tokenmill.objectives.streams import CausalStreams
+from tokenmill.order.inverse import Holders
 
 _FORMAT = "tokenmill run data"
 _VERSION = 2  # Adds `shuffle_split`.
@@ -29,6 +32,12 @@ class SourceSpec:
     path: str
     fingerprint: str
     weight: float | None
+
+    def require_same(self, corpus: Corpus) -> None:
+        if corpus.fingerprint != self.fingerprint:
+            raise DataError(
+                f"{self.path} is no longer the corpus that the run read. Put that one back."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,10 +124,7 @@ class BatchSpec:
         return part
 
     def _training_split(self, source: SourceSpec, corpus: Corpus) -> Corpus:
-        if corpus.fingerprint != source.fingerprint:
-            raise DataError(
-                f"{source.path} is no longer the corpus that the run read. Put that one back."
-            )
+        source.require_same(corpus)
         train = self.part(corpus, 0)
         if train is None:
             raise ConfigError(
@@ -196,6 +202,20 @@ class Interleaved:
             return self._pool.trace(self._pool.step + pooled)
         return self._main.trace(step - self._pool.step - pooled)
 
+    def steps_holding(self, passages: Passages, steps: range) -> Holders:
+        """For the steps from the next one on."""
+
+        def main_steps(step: int) -> int:
+            return step - self.step - self._pool_steps(step)
+
+        found = []
+        for loader, taken in (self._main, main_steps), (self._pool, self._pool_steps):
+            own = range(loader.step + 1, loader.step + 1 + taken(steps.stop - 1))
+            which, numbers = loader.steps_holding(passages, own)
+            places = [bisect_left(steps, n, key=taken) for n in (numbers - loader.step).tolist()]
+            found.append(Holders(which, np.array(places, np.int64) + steps.start))
+        return Holders.joined(found)
+
     def report(self) -> list[dict[str, Any]]:
         return self._main.report() + self._pool.report()
 
@@ -247,6 +267,9 @@ class Stacked:
 
     def trace(self, step: int) -> list[list[Piece]]:
         return [row for loader in self._loaders for row in loader.trace(step)]
+
+    def steps_holding(self, passages: Passages, steps: range) -> Holders:
+        return Holders.joined(loader.steps_holding(passages, steps) for loader in self._loaders)
 
     def report(self) -> list[dict[str, Any]]:
         return [entry for loader in self._loaders for entry in loader.report()]

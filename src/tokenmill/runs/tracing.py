@@ -1,22 +1,31 @@
-"""From a step of a run back to the files and lines that it trained on."""
+"""From a step of a run to the files and lines that it trained on, and from those to the steps."""
 
 from __future__ import annotations
 
 import logging
 import os
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 
-from tokenmill.core.errors import DataError, TokenmillError, require_whole
+import numpy as np
+
+from tokenmill.core.arrays import Ints
+from tokenmill.core.errors import ConfigError, DataError, TokenmillError, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.corpus.corpus import Corpus
+from tokenmill.corpus.selection import places_among
+from tokenmill.corpus.splits import SPLIT_NAMES
+from tokenmill.loader.loader import Loader
+from tokenmill.loader.sought import Passages, sorted_steps
 from tokenmill.loader.source import Piece
 from tokenmill.objectives.catalog import objective_from
-from tokenmill.runs.data_history import read_phases
+from tokenmill.order.inverse import Holders
+from tokenmill.runs.data_history import BatchSpec, DataPhase, Interleaved, Stacked, read_phases
 from tokenmill.runs.folder import RunFolder
 from tokenmill.runs.metrics import last_step, read_tasks
 from tokenmill.runs.mirror import fetch_run
@@ -27,8 +36,7 @@ _log = logging.getLogger(__name__)
 def trace(run_dir: StrPath, step: int) -> list[list[Piece]]:
     """For each row of the global batch of `step`, its pieces, as `Loader.trace` gives them."""
     require_whole(1, step=step)
-    read = "config.json", "data*.json", "metrics.jsonl"
-    run = RunFolder(fetch_run(run_dir, existing=True, files=read, checkpoint_files=()))
+    run = _fetched(run_dir)
     history, steps = _history_of(run, step)
     phases = [phase for phase in read_phases(history) if phase.first_step <= step]
     if not phases:
@@ -39,12 +47,101 @@ def trace(run_dir: StrPath, step: int) -> list[list[Piece]]:
     if step > (reached := last_step(run.metrics)) + 1:
         _log.warning("The run has reached step %d. This is what step %d would read.", reached, step)
     phase = phases[-1]
-    spec = phase.feed
-    pool_objective = objective_from(spec.pool.objective) if spec.pool else None
-    batches = spec.batches(objective_from(spec.objective), pool_objective, partial(_opened, run))
-    batches.load_state_dict(phase.state)
+    spec, batches = phase.feed, _batches(phase, partial(_opened, run))
     rows = batches.trace(batches.step + len(steps) - bisect_left(steps, phase.first_step))
     return [list(map(_in_whole_corpus, row)) for row in rows] if spec.shuffle_split else rows
+
+
+def steps_of(
+    run_dir: StrPath, corpus: Corpus | StrPath, document: int, until: int | None = None
+) -> list[int]:
+    """The steps of a run whose `trace` names `corpus[document]`, in order: up to and including
+    `until`, or the step that the run has reached.
+    """
+    data = RunData(run_dir)
+    corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
+    passages = Passages.of_document(corpus, document).among(data.corpora)
+    if not any(map(passages.lie_in, data.corpora)):
+        raise ConfigError(
+            f"{run_dir} did not train on {corpus.name}. Give one of its corpora, such as "
+            f"{data.corpora[0].path}."
+        )
+    return sorted_steps(data.steps_holding(passages, until).numbers)
+
+
+class RunData:
+    """The corpora that a run has trained on, through all its changes and tasks."""
+
+    def __init__(self, run_dir: StrPath) -> None:
+        run = _fetched(run_dir)
+        self.reached = last_step(run.metrics)
+        self._opened = cache(partial(_opened, run))
+        record = run.read_record()
+        # Each record of data, with the steps that read from it, or None for all steps.
+        self._histories: list[tuple[Sequence[DataPhase], Ints | None]]
+        if record and record.config.get("kind") == "multitask":
+            tasks = read_tasks(run.metrics, record.config["tasks"])
+            self._histories = [
+                (
+                    read_phases(run.data_history_of(name)),
+                    np.array([step for step in tasks if tasks[step] == name], np.int64),
+                )
+                for name in record.config["tasks"]
+            ]
+        else:
+            self._histories = [(read_phases(run.data_history), None)]
+        feeds = [phase.feed for phases, _ in self._histories for phase in phases]
+        self._specs: dict[str, BatchSpec] = {}  # By a corpus's path, the last that names it.
+        for spec in (each for feed in feeds for each in (feed.pool, feed) if each):
+            for source in spec.sources:
+                source.require_same(self._opened(source.path))
+                self._specs[source.path] = spec
+        if not self._specs:
+            raise DataError(
+                f"{run_dir} records no corpus. Give the --run-dir of a run that trained on corpora."
+            )
+        self.corpora = list(map(self._opened, self._specs))
+        self._batches = cache(lambda h, p: _batches(self._histories[h][0][p], self._opened))
+        self._part = cache(lambda path, n: self._specs[path].part(self._opened(path), n))
+
+    def splits_of(self, passages: Passages) -> list[str | None]:
+        """The split that each passage's document is in, under the run's last settings."""
+        path = list(self._specs)[self.corpora.index(passages.corpus)]
+        names = np.full(len(passages.documents), None, object)
+        for number, name in enumerate(SPLIT_NAMES):
+            if (part := self._part(path, number)) is not None:
+                names[places_among(part.documents, passages.documents)[0]] = name
+        return list(names)
+
+    def steps_holding(self, passages: Passages, until: int | None) -> Holders:
+        until = self.reached if until is None else until
+        require_whole(0, step=until)
+        found = []
+        for number, (phases, own) in enumerate(self._histories):
+            ends = [*(phase.first_step for phase in phases), until + 1]
+            for place, (first, stop) in enumerate(pairwise(ends)):
+                if first >= (stop := min(stop, until + 1)):
+                    continue
+                batches = self._batches(number, place)
+                steps = None if own is None else own[(own >= first) & (own < stop)]
+                count, begin = stop - first if steps is None else len(steps), batches.step + 1
+                held = batches.steps_holding(passages, range(begin, begin + count)).shifted(-begin)
+                found.append(held.shifted(first) if steps is None else held.mapped(steps.take))
+        return Holders.joined(found)
+
+
+def _fetched(run_dir: StrPath) -> RunFolder:
+    read = "config.json", "data*.json", "metrics.jsonl"
+    return RunFolder(fetch_run(run_dir, existing=True, files=read, checkpoint_files=()))
+
+
+def _batches(phase: DataPhase, opened: Callable[[str], Corpus]) -> Loader | Interleaved | Stacked:
+    """Those of the phase, before its first step."""
+    spec = phase.feed
+    pool_objective = objective_from(spec.pool.objective) if spec.pool else None
+    batches = spec.batches(objective_from(spec.objective), pool_objective, opened)
+    batches.load_state_dict(phase.state)
+    return batches
 
 
 def _in_whole_corpus(piece: Piece) -> Piece:
