@@ -41,6 +41,7 @@ BENCHMARKS = {
     "gil": partial(alone, "gil.py"),
     "rules": partial(alone, "rules.py"),
     "curate": partial(alone, "curate.py"),
+    "search": partial(alone, "search.py"),
     "resume": partial(alone, "resume.py"),
     "cluster": partial(alone, "cluster.py"),
     "loader": partial(on_prose, "loader.py", "objectives.py", "order.py"),

@@ -41,6 +41,10 @@ from tokenmill.readers.indexed import RecordFiles as RecordFiles
 from tokenmill.readers.tfrecord_writer import write_tfrecords as write_tfrecords
 from tokenmill.records.bert import bert_records as bert_records
 from tokenmill.records.loader import RecordLoader as RecordLoader
+from tokenmill.retrieval.index import Index as Index
+from tokenmill.retrieval.leaks import find_contamination as find_contamination
+from tokenmill.retrieval.searching import search as search
+from tokenmill.runs.tracing import steps_of as steps_of
 from tokenmill.runs.tracing import trace as trace
 from tokenmill.tables.bundle import DataBundle as DataBundle
 from tokenmill.tables.dataset import DataSet as DataSet

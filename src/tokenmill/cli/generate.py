@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 
 from tokenmill.cli.experiment_flags import add_device_flag, add_import_flag
 from tokenmill.cli.terminal import show
@@ -26,6 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for name, parse, metavar, text in _OPTIONS:
         parser.add_argument(f"--{name.replace('_', '-')}", type=parse, metavar=metavar, help=text)
+    mark = "mark the stretches of the text that are in the run's data, as `search --spans` does"
+    parser.add_argument("--attribute", action="store_true", help=mark)
     add_device_flag(parser)
     add_import_flag(parser)
 
@@ -43,4 +46,26 @@ def run(args: argparse.Namespace) -> None:
         require_whole(1, beams=args.beams)
         given["beams"] = BeamSearch(num_hyps_per_beam=args.beams, length_normalization=alpha)
     import_modules(args.modules)
-    show(generate(args.source, args.prompt, device=args.device, **given))
+    run_dir = _run_of(args.source) if args.attribute else None
+    text = generate(args.source, args.prompt, device=args.device, **given)
+    if run_dir is None:
+        show(text)
+        return
+    from tokenmill.cli.search import show_spans
+    from tokenmill.retrieval.searching import search
+
+    show_spans(search(run_dir[0], text, spans=True, limit=3, step=run_dir[1]))
+
+
+def _run_of(source: str) -> tuple[Path, int | None]:
+    """The model's run, and the step of its checkpoint: later ones have not taught it anything."""
+    from tokenmill.core.errors import ConfigError
+    from tokenmill.models.pretrained import find_pretrained
+
+    if (found := find_pretrained(source)).run is None:
+        raise ConfigError(
+            f"--attribute searches a run's data, and {source} is not part of a run. Give the "
+            "text to `tokenmill search CORPUS --spans` instead."
+        )
+    step = found.path.resolve().name.removeprefix("step-")
+    return found.run, int(step) if step.isdecimal() else None

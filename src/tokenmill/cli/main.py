@@ -27,6 +27,8 @@ COMMANDS = {
     "verify": "check a corpus against its checksums",
     "merge": "join corpora into one",
     "convert": "make a corpus of an older Megatron pair or a GLM folder",
+    "index": "build a corpus's search index, or bring it up to date",
+    "search": "find text in a corpus or in a run's data, with its lines and steps",
     "train-tokenizer": "learn a new tokenizer from text",
     "preview": "show an objective's rows as text",
     "experiments": "list the experiments, show one, or compare two",

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import argparse
 import json
-import sys
 from typing import Any
 
-from tokenmill.cli.terminal import show
+from tokenmill.cli.terminal import show_styled
 
 _SEQ_LENGTH = 128
 
@@ -28,8 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rich.console import Console
-
     from tokenmill.core.errors import ConfigError
     from tokenmill.loader.preview import preview
     from tokenmill.objectives.catalog import objective_class, objective_from
@@ -44,12 +41,7 @@ def run(args: argparse.Namespace) -> None:
         settings = kind.preset(args.preset).settings()
     settings |= {"seq_length": args.seq_length, **dict(map(_option, args.set))}
     objective = objective_from(settings)
-    text = preview(args.corpus, objective, rows=args.rows, step=args.step, seed=args.seed)
-    console = Console(file=sys.stdout, soft_wrap=True)
-    if console.is_terminal and console.encoding.startswith("utf"):
-        console.print(text)
-    else:
-        show(text.plain)
+    show_styled(preview(args.corpus, objective, rows=args.rows, step=args.step, seed=args.seed))
 
 
 def _option(entry: str) -> tuple[str, Any]:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import logging
 import sys
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from tokenmill.cli.display import LiveLine
 from tokenmill.core.text import printable
+
+if TYPE_CHECKING:
+    from rich.text import Text
 
 _live = LiveLine()
 
@@ -22,6 +25,18 @@ def _write(stream: TextIO, text: str) -> None:
 def show(text: str = "") -> None:
     """Print a result."""
     _write(sys.stdout, text)
+
+
+def show_styled(text: Text) -> None:
+    """Print a result, in colour on a terminal. Users' text in it is `printable` already."""
+    from rich.console import Console
+
+    console = Console(file=sys.stdout, soft_wrap=True)
+    if console.is_terminal and console.encoding.startswith("utf"):
+        _live.erase()
+        console.print(text)
+    else:
+        show(text.plain)
 
 
 def tell(text: str) -> None:

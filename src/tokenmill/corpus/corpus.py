@@ -20,7 +20,7 @@ from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.core.keys import digest
 from tokenmill.corpus.description import describe_corpus, describe_document
-from tokenmill.corpus.index import Index, damaged
+from tokenmill.corpus.index import PairIndex, damaged
 from tokenmill.corpus.origins import Origin
 from tokenmill.corpus.remote_arrays import RemoteFile
 from tokenmill.corpus.remote_shards import fetched_tokenizer
@@ -34,6 +34,7 @@ from tokenmill.corpus.splits import (
     split_ranges,
 )
 from tokenmill.corpus.store import Store
+from tokenmill.corpus.suffix_file import verify_indexes
 from tokenmill.corpus.verification import verify
 from tokenmill.tokenizers.base import Tokenizer, require_same_tokenizer
 
@@ -113,7 +114,7 @@ class Corpus:
         index, own = self._sequences(document)
         return None if index.modes is None else list(index.modes[own].tolist())
 
-    def _sequences(self, document: int) -> tuple[Index, slice]:
+    def _sequences(self, document: int) -> tuple[PairIndex, slice]:
         shard, local = self.store.locate(int(self.documents[self._checked(document)]))
         return shard.index, slice(*shard.index.boundaries[local : local + 2])
 
@@ -277,7 +278,8 @@ class Corpus:
         if not self.store.has_files:
             return self.parent.verify() if self.parent is not None else verify(self)
         same_folder = remote.absolute(self.path) == self._location
-        return verify(Corpus(self.path if same_folder else self._location))
+        whole = Corpus(self.path if same_folder else self._location)
+        return [*verify(whole), *verify_indexes(whole.store)]
 
     # The stream, for loaders. Arguments and results are int64 arrays.
 

@@ -30,7 +30,7 @@ def dtype_for(vocab_size: int) -> np.dtype[Any]:
 
 
 @dataclass(frozen=True)
-class Index:
+class PairIndex:
     """Views into an index file. Most are unaligned, so `np.searchsorted` would copy them."""
 
     dtype: np.dtype[Any]
@@ -67,7 +67,7 @@ def damaged(path: str, cause: str) -> DataError:
     return DataError(f"{path} is damaged: {cause}. Copy it again, or rebuild the corpus.")
 
 
-def parse_index(content: Bytes, path: str) -> Index:
+def parse_index(content: Bytes, path: str) -> PairIndex:
     """Read the header and check all that takes constant time; `verify` checks the rest."""
     head = content[: _LEGACY_HEADER.size].tobytes()
     legacy = head.startswith(_LEGACY_MAGIC)
@@ -107,7 +107,7 @@ def parse_index(content: Bytes, path: str) -> Index:
     units = 1 if legacy else dtype.itemsize
     if sequences and (starts[0] != 0 or starts[-1] < 0 or starts[-1] % units or lengths[-1] < 0):
         raise damaged(path, "its first or last sequence has an impossible place")
-    return Index(
+    return PairIndex(
         dtype=dtype,
         lengths=lengths,
         starts=starts,

@@ -102,10 +102,10 @@ class Benchmarks:
         of_pair, self._items_by_gram = np.divmod(pairs, len(self.items))
         self._gram_offsets = offsets_of(np.bincount(of_pair, minlength=len(grams)))
 
-    def items_of(self, grams: Any) -> tuple[Ints, Ints]:
-        """The items of each gram, end to end, and how many each has."""
+    def items_of(self, grams: Any, most: int = _ITEMS_NAMED) -> tuple[Ints, Ints]:
+        """Up to `most` items of each gram, end to end, and how many each has."""
         firsts = self._gram_offsets[grams]
-        counts = np.minimum(self._gram_offsets[grams + 1] - firsts, _ITEMS_NAMED)
+        counts = np.minimum(self._gram_offsets[grams + 1] - firsts, most)
         return self._items_by_gram[ranges_of(firsts, counts)], counts
 
 

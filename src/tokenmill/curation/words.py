@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from tokenmill.core.arrays import Ints
+from tokenmill.core.arrays import Ints, offsets_of
 from tokenmill.core.native import NativeKernel
 from tokenmill.core.utf8 import CODE_POINTS, Utf8Texts, survey
 
@@ -74,3 +74,15 @@ class Words(NamedTuple):
 
 def powers(most: int) -> Any:
     return np.array([pow(BASE, n, 1 << 64) for n in range(most + 1)], np.uint64)
+
+
+def word_ranges(text: str) -> tuple[Ints, Ints]:
+    """The bytes at which the words of a text start and stop, once `Words.of` has seen it."""
+    points = np.frombuffer(text.encode("utf-32-le"), "<u4")
+    offsets = offsets_of(np.searchsorted([0, 0x80, 0x800, 0x10000], points, side="right"))
+    places = np.flatnonzero(_characters[points] & 3 != IGNORED)
+    kinds = _characters[points[places]] & 3
+    goes_on = (kinds[1:] == LETTER) & (kinds[:-1] == LETTER)
+    opens = (kinds != SEPARATOR) & np.append(True, ~goes_on)
+    closes = (kinds != SEPARATOR) & np.append(~goes_on, True)
+    return offsets[places[opens]], offsets[places[closes] + 1]

@@ -23,13 +23,13 @@ class Extended(Described):
         super().__init__(inner, tokens=tokens, **more)
         self.inner = inner
         self._ids = dict(tokens)
-        self._spellings = {number: token for token, number in tokens}
+        self.spellings = {number: token for token, number in tokens}
         longest_first = sorted(self._ids, key=len, reverse=True)
         self._cut = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})").split
-        self.vocab_size = max(inner.vocab_size, 1 + max(self._spellings, default=0))
+        self.vocab_size = max(inner.vocab_size, 1 + max(self.spellings, default=0))
         self.special_ids = self._roles(inner.special_ids)
         unknown = {inner.special_ids.get("unk")}  # Ordinary text gives it too.
-        self.control_ids = inner.control_ids | (self._spellings.keys() - unknown)
+        self.control_ids = inner.control_ids | (self.spellings.keys() - unknown)
         self.control_ids = frozenset(self.control_ids)
 
     def _parts(self, text: str) -> list[str]:
@@ -64,7 +64,7 @@ class Extended(Described):
 
     def _spelling(self, number: int) -> str | None:
         unused = "<|unused|>" if number >= self.inner.vocab_size else None
-        return self._spellings.get(number, unused)
+        return self.spellings.get(number, unused)
 
     def _decode(self, ids: list[int]) -> str:
         return decode_runs(ids, self._spelling, self.inner.decode)

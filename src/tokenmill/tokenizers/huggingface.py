@@ -49,7 +49,7 @@ class HuggingFaceTokenizer(Tokenizer):
             vocab = self.spec["model"]["vocab"]
             if isinstance(vocab, list):
                 vocab = {piece: number for number, (piece, _) in enumerate(vocab)}
-            self._vocab: dict[str, int] = vocab
+            self.vocab: dict[str, int] = vocab
             if (largest := max(vocab.values(), default=0)) >= _MOST_IDS:
                 raise self._invalid(f"it has the id {largest}, and the limit is {_MOST_IDS:,}")
             self.added: list[dict[str, Any]] = self._added_tokens()
@@ -79,9 +79,9 @@ class HuggingFaceTokenizer(Tokenizer):
         would is taken at its word.
         """
         tokens = self.spec.get("added_tokens") or []
-        new = [token["id"] for token in tokens if token["content"] not in self._vocab]
-        if new == list(range(len(self._vocab), len(self._vocab) + len(new))) and all(
-            self._vocab.get(token["content"], token["id"]) == token["id"] for token in tokens
+        new = [token["id"] for token in tokens if token["content"] not in self.vocab]
+        if new == list(range(len(self.vocab), len(self.vocab) + len(new))) and all(
+            self.vocab.get(token["content"], token["id"]) == token["id"] for token in tokens
         ):
             return tokens
         return json.loads(self.reference().to_str())["added_tokens"]
@@ -145,7 +145,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self.reference().decode(ids, skip_special_tokens=False)
 
     def token_to_id(self, token: str) -> int | None:
-        return self._added_ids.get(token, self._vocab.get(token))
+        return self._added_ids.get(token, self.vocab.get(token))
 
     def template(self) -> tuple[list[int], list[int]]:
         if (self.spec.get("post_processor") or {}).get("type") in (None, "ByteLevel"):
@@ -183,7 +183,7 @@ class HuggingFaceTokenizer(Tokenizer):
             "tokenizer.json/1",
             _essence([*parts, sorted(added, key=lambda token: token["id"])]),
             ordered,
-            sorted(self._vocab.values()) if len(vocab) <= max(self._vocab.values()) else None,
+            sorted(self.vocab.values()) if len(vocab) <= max(self.vocab.values()) else None,
             merges,
         )
 

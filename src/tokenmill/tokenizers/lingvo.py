@@ -32,8 +32,8 @@ class _Pieces(Described):
     def __init__(self, pieces: list[tuple[str, int]], **more: Any) -> None:
         super().__init__(pieces=pieces, **more)
         self._ids = dict(pieces)
-        self._pieces = {number: piece for piece, number in pieces}
-        self.vocab_size = 1 + max(self._pieces)
+        self.pieces = {number: piece for piece, number in pieces}
+        self.vocab_size = 1 + max(self.pieces)
         spellings = _SPECIALS if "<unk>" in self._ids else map(str.upper, _SPECIALS)
         found = [self._ids.get(token, usual) for usual, token in enumerate(spellings)]
         self.special_ids = self._roles(dict(zip(_ROLES, found, strict=True)))
@@ -50,7 +50,7 @@ class _Pieces(Described):
         return encoded
 
     def _spelled(self, ids: list[int]) -> Iterator[str]:
-        return (self._pieces.get(number, self._pieces[self._unk]) for number in ids)
+        return (self.pieces.get(number, self.pieces[self._unk]) for number in ids)
 
     def token_to_id(self, token: str) -> int | None:
         return self._ids.get(token)
@@ -63,15 +63,15 @@ class VocabFile(_Pieces):
 
     def __init__(self, *, pieces: list[tuple[str, int]], delimiter: str) -> None:
         super().__init__(pieces, delimiter=delimiter)
-        self._delimiter = delimiter
+        self.delimiter = delimiter
         self.control_ids = frozenset({self.special_ids["bos"], self.special_ids["eos"]})
 
     def _encode(self, text: str) -> list[int]:
-        words: Iterable[str] = text.split(self._delimiter) if self._delimiter else text
+        words: Iterable[str] = text.split(self.delimiter) if self.delimiter else text
         return [self._ids.get(word, self._unk) for word in words if word.strip()]
 
     def _decode(self, ids: list[int]) -> str:
-        return self._delimiter.join(self._spelled(ids))
+        return self.delimiter.join(self._spelled(ids))
 
 
 class Bpe(_Pieces):

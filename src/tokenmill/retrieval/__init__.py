@@ -1,0 +1,1 @@
+"""The index over a corpus: finding text, and the steps that trained on it."""
