@@ -45,7 +45,7 @@ class Hit:
     stop: int
     path: str | None
     line: int | None
-    # For a text: its first byte in the first token, negative from that token's end, and its size.
+    # For a text: its first byte in the first token, and its size.
     _bytes: tuple[int, int] | None = field(default=None, repr=False, compare=False)
 
 
@@ -167,7 +167,7 @@ class Index:
         start, stop = offsets[edges].tolist()
         if hit._bytes is not None:
             skipped, size = hit._bytes
-            start = int(offsets[edges[0] + (skipped < 0)]) + skipped
+            start += skipped
             stop = start + size
         while start and spelled[min(start, len(spelled) - 1)] & 0xC0 == 0x80:
             start -= 1
@@ -287,8 +287,10 @@ class Index:
             if limit is not None and total >= limit and isinstance(self.corpus.documents, range):
                 break
         found = np.concatenate(parts)
-        # A text may begin twice in one token.
-        skipped = np.where(found[:, 2] < 0, found[:, 2] + _ALL, found[:, 2])
+        skipped = found[:, 2]  # A text may begin twice in one token.
+        if isinstance(sought, bytes) and self._spellings:
+            firsts = self.corpus.read(found[:, 0], found[:, 0] + 1)
+            skipped += (skipped < 0) * self._spellings.sizes_of(firsts)
         found = found[np.lexsort((skipped, found[:, 0]))[:limit]]
         documents = self.corpus.documents_at(found[:, 0])
         found[:, :2] -= self.corpus.token_offsets(documents)[:, None]

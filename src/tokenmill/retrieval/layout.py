@@ -12,8 +12,9 @@ WHOLE_END, INNER_END = -1, -2  # The text ends with a token's last byte, or befo
 class Lattice(NamedTuple):
     """All the ways to spell a text in tokens. Node n stands after its first n bytes.
 
-    The edges of node 0 are the tokens that hold the whole text. Any other spelling begins with a
-    *head*: a token that ends with the text's first n bytes, which leads to node n.
+    A spelling begins with a token that holds the whole text, or with a *head*: a token that ends
+    with the text's first n bytes, and leads to node n. These are the edges of node 0, except that
+    where a node has many heads, the search starts at the node and then looks back.
     """
 
     firsts: Ints  # Each node's first edge, then their number.

@@ -17,6 +17,7 @@ from tokenmill.tokenizers.base import Tokenizer
 
 _log = logging.getLogger(__name__)
 _RESYNC_CHARS = 200
+_FEW_HEADS = 8
 
 
 class TokenLexicon:
@@ -29,12 +30,15 @@ class TokenLexicon:
         self._id_array = np.array(self._ids, np.int64)
         self._forwards = [spellings[number] for number in self._ids]
         backwards = [spelling[::-1] for spelling in spellings]
-        by_ending = sorted(range(len(spellings)), key=backwards.__getitem__)
-        self._backwards = [backwards[number] for number in by_ending]
-        self._ending_ranks = np.append(np.argsort(by_ending), -1)
+        self._by_ending = sorted(range(len(spellings)), key=backwards.__getitem__)
+        self._backwards = [backwards[number] for number in self._by_ending]
+        self._ending_ranks = np.append(np.argsort(self._by_ending), -1)
         self.unknown_id = tokenizer.special_ids.get("unk")
         if self.unknown_id in tokenizer.control_ids:  # No ordinary text gives it.
             self.unknown_id = None
+
+    def sizes_of(self, ids: Tokens) -> Ints:
+        return self._sizes[np.clip(ids.astype(np.int64), -1, len(self.spellings))]
 
     def spell(self, ids: Tokens | Sequence[int]) -> tuple[Bytes, Ints]:
         """The tokens' bytes, and where each begins among them."""
@@ -65,7 +69,15 @@ class TokenLexicon:
 
     def lattice(self, text: bytes) -> Lattice:
         size, forwards = len(text), self._forwards
-        rows = [self._holding(text)]
+        heads, firsts = np.zeros((min(size, self._longest + 1), 2), np.int64), []
+        for node in range(1, len(heads)):
+            ranks = _starting_with(self._backwards, text[:node][::-1])
+            if len(ranks) > _FEW_HEADS:
+                heads[node] = ranks.start, ranks.stop
+            else:  # Following each is quicker than looking behind all that could come next.
+                ids = self._by_ending[ranks.start : ranks.stop]
+                firsts += [(n, node, len(self.spellings[n]) - node) for n in ids]
+        rows = [np.concatenate([self._holding(text), _as_edges(firsts)])]
         counts, inner = [len(rows[0])], list[tuple[int, int, int]]()
         for node in range(1, size):
             own, at = [], 0
@@ -84,16 +96,8 @@ class TokenLexicon:
                     continue
             inner += sorted(own)
             counts.append(len(own))
-        heads = [
-            _starting_with(self._backwards, text[:node][::-1])
-            for node in range(min(size, self._longest + 1))
-        ]
-        return Lattice(
-            offsets_of(np.array(counts)),
-            np.concatenate([*rows, _as_edges(inner)]),
-            np.array([(ranks.start, ranks.stop) for ranks in heads], np.int64),
-            self._ending_ranks,
-        )
+        edges = np.concatenate([*rows, _as_edges(inner)])
+        return Lattice(offsets_of(np.array(counts)), edges, heads, self._ending_ranks)
 
     def _holding(self, text: bytes) -> Ints:
         """An edge for each place where a token holds all of `text`."""

@@ -132,7 +132,7 @@ def _walk(
                 fits = root == 0 or _follows_head(tokens, words, pieces, p, at, lattice, root)
                 if count < len(found):
                     found[count, 0], found[count, 1] = at - (root > 0), at + depth + 1
-                    found[count, 2] = -root if root else edges[edge, 2]
+                    found[count, 2] = -root if root else edges[stack[0, 2] - 1, 2]
                     found[count, 3] = target == WHOLE_END
                 count += fits
                 if count >= enough:
