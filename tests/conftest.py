@@ -17,7 +17,7 @@ NO_WHEEL_SINCE = {
 @pytest.fixture(autouse=True)
 def logging_as_in_a_new_process():
     """A command that ran in this process has set the library's logs up for printing."""
-    for logger in map(logging.getLogger, ("tokenmill", "tokenmill.live")):
+    for logger in map(logging.getLogger, ("tokenmill", "tokenmill.live", "tokenmill.loader")):
         logger.handlers.clear()
         logger.setLevel(logging.NOTSET)
 

@@ -117,7 +117,7 @@ def test_hits_are_printed_in_context_and_stay_text(project):
     done = run_cli("search", books.path, "wol", "--limit", 2)
     assert done.stdout.splitlines()[0].startswith(f"{books.origin(0).path}:1  ")
     assert "[bold]«wol»f[/bold]" in done.stdout and "\x1b" not in done.stdout
-    assert done.stdout.endswith("40 hits, of which 2 shown (--limit).\n")
+    assert done.stdout.endswith("40 hits, of which 2 shown.\n")
 
     reader, writer = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "NO_COLOR": ""}
@@ -176,6 +176,8 @@ def test_contamination_as_of_a_step(project, tmp_path):
         (["--against", "x.jsonl"], "not a run"),
         (["mill", "--min-tokens", 3], "no effect"),
         (["1,x", "--ids"], "'x' is not a token id"),
+        (["mill", "--min-tokens", 0], "no effect"),
+        (["--jsn"], "Did you mean --json"),
         (["mill", "--limit", -1], "limit is -1"),
         (["\udcff"], "not UTF-8"),
     ],
@@ -183,3 +185,37 @@ def test_contamination_as_of_a_step(project, tmp_path):
 def test_a_wrong_call_is_named(arguments, message, project):
     done = run_cli("search", project[1].path, *arguments)
     assert done.returncode in (1, 2) and message in done.stderr
+
+
+def test_the_text_may_follow_a_flag(project):
+    path = project[2].path
+    assert as_json(path, "--limit", 1, "wolf")["count"] == 40
+    assert run_cli("search", path, "--limit", 1, "--", "--wolf").stdout == "0 hits.\n"
+    assert as_json(path, "--ids", "0")["count"] == 40
+
+
+def test_a_run_without_a_test_split_shows_the_hits_that_it_trained_on_first(project, tmp_path):
+    settings = {"data.train": project[1].path, "data.split": "949,50,1", "train.steps": 3}
+    train(tmp_path, "lm.gpt.Tiny", SMALL | settings)
+    everything = tm.search(tmp_path, "barn cart", limit=None)["hits"]
+    (hit,) = tm.search(tmp_path, "cart", limit=1)["hits"]
+    assert hit["steps"] and hit["document"] > 0 and not all(x["steps"] for x in everything)
+    for step in -1, 10**30:
+        with pytest.raises(tm.TokenmillError, match="step is"):
+            tm.search(tmp_path, "cart", step=step)
+    with pytest.raises(tm.TokenmillError, match="The query is"):
+        tm.search(tmp_path, 464)
+
+
+def test_contamination_through_unknown_tokens_and_near_copies(tmp_path, caplog):
+    maths = "If x^2 < {y} and y^3 < {z} then what is the largest whole value of x^4 here"
+    copied = "Which of the nine planets that orbit our own sun has the most moons today"
+    chinese = "北京是中国的首都也是一座历史悠久的城市"
+    posts = [f"{WEB[n % 2 + 1]} {max(WEB, key=len)} {copied} {n}" for n in range(14)]
+    t5 = tm.load_tokenizer("google-t5/t5-small")
+    corpus = make_corpus(tmp_path, [maths, chinese, *posts, *WEB], tokenizer=t5)
+    train(tmp_path / "run", "lm.gpt.Tiny", SMALL | {"data.train": corpus.path, "train.steps": 1})
+    file = write_jsonl(tmp_path / "test.jsonl", [maths, copied, chinese])
+    result = tm.find_contamination(tmp_path / "run", file, step=500)
+    assert ([item["line"] for item in result["items"]], result["unsure"]) == ([1, 2], 1)
+    assert "no tokens for. The first is" in caplog.text

@@ -130,3 +130,15 @@ def test_the_spellings_of_glms_and_lingvos_tokenizers(tmp_path):
     ]:
         spellings = token_bytes(tokenizer)
         assert b"".join(spellings[n] for n in tokenizer.encode(text)).decode() == spelled
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "google-t5/t5-small"])
+def test_a_special_token_is_found_only_by_its_whole_name(name, tmp_path):
+    texts = ["the end of a text", "😀 emoji at Paris", "a trunk"]
+    index = tm.Index(make_corpus(tmp_path, texts, tokenizer=tm.load_tokenizer(name)))
+    end = index.corpus.tokenizer.decode([index.corpus.special_ids["eod"]])
+    for query in "end", "text", "oft", "unk", "s", "/", "|":
+        assert index.count(query) == len(occurrences(texts, query)), query
+    assert (index.count(end), index.count(f"trunk{end}")) == (3, 1)
+    text = "x 🙃 emoji at Paris"
+    assert [text[x.start : x.stop] for x in index.spans(text, 3)] == ["emoji at Paris"]

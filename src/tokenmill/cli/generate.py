@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tokenmill.core.errors import ConfigError, require_whole
+    from tokenmill.core.errors import ConfigError, TokenmillError, require_whole
     from tokenmill.decoding.beams import BeamSearch
     from tokenmill.decoding.generation import generate
     from tokenmill.experiments.registry import import_modules
@@ -51,10 +51,16 @@ def run(args: argparse.Namespace) -> None:
     if run_dir is None:
         show(text)
         return
-    from tokenmill.cli.search import show_spans
+    from tokenmill.cli.search import quieten_loaders, show_spans
     from tokenmill.retrieval.searching import search
 
-    show_spans(search(run_dir[0], text, spans=True, limit=3, step=run_dir[1]))
+    quieten_loaders()
+    try:
+        result = search(run_dir[0], text, spans=True, limit=3, step=run_dir[1])
+    except TokenmillError:
+        show(text)
+        raise
+    show_spans(result)
 
 
 def _run_of(source: str) -> tuple[Path, int | None]:

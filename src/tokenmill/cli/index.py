@@ -28,4 +28,5 @@ def run(args: argparse.Namespace) -> None:
     index = Index(args.corpus, folder=args.folder, workers=args.workers, check=True)
     size, folder = index.path.stat().st_size, ["--folder", args.folder] if args.folder else []
     show(f"{index.path}: {index.corpus.num_tokens:,} tokens in {size / 1e6:,.1f} MB")
-    show(f"Next: {shlex.join(['tokenmill', 'search', args.corpus, 'some text', *folder])}")
+    query = ["some text"] if index.corpus.tokenizer_fingerprint else ["--ids", "1,2,3"]
+    show(f"Next: {shlex.join(['tokenmill', 'search', args.corpus, *query, *folder])}")

@@ -93,6 +93,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     args, unknown = parser.parse_known_args(argv)
+    # Before Python 3.12, argparse loses an optional positional that comes after a flag.
+    if getattr(args, "query", "") is None and unknown[:-1] in ([], ["--"]) and unknown:
+        is_flag = len(unknown) == 1 and unknown[0].startswith("--") and " " not in unknown[0]
+        args.query, unknown = (None, unknown) if is_flag else (unknown[-1], [])
     if unknown:
         _refuse(commands.choices.get(argv[0], parser), unknown)
     return args

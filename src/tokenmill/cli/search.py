@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 import json
+import logging
 import os
 import sys
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.cli.index import FOLDER_HELP
 from tokenmill.cli.terminal import show, show_styled
-from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.core.errors import ConfigError, DataError, require_whole
 from tokenmill.core.text import excerpt, printable
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument
     add("source", metavar="CORPUS_OR_RUN", help="a corpus's path without `.bin`, or a run folder")
-    add("text", nargs="?", metavar="TEXT", help="what to find; - reads it from stdin")
+    add("query", nargs="?", metavar="TEXT", help="what to find; - reads it from stdin")
     add("--ids", action="store_true", help="TEXT is token ids, with spaces or commas between them")
     add("--spans", action="store_true", help="mark the longest stretches of TEXT that occur")
     add("--min-tokens", type=int, metavar="N", help="the shortest such stretch (default: 8)")
@@ -42,15 +43,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    quieten_loaders()
     from tokenmill.retrieval.leaks import find_contamination
     from tokenmill.retrieval.searching import search
 
-    if (args.text is None) == (args.against is None):
+    if (args.query is None) == (args.against is None):
         raise ConfigError("Give either a TEXT to find, or --against FILE.")
-    unused = ["ids", "spans", "min_tokens", "folder"] if args.against else ["against_keys"]
-    for name in unused + ["min_tokens"] * (not args.spans):
-        if getattr(args, name) not in (None, False):
+    unused = ["ids", "spans", "folder"] if args.against else ["against_keys"]
+    for name in unused if args.spans else [*unused, "min_tokens"]:
+        if (value := getattr(args, name)) is not None and value is not False:
             raise ConfigError(f"--{name.replace('_', '-')} has no effect here. Leave it out.")
+    require_whole(0, limit=args.limit or 0)
     limit = args.limit if args.limit is not None else 3 if args.spans or args.against else 10
     if args.against:
         result = find_contamination(
@@ -71,13 +74,20 @@ def run(args: argparse.Namespace) -> None:
         show(_counted(result["count"], len(result["hits"])).capitalize() + ".")
 
 
+def quieten_loaders() -> None:
+    """What they say of their epochs is for a run that starts."""
+    logging.getLogger("tokenmill.loader").setLevel(logging.WARNING)
+
+
 def _query(args: argparse.Namespace) -> str | list[int]:
-    given = sys.stdin.buffer.read() if args.text == "-" else os.fsencode(args.text)
+    if args.query == "-" and sys.stdin is None:
+        raise ConfigError("TEXT is -, and stdin is closed. Add < FILE.")
+    given = sys.stdin.buffer.read() if args.query == "-" else os.fsencode(args.query)
     try:
         text = given.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise DataError(f"TEXT is not UTF-8 at byte {error.start}. Convert it.") from None
-    if args.text == "-":  # A file's last line ends with a newline, which is not meant.
+    if args.query == "-":  # A file's last line ends with a newline, which is not meant.
         text = text.removesuffix("\n").removesuffix("\r")
     if not args.ids:
         return text
@@ -107,7 +117,7 @@ def show_spans(result: dict[str, Any]) -> None:
         )
         _show_hits(span["hits"], "    ")
     if not spans:
-        show("\nNo stretch of this text that is long enough occurs in the data.")
+        show(f"\nNo stretch of {result['min_tokens']} tokens or more of this text is in the data.")
 
 
 def _show_items(result: dict[str, Any], limit: int) -> None:
@@ -123,6 +133,8 @@ def _show_items(result: dict[str, Any], limit: int) -> None:
     rest = f" The text of {later:,} more is in its corpora, and was not read by then." * (later > 0)
     step, total = result["step"], result["total"]
     show(f"By step {step} the run had trained on {seen:,} of {total:,} items.{rest}")
+    if result["unsure"]:
+        show(f"{result['unsure']:,} others could not be ruled out: see the warnings.")
 
 
 def _show_hits(hits: list[dict[str, Any]], indent: str) -> None:
@@ -152,7 +164,7 @@ def _place(hit: dict[str, Any], indent: str) -> Text:
 
 
 def _counted(count: int, shown: int) -> str:
-    rest = f", of which {shown:,} shown (--limit)" if shown < count else ""
+    rest = f", of which {shown:,} shown" if shown < count else ""
     return f"{count:,} hit{'s' * (count != 1)}{rest}"
 
 

@@ -107,7 +107,8 @@ def _sealed(header: bytes) -> bytes:
 
 def _unsealed(layout: struct.Struct, content: Bytes, start: int) -> tuple[Any, ...] | None:
     sealed = content[start : start + layout.size + 8].tobytes()
-    return layout.unpack(sealed[:-8]) if sealed and sealed == _sealed(sealed[:-8]) else None
+    whole = len(sealed) == layout.size + 8 and sealed == _sealed(sealed[:-8])
+    return layout.unpack(sealed[:-8]) if whole else None
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ class SuffixFile:
     def open(cls, path: Path) -> SuffixFile:
         """Reads the headers alone."""
         content = map_file(str(path))
-        if content[: len(_MAGIC)].tobytes() != _MAGIC:
+        if not _MAGIC.startswith(content[: len(_MAGIC)].tobytes()):
             raise DataError(
                 f"{path} is not a search index of tokenmill, or is damaged at its start. Remove "
                 "or rename it."

@@ -17,7 +17,7 @@ from tokenmill.loader.locking import LoaderLock
 from tokenmill.loader.mixture import MixturePlan
 from tokenmill.loader.plan import Draw, Plan, Request
 from tokenmill.loader.prefetch import Prefetcher, pinned, require_pinning
-from tokenmill.loader.sought import Passages, sorted_steps
+from tokenmill.loader.sought import Passages, checked_step, sorted_steps
 from tokenmill.loader.source import Piece, build, trace
 from tokenmill.loader.torch_dataset import TorchIterable
 from tokenmill.objectives.base import Builder, Objective
@@ -128,8 +128,7 @@ class Loader(TorchIterable):
 
         `corpus` is one of the sources, or what they were split from. `until` defaults to `step`.
         """
-        until = self._step if until is None else until
-        require_whole(0, until=until)
+        until = self._step if until is None else checked_step("until", until)
         corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
         sources = [source.corpus for source in self._request.sources]
         passages = Passages.of_document(corpus, document).among(sources)
@@ -138,7 +137,7 @@ class Loader(TorchIterable):
                 f"This loader does not read {corpus.name}. Give one of its corpora, such as "
                 f"{sources[0].path}."
             )
-        return sorted_steps(self.steps_holding(passages, range(1, int(until) + 1)).numbers)
+        return sorted_steps(self.steps_holding(passages, range(1, until + 1)).numbers)
 
     def steps_holding(self, passages: Passages, steps: range) -> Holders:
         return self._plan.steps_holding(passages, steps) if steps else Holders.joined([])

@@ -15,6 +15,8 @@ from tokenmill.corpus.selection import places_among
 from tokenmill.order.inverse import Holders
 from tokenmill.order.windows import Ranges
 
+_LAST_STEP = 10**12
+
 
 @dataclass(frozen=True)
 class Passages:
@@ -60,6 +62,15 @@ class Passages:
             return Holders.joined([])
         found = find((offsets + self.starts[which], offsets + self.stops[which]))
         return Holders(which[found.ranges], found.numbers)
+
+
+def checked_step(name: str, step: int) -> int:
+    require_whole(0, **{name: step})
+    if step > _LAST_STEP:
+        raise ConfigError(
+            f"{name} is {step:,}, later than any run goes. Give {_LAST_STEP:,} at most."
+        )
+    return int(step)
 
 
 def sorted_steps(steps: Ints) -> list[int]:

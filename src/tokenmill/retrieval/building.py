@@ -99,7 +99,8 @@ def _updated(path: Path, store: Store, workers: int | None, check: bool) -> Suff
     count = _reusable(old, store, check) if old else 0
     kept, size = (old.pieces[:count], old.size_of(count)) if old else ([], HEADER_BYTES)
     if old and (old.damage or count < len(old.pieces)):
-        cause = f"is damaged: {old.damage}" if old.damage else "does not fit the corpus"
+        is_damaged = old.damage or not old.intact(count)
+        cause = "is damaged" if is_damaged else "does not fit the corpus"
         _log.warning("%s %s. What is wrong in it is made again.", path, cause)
     if not old or old.damage or count < len(old.pieces):
         with atomic_write(path) as new:  # Another process may have mapped the old one.

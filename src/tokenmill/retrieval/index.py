@@ -18,8 +18,24 @@ from tokenmill.core.native import NativeKernel
 from tokenmill.core.text import excerpt
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.selection import places_among
+from tokenmill.corpus.store import Store
+from tokenmill.corpus.suffix_file import SuffixFile
 from tokenmill.retrieval.building import current_index
-from tokenmill.retrieval.layout import SIZE, SUFFIXES, Lattice
+from tokenmill.retrieval.layout import (
+    BUCKETS,
+    ENDS,
+    FIRST,
+    IS_WHOLE,
+    LEAST,
+    SHIFT,
+    SIZE,
+    SKIPPED,
+    STARTS,
+    STOP,
+    SUFFIXES,
+    TOKENS,
+    Lattice,
+)
 from tokenmill.retrieval.lexicon import TokenLexicon
 from tokenmill.retrieval.stretches import maximal_stretches
 from tokenmill.tokenizers.spelling import token_bytes
@@ -83,21 +99,8 @@ class Index:
         file = current_index(store, folder, workers, check)
         self.path: Path = file.path
         self._words = file.content[: len(file.content) // 4 * 4].view("<u4")
-        # The kernels reach every shard from the one that lies first in memory.
-        shards = [shard.tokens for shard in store.shards]
-        self._tokens = min(shards, key=lambda tokens: (not len(tokens), tokens.ctypes.data))
-        apart = [(x.ctypes.data - self._tokens.ctypes.data) // x.itemsize for x in shards]
-        firsts = offsets_of(np.array([piece.tokens for piece in file.pieces], np.int64))
-        owners = np.searchsorted(store.first_tokens[1:-1], firsts[:-1], side="right")
-        rows = []
-        for piece, start, first, owner in zip(
-            file.pieces, file.starts, firsts, owners, strict=False
-        ):
-            starts = start // 4 + piece.tokens
-            places = apart[owner] + first - store.first_tokens[owner], start // 4, starts
-            shape = piece.tokens, piece.least_id, piece.shift, piece.buckets
-            rows.append([*places, starts + piece.buckets + 1, *shape])
-        pieces = np.array(rows, np.int64).reshape(-1, 8)
+        self._tokens, pieces = _piece_table(store, file)
+        firsts = offsets_of(pieces[:, SIZE])
 
         # A split needs only its pieces, and looks at each hit only in those that it shares.
         own = self.corpus.documents
@@ -130,9 +133,9 @@ class Index:
         counts: Counter[int] = Counter()
         sought = self._sought(ids_or_text)
         for found in self._occurrences(sought, range(len(self._pieces))):
-            documents = self.corpus.documents_at(found[:, 0])
-            goes_on = found[:, 1] < self.corpus.token_offsets(documents + 1)
-            places = found[goes_on & (found[:, 3] == 1), 1]
+            documents = self.corpus.documents_at(found[:, FIRST])
+            goes_on = found[:, STOP] < self.corpus.token_offsets(documents + 1)
+            places = found[goes_on & (found[:, IS_WHOLE] == 1), STOP]
             ids, times = np.unique(self.corpus.read(places, places + 1), return_counts=True)
             counts.update(dict(zip(ids.tolist(), times.tolist(), strict=True)))
         return dict(sorted(counts.items(), key=lambda pair: (-pair[1], pair[0])))
@@ -184,13 +187,7 @@ class Index:
 
     def _lexicon(self, text: str) -> TokenLexicon | None:
         """None if the tokenizer's text is the ids themselves."""
-        if not text:
-            raise ConfigError("The query is empty. Give a text, or ids.")
-        if self.corpus.tokenizer is None:
-            raise ConfigError(
-                f"{self.corpus.name} is a bare Megatron pair, which records no tokenizer. Search "
-                "for ids (--ids), or record its tokenizer with `tokenmill convert --tokenizer`."
-            )
+        checked_query(text, self.corpus)
         return self._spellings
 
     def _sought(self, query: Query) -> _Sought:
@@ -203,17 +200,7 @@ class Index:
                     "Give more text."
                 )
             return own if isinstance(own, bytes) else np.array(own, np.int64)
-        try:
-            ids = np.asarray(query)
-        except ValueError:
-            ids = np.array(None)
-        if ids.ndim == 1 and not len(ids):
-            raise ConfigError("The query is empty. Give a text, or ids.")
-        if ids.ndim != 1 or ids.dtype.kind not in "iu":
-            raise ConfigError(
-                f"The query is {excerpt(repr(query))}. Give one text, or one list of ids."
-            )
-        return ids.astype(np.int64)
+        return checked_ids(query)
 
     def _count(self, sought: _Sought, enough: int = _ALL) -> int:
         """Exact, if it is less than `enough`."""
@@ -250,10 +237,10 @@ class Index:
                 count = _locate(self._tokens, self._words, piece, sought, ranks)
                 places = self._words[piece[0, SUFFIXES] + ranks[0, 0] :][:count]
                 found = np.ones((count, 4), np.int64)
-                found[:, 0] = np.minimum(places, piece[0, SIZE] - 1)
-                found[:, 1] = found[:, 0] + len(sought)
+                found[:, FIRST] = np.minimum(places, piece[0, SIZE] - 1)
+                found[:, STOP] = found[:, FIRST] + len(sought)
             if count:
-                found[:, :2] += self._firsts[number]
+                found[:, :SKIPPED] += self._firsts[number]
                 yield self._in_view(found)
 
     def _in_view(self, found: Ints) -> Ints:
@@ -261,14 +248,14 @@ class Index:
         if isinstance(own, range):
             begin, end = store.token_offsets(np.array([own.start, own.stop]))
             if begin or end < store.num_tokens:
-                found = found[(found[:, 0] >= begin) & (found[:, 0] < end)]
-                found[:, :2] -= begin
+                found = found[(found[:, FIRST] >= begin) & (found[:, FIRST] < end)]
+                found[:, :SKIPPED] -= begin
             return found
-        stored = store.documents_at(found[:, 0])
+        stored = store.documents_at(found[:, FIRST])
         which, documents = places_among(own, stored, self._document_order)
         shifts = self.corpus.token_offsets(documents) - store.token_offsets(stored[which])
         found = found[which]
-        found[:, :2] += shifts[:, None]
+        found[:, :SKIPPED] += shifts[:, None]
         return found
 
     @cached_property
@@ -281,19 +268,19 @@ class Index:
         parts, total = [_NO_ROOM], 0
         for found in self._occurrences(sought, range(len(self._pieces) if limit != 0 else 0)):
             if limit is not None and len(found) > limit:
-                found = found[found[:, 0] <= np.partition(found[:, 0], limit)[limit]]
+                found = found[found[:, FIRST] <= np.partition(found[:, FIRST], limit)[limit]]
             parts.append(found)
             total += len(found)
             if limit is not None and total >= limit and isinstance(self.corpus.documents, range):
                 break
         found = np.concatenate(parts)
-        skipped = found[:, 2]  # A text may begin twice in one token.
+        skipped = found[:, SKIPPED]  # A text may begin twice in one token.
         if isinstance(sought, bytes) and self._spellings:
-            firsts = self.corpus.read(found[:, 0], found[:, 0] + 1)
+            firsts = self.corpus.read(found[:, FIRST], found[:, FIRST] + 1)
             skipped += (skipped < 0) * self._spellings.sizes_of(firsts)
-        found = found[np.lexsort((skipped, found[:, 0]))[:limit]]
-        documents = self.corpus.documents_at(found[:, 0])
-        found[:, :2] -= self.corpus.token_offsets(documents)[:, None]
+        found = found[np.lexsort((skipped, found[:, FIRST]))[:limit]]
+        documents = self.corpus.documents_at(found[:, FIRST])
+        found[:, :SKIPPED] -= self.corpus.token_offsets(documents)[:, None]
         origin = cache(self.corpus.origin)
         size = len(sought) if isinstance(sought, bytes) else None
         return [
@@ -329,6 +316,55 @@ class Index:
             if start < stop:
                 spans.append(FoundSpan(start, stop, *facts(stretch(first, last))))
         return spans
+
+
+def checked_query(query: Query, corpus: Corpus) -> str | list[int]:
+    if not isinstance(query, str):
+        return list(checked_ids(query).tolist())
+    if not query:
+        raise ConfigError("The query is empty. Give a text, or ids.")
+    if corpus.tokenizer is None:
+        raise ConfigError(
+            f"{corpus.name} is a bare Megatron pair, which records no tokenizer. Search for ids "
+            "(--ids), or record its tokenizer with `tokenmill convert --tokenizer`."
+        )
+    return query
+
+
+def checked_ids(query: Query) -> Ints:
+    try:
+        ids = np.asarray(query)
+    except ValueError:
+        ids = np.array(None)
+    if ids.ndim == 1 and not len(ids):
+        raise ConfigError("The query is empty. Give a text, or ids.")
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise ConfigError(
+            f"The query is {excerpt(repr(query))}. Give one text, or one list of ids."
+        )
+    return ids.astype(np.int64)
+
+
+def _piece_table(store: Store, file: SuffixFile) -> tuple[Tokens, Ints]:
+    """The shard that lies first in memory, from which kernels reach all, and a row per piece."""
+    shards = [shard.tokens for shard in store.shards]
+    base = min(shards, key=lambda tokens: (not len(tokens), tokens.ctypes.data))
+    table, first = np.empty((len(file.pieces), 8), np.int64), 0
+    for row, piece, start in zip(table, file.pieces, file.starts, strict=True):
+        number = int(np.searchsorted(store.first_tokens[1:-1], first, side="right"))
+        own = shards[number][first - store.first_tokens[number] :]
+        row[TOKENS] = (own.ctypes.data - base.ctypes.data) // own.itemsize
+        row[SUFFIXES] = start // 4
+        row[STARTS] = row[SUFFIXES] + piece.tokens
+        row[ENDS] = row[STARTS] + piece.buckets + 1
+        row[[SIZE, LEAST, SHIFT, BUCKETS]] = (
+            piece.tokens,
+            piece.least_id,
+            piece.shift,
+            piece.buckets,
+        )
+        first += piece.tokens
+    return base, table
 
 
 def _as_given(query: Query, start: int, stop: int) -> tuple[int, int]:

@@ -6,6 +6,9 @@ from tokenmill.core.arrays import Ints
 
 # A piece's row: where its tokens and its three arrays start, then fields of its header.
 TOKENS, SUFFIXES, STARTS, ENDS, SIZE, LEAST, SHIFT, BUCKETS = range(8)
+# An occurrence's row: its first token, the one after its last, the byte of the first at which a
+# text begins (negative: from that token's end), and whether it ends with a token.
+FIRST, STOP, SKIPPED, IS_WHOLE = range(4)
 WHOLE_END, INNER_END = -1, -2  # The text ends with a token's last byte, or before it.
 
 

@@ -7,6 +7,7 @@ an index of tokens cannot answer. So the corpora are spelled out and read once.
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -25,7 +26,7 @@ from tokenmill.curation.contamination import Benchmarks, CommonGrams, GramFinder
 from tokenmill.curation.criteria import DEFAULTS
 from tokenmill.curation.words import Words, word_ranges
 from tokenmill.order.windows import merged
-from tokenmill.retrieval.lexicon import TokenLexicon
+from tokenmill.retrieval.lexicon import TokenLexicon, special_tokens
 from tokenmill.retrieval.searching import add_steps, is_run
 from tokenmill.runs.tracing import RunData
 from tokenmill.tokenizers.spelling import token_bytes
@@ -44,7 +45,8 @@ def find_contamination(
     """What `tokenmill search RUN --against --json` prints: the `items` of benchmark files that the
     run had trained on by `step`, each with its `first_step` and its `hits`.
 
-    `in_data` counts the items that are in the run's corpora at all, and `total` all items.
+    `in_data` counts the items that are in the run's corpora at all, `unsure` the others that could
+    not be ruled out, and `total` all.
     """
     if not is_run(run_dir):
         raise ConfigError(
@@ -55,7 +57,7 @@ def find_contamination(
     counter = CommonGrams(
         len(benchmarks.finder.grams.grams), DEFAULTS["contamination.max_documents"]
     )
-    lexicons = [_lexicon_of(corpus) for corpus in run.corpora]
+    until, lexicons = run.last_step(step), [_lexicon_of(corpus) for corpus in run.corpora]
     found = [
         list(_matches(corpus, lexicon, benchmarks, counter))
         for corpus, lexicon in zip(run.corpora, lexicons, strict=True)
@@ -81,17 +83,35 @@ def find_contamination(
             item = benchmarks.items[number]
             facts = {"path": item.path, "line": item.line, "text": max(item.texts, key=len)}
             seen.append(facts | {"first_step": min(firsts), "hits": rows})
-    if len(common := np.flatnonzero(counter.common)):
-        first = benchmarks.items[benchmarks.items_of(common)[0].min()]
-        _log.warning(
-            "%d n-grams of the benchmarks, some from %s:%d, are in more than %d different "
-            "documents each, and were ignored as common. `tokenmill search` finds their text.",
-            *(len(common), first.path, first.line, DEFAULTS["contamination.max_documents"]),
-        )
+    unsure = _unsure(benchmarks, counter, run.corpora, set(hits))
+    totals = {"total": len(benchmarks.items), "in_data": len(hits), "unsure": unsure}
+    return {"step": until, **totals, "items": seen}
+
+
+def _unsure(
+    benchmarks: Benchmarks, counter: CommonGrams, corpora: list[Corpus], found: set[int]
+) -> int:
+    """Warns of the items that were not found and may still be there, and counts them."""
+    items, limit = benchmarks.items, DEFAULTS["contamination.max_documents"]
+    common = benchmarks.items_of(np.flatnonzero(counter.common), len(items))[0].tolist()
+    words = [re.sub(r"[\W_]+", " ", " ".join(item.texts)) for item in items]
+    lost: set[int] = set()
+    for tokenizer in {
+        corpus.tokenizer_fingerprint: corpus.tokenizer for corpus in corpora
+    }.values():
+        if tokenizer and (unknown := tokenizer.special_ids.get("unk")) is not None:
+            lost |= {n for n, ids in enumerate(tokenizer.encode_batch(words)) if unknown in ids}
+    causes = {
+        f"match only by words that more than {limit} different documents have": set(common),
+        "have words that the tokenizer has no tokens for": lost,
+    }
+    for cause, numbers in causes.items():
+        if rest := numbers - found:
+            first = items[min(rest)]
+            _log.warning("%d items %s. The first is %s:%d.", len(rest), cause, *first[:2])
     if benchmarks.unusable:
         _log.warning("%d items have too few words to be looked for.", benchmarks.unusable)
-    until = run.reached if step is None else step
-    return {"step": until, "total": len(benchmarks.items), "in_data": len(hits), "items": seen}
+    return min(len({*common, *lost} - found) + benchmarks.unusable, len(items) - len(found))
 
 
 def _lexicon_of(corpus: Corpus) -> TokenLexicon:
@@ -100,6 +120,8 @@ def _lexicon_of(corpus: Corpus) -> TokenLexicon:
             f"{corpus.name} records no tokenizer that spells text. Record one with `tokenmill "
             "convert --tokenizer`, under the same name."
         )
+    for number in special_tokens(corpus.tokenizer, spellings):
+        spellings[number] = b" "  # The unknown token mostly stands for a mark between words.
     return TokenLexicon(corpus.tokenizer, spellings)
 
 
@@ -123,8 +145,7 @@ def _matches(
             for number in np.flatnonzero(counts).tolist():
                 own = grams[bounds[number] : bounds[number + 1]]
                 low, high = words.offsets[number : number + 2]
-                digest = xxhash.xxh3_64_intdigest(texts[number].encode())
-                counter.add(own, np.full(len(own), digest, np.uint64))
+                counter.add(own, np.full(len(own), _likeness(texts[number]), np.uint64))
                 if not counter.common[own].all():
                     found, firsts, lasts = _places(words, low, high, finder)
                     begins, ends = word_ranges(texts[number])
@@ -133,6 +154,12 @@ def _matches(
                     stops = np.searchsorted(edges - edges[0], ends[lasts])
                     yield done + first + number, found, starts, stops
         done += len(whole)
+
+
+def _likeness(text: str) -> int:
+    """In its upper half, two values of MinHash, which near copies of one page mostly share."""
+    signature = Words.of(Utf8Texts.of([text])).signatures(DEFAULTS["near.words"])[0, :2]
+    return int(signature.view("<u4")[0]) << 32 or xxhash.xxh3_64_intdigest(text.encode())
 
 
 def _text(spelled: Bytes) -> str:

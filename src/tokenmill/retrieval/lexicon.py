@@ -29,7 +29,11 @@ class TokenLexicon:
         self._ids = sorted(range(len(spellings)), key=spellings.__getitem__)
         self._id_array = np.array(self._ids, np.int64)
         self._forwards = [spellings[number] for number in self._ids]
-        backwards = [spelling[::-1] for spelling in spellings]
+        # The name of a special token is not text, so no part of it is found alone.
+        self._special = np.zeros(len(spellings), bool)
+        self._special[special := special_tokens(tokenizer, spellings)] = True
+        self._special_ids = {spellings[number]: number for number in special}
+        backwards = [b"" if no else x[::-1] for x, no in zip(spellings, self._special, strict=True)]
         self._by_ending = sorted(range(len(spellings)), key=backwards.__getitem__)
         self._backwards = [backwards[number] for number in self._by_ending]
         self._ending_ranks = np.append(np.argsort(self._by_ending), -1)
@@ -71,6 +75,8 @@ class TokenLexicon:
         size, forwards = len(text), self._forwards
         heads, firsts = np.zeros((min(size, self._longest + 1), 2), np.int64), []
         for node in range(1, len(heads)):
+            if text[:node] in self._special_ids:
+                firsts.append((self._special_ids[text[:node]], node, 0))
             ranks = _starting_with(self._backwards, text[:node][::-1])
             if len(ranks) > _FEW_HEADS:
                 heads[node] = ranks.start, ranks.stop
@@ -104,11 +110,13 @@ class TokenLexicon:
         places = np.fromiter(_places(self._joined, text) if len(text) <= self._longest else (), int)
         ids = np.searchsorted(self._offsets, places, side="right") - 1
         spare = self._offsets[ids + 1] - places - len(text)
+        fits = np.where(self._special[ids], self._sizes[ids] == len(text), True) & (spare >= 0)
         ends = np.where(spare == 0, WHOLE_END, INNER_END)
-        return np.stack([ids, ends, places - self._offsets[ids]], axis=1)[spare >= 0]
+        return np.stack([ids, ends, places - self._offsets[ids]], axis=1)[fits]
 
     def _with_tails(self, own: list[tuple[int, int, int]], tails: range, rest: int) -> Ints:
         ids = self._id_array[tails.start : tails.stop]
+        ids = ids[~self._special[ids] | (self._sizes[ids] == rest)]
         ends = np.where(self._sizes[ids] == rest, WHOLE_END, INNER_END)
         edges = np.concatenate([_as_edges(own), np.stack([ids, ends, 0 * ids], axis=1)])
         return edges[np.argsort(edges[:, 0])]
@@ -127,14 +135,21 @@ class TokenLexicon:
         # The tokenizer has changed the text, so each token is looked for after the last.
         folded = list(map(_folded, text))
         firsts, joined = [0, *accumulate(map(len, folded))], "".join(folded)
-        starts, stops, at = [], [0], 0
+        starts, stops, at = list[int](), [0], 0
         for number in ids:
             word = _folded(self.spellings[number].decode(errors="ignore")).strip()
             found = joined.find(word, at, at + len(word) + _RESYNC_CHARS)
-            starts.append(bisect_right(firsts, max(found, at)) - 1)
+            starts.append(bisect_right(firsts, found) - 1 if word and found >= 0 else len(text))
             at = found + len(word) if found >= 0 else at
             stops.append(bisect_right(firsts, at) - 1)
-        return [*starts, len(text)], stops
+        # A token without text of its own starts where the next one does.
+        return list(accumulate([len(text), *starts[::-1]], min))[::-1], stops
+
+
+def special_tokens(tokenizer: Tokenizer, spellings: list[bytes]) -> list[int]:
+    """An ordinary token, such as a newline, may have a role too."""
+    named = (n for n in tokenizer.special_ids.values() if spellings[n].strip()[:1] in (b"<", b"["))
+    return sorted({*tokenizer.control_ids, *named})
 
 
 def _folded(text: str) -> str:

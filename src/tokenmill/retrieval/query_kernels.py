@@ -8,10 +8,14 @@ from tokenmill.core.native_compiler import inlined, prefetch, routine
 from tokenmill.retrieval.layout import (
     BUCKETS,
     ENDS,
+    FIRST,
+    IS_WHOLE,
     LEAST,
     SHIFT,
     SIZE,
+    SKIPPED,
     STARTS,
+    STOP,
     SUFFIXES,
     TOKENS,
     WHOLE_END,
@@ -73,8 +77,7 @@ def match(
 ) -> int:
     """Counts the token sequences that spell a text, and may stop at `enough`.
 
-    As many as fit go to `found`, each as its first token, the token after its last, the byte of
-    the first at which the text begins (negative: counted from its end), and how the text ends.
+    As many as fit go to `found`.
     """
     count = 0
     for p in range(len(pieces)):
@@ -131,9 +134,9 @@ def _walk(
                 at = _suffix(words, pieces, p, rank)
                 fits = root == 0 or _follows_head(tokens, words, pieces, p, at, lattice, root)
                 if count < len(found):
-                    found[count, 0], found[count, 1] = at - (root > 0), at + depth + 1
-                    found[count, 2] = -root if root else edges[stack[0, 2] - 1, 2]
-                    found[count, 3] = target == WHOLE_END
+                    found[count, FIRST], found[count, STOP] = at - (root > 0), at + depth + 1
+                    found[count, SKIPPED] = -root if root else edges[stack[0, 2] - 1, 2]
+                    found[count, IS_WHOLE] = target == WHOLE_END
                 count += fits
                 if count >= enough:
                     break

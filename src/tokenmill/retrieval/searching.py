@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,11 @@ from tokenmill.core.errors import ConfigError, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.loader.sought import Passages, sorted_steps
-from tokenmill.retrieval.index import Hit, Index, Query
+from tokenmill.retrieval.index import Index, Query, checked_query
 from tokenmill.runs.tracing import RunData
+
+_FIELDS = ("document", "start", "stop", "path", "line")
+_CANDIDATES = 200  # Of so many hits in each corpus, those that the run has trained on come first.
 
 
 def search(
@@ -38,30 +40,60 @@ def search(
     run = RunData(corpus_or_run) if is_run(corpus_or_run) else None  # type: ignore[arg-type]
     if run is None and step is not None:
         raise ConfigError(f"{corpus_or_run} is not a run, so it has no steps. Leave out --step.")
-    indexes = [Index(each, folder=folder) for each in (run.corpora if run else [corpus_or_run])]
-    hits = _HitTable(run, step)
-    result: dict[str, Any] = {"query": query if isinstance(query, str) else list(map(int, query))}
-    if run:
-        result["step"] = run.reached if step is None else step
-    if not spans:
-        counts = [index.count(query) for index in indexes]
-        found = [(x, x.find(query, limit)) for x, n in zip(indexes, counts, strict=True) if n]
-        result |= {"count": sum(counts), "hits": hits.rows(found, limit)}
+    given = run.corpora if run else [corpus_or_run]
+    corpora = [each if isinstance(each, Corpus) else Corpus(each) for each in given]
+    for corpus in corpora:  # Before any index is built.
+        query = checked_query(query, corpus)
+    result: dict[str, Any] = {"query": query} | ({"step": run.last_step(step)} if run else {})
+    indexes = [Index(corpus, folder=folder) for corpus in corpora]
+    sought = max(limit, _CANDIDATES) if run and limit else limit
+    if spans:
+        groups = _longest_spans(indexes, query, min_tokens, sought)
+        result |= {"min_tokens": min_tokens, "spans": groups}
     else:
-        by_place: dict[tuple[int, int], list[Any]] = {}
-        for index in indexes:
-            for span in index.spans(query, min_tokens, limit):
-                by_place.setdefault((span.start, -span.stop), []).append((index, span))
-        result["spans"], reach = [], 0
-        for (start, end), own in sorted(by_place.items()):
-            if -end > reach:  # Another corpus may have a longer stretch around this one.
-                reach, count = -end, sum(span.count for _, span in own)
-                rows = hits.rows([(index, span.hits) for index, span in own], limit)
-                result["spans"].append(
-                    {"start": start, "stop": reach, "count": count, "hits": rows}
-                )
-    hits.add_steps()
+        result["count"] = sum(index.count(query) for index in indexes)
+        result["hits"] = [(index, hit) for index in indexes for hit in index.find(query, sought)]
+        groups = [result]
+    _describe_hits(groups, run, step, limit)
     return result
+
+
+def _longest_spans(
+    indexes: list[Index], query: Query, min_tokens: int, limit: int | None
+) -> list[dict[str, Any]]:
+    found: dict[tuple[int, int], dict[str, Any]] = {}
+    for index in indexes:
+        for span in index.spans(query, min_tokens, limit):
+            empty = {"start": span.start, "stop": span.stop, "count": 0, "hits": []}
+            group = found.setdefault((span.start, span.stop), empty)
+            group["count"] += span.count
+            group["hits"] += [(index, hit) for hit in span.hits]
+    longest: list[dict[str, Any]] = []  # Another corpus may have a longer stretch around one.
+    for group in sorted(found.values(), key=lambda group: (group["start"], -group["stop"])):
+        if not longest or group["stop"] > longest[-1]["stop"]:
+            longest.append(group)
+    return longest
+
+
+def _describe_hits(
+    groups: list[dict[str, Any]], run: RunData | None, step: int | None, limit: int | None
+) -> None:
+    """Makes rows of each group's hits. The steps of all in a corpus are found in one go."""
+    rows: dict[Index, list[dict[str, Any]]] = {}
+    for group in groups:
+        for number, (index, hit) in enumerate(group["hits"]):
+            row = {"corpus": index.corpus.path, **{x: getattr(hit, x) for x in _FIELDS}}
+            rows.setdefault(index, []).append(row)
+            group["hits"][number] = index, hit, row
+    if run:
+        for index, own in rows.items():
+            add_steps(run, index.corpus, own, step)
+    for group in groups:
+        shown = sorted(group["hits"], key=lambda each: not each[2].get("steps"))[:limit]
+        group["hits"] = [
+            row | dict(zip(("before", "text", "after"), index.context(hit), strict=True))
+            for index, hit, row in shown
+        ]
 
 
 def is_run(source: Corpus | StrPath) -> bool:
@@ -70,31 +102,6 @@ def is_run(source: Corpus | StrPath) -> bool:
     path = os.fspath(source).rstrip("/")
     names = ["mirror.json"] if remote.is_url(path) else ["config.json", "data.json"]
     return not remote.exists(f"{path}.idx") and any(remote.exists(f"{path}/{x}") for x in names)
-
-
-class _HitTable:
-    """Collects the hits of each corpus, since the steps of all are found in one go."""
-
-    def __init__(self, run: RunData | None, step: int | None) -> None:
-        self._run, self._step = run, step
-        self._rows: dict[Index, list[dict[str, Any]]] = {}
-
-    def rows(
-        self, found: Sequence[tuple[Index, list[Hit]]], limit: int | None
-    ) -> list[dict[str, Any]]:
-        rows = []
-        for index, hit in [(index, hit) for index, hits in found for hit in hits][:limit]:
-            place = {name: getattr(hit, name) for name in ("document", "start", "stop")}
-            context = dict(zip(("before", "text", "after"), index.context(hit), strict=True))
-            rows.append(
-                {"corpus": index.corpus.path, **place, "path": hit.path, "line": hit.line} | context
-            )
-            self._rows.setdefault(index, []).append(rows[-1])
-        return rows
-
-    def add_steps(self) -> None:
-        for index, rows in self._rows.items() if self._run else ():
-            add_steps(self._run, index.corpus, rows, self._step)  # type: ignore[arg-type]
 
 
 def add_steps(run: RunData, corpus: Corpus, rows: list[dict[str, Any]], step: int | None) -> None:

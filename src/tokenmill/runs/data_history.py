@@ -106,9 +106,9 @@ class BatchSpec:
             **{"world_size": 1, **options},
         )
 
-    def part(self, corpus: Corpus, number: int) -> Corpus | None:
+    def part(self, corpus: Corpus, number: int, *, allow_empty: bool = False) -> Corpus | None:
         """The training (0), validation (1) or test (2) split. None if its weight is 0."""
-        others = [name for name in SPLIT_NAMES[1:] if name != SPLIT_NAMES[number]]
+        others = [name for name in SPLIT_NAMES[1:] if allow_empty or name != SPLIT_NAMES[number]]
         if not self.shuffle_split:
             return corpus.split(self.split, allow_empty=others)[number]
         # All three, since a shuffled split gives what is missing from 1 to the next.

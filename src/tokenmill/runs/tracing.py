@@ -21,7 +21,7 @@ from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.selection import places_among
 from tokenmill.corpus.splits import SPLIT_NAMES
 from tokenmill.loader.loader import Loader
-from tokenmill.loader.sought import Passages, sorted_steps
+from tokenmill.loader.sought import Passages, checked_step, sorted_steps
 from tokenmill.loader.source import Piece
 from tokenmill.objectives.catalog import objective_from
 from tokenmill.order.inverse import Holders
@@ -102,7 +102,12 @@ class RunData:
             )
         self.corpora = list(map(self._opened, self._specs))
         self._batches = cache(lambda h, p: _batches(self._histories[h][0][p], self._opened))
-        self._part = cache(lambda path, n: self._specs[path].part(self._opened(path), n))
+        self._part = cache(
+            lambda path, n: self._specs[path].part(self._opened(path), n, allow_empty=True)
+        )
+
+    def last_step(self, given: int | None) -> int:
+        return self.reached if given is None else checked_step("step", given)
 
     def splits_of(self, passages: Passages) -> list[str | None]:
         """The split that each passage's document is in, under the run's last settings."""
@@ -114,9 +119,7 @@ class RunData:
         return list(names)
 
     def steps_holding(self, passages: Passages, until: int | None) -> Holders:
-        until = self.reached if until is None else until
-        require_whole(0, step=until)
-        found = []
+        until, found = self.last_step(until), []
         for number, (phases, own) in enumerate(self._histories):
             ends = [*(phase.first_step for phase in phases), until + 1]
             for place, (first, stop) in enumerate(pairwise(ends)):
