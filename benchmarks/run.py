@@ -47,6 +47,8 @@ BENCHMARKS = {
     "loader": partial(on_prose, "loader.py", "objectives.py", "order.py"),
     "collate": partial(alone, "collate.py"),
     "training": partial(alone, "training.py"),
+    "recipe": partial(alone, "recipe.py"),
+    "scoring": partial(alone, "scoring.py"),
     "learning": partial(alone, "learning.py"),
     "ranks": partial(alone, "ranks.py"),
     "remote": remote,  # Needs the S3 server of `make test-tools`.

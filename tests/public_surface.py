@@ -36,7 +36,8 @@ SortedSampler.seed SortedSampler.shuffle SpanCorruption.builder SpanCorruption.o
 SpanCorruption.settings Task.following Task.prepare Tokenizer.config Tokenizer.configured_template
 Tokenizer.control_ids Tokenizer.encode_reference Tokenizer.files Tokenizer.literal_in_corpora
 Tokenizer.chat_templates Tokenizer.named_tokens Tokenizer.with_config
-Tokenizer.plain Tokenizer.template TrainConfig.resolved TrainConfig.warmup Trainer.driver
+Tokenizer.plain Tokenizer.template TrainConfig.in_steps
+TrainConfig.last_step TrainConfig.resolved TrainConfig.warmup Trainer.driver
 """
 INTERNAL = set(_INTERNAL.split())
 
@@ -166,12 +167,13 @@ def frozen():
 
 
 def lacking(wanted, present):
-    """What `wanted` has and `present` has not."""
+    """What `wanted` has and `present` has not. A required argument may have gained a default."""
     return [name for name in wanted if name not in present] + [
         f"{name}: {fact}"
         for name, facts in wanted.items()
         for fact in facts
-        if name in present and fact not in present[name]
+        if name in present
+        and not any(each == fact or each.startswith(f"{fact}=") for each in present[name])
     ]
 
 

@@ -34,6 +34,8 @@ def test_all_that_is_public_is_listed(surface):
     [
         (lambda a, b=1, *, c=2, new=3: None, False),
         (lambda a, b=1, new=3, *, c=2: None, False),
+        (lambda a=0, b=1, *, c=2: None, False),
+        (lambda a, b, *, c=2: None, True),
         (lambda a, new=3, b=1, *, c=2: None, True),
         (lambda a, *, b=1, c=2: None, True),
         (lambda a, b=1, *, c=5: None, True),

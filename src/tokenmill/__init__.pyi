@@ -15,6 +15,9 @@ from tokenmill.decoding.beams import beam_search as beam_search
 from tokenmill.decoding.exporting import export as export
 from tokenmill.decoding.generation import generate as generate
 from tokenmill.evaluate.checkpoints import evaluate_run as evaluate_run
+from tokenmill.evaluate.harness import harness_model as harness_model
+from tokenmill.evaluate.model_scores import loglikelihoods as loglikelihoods
+from tokenmill.evaluate.model_scores import score as score
 from tokenmill.experiments.demo import run_demo as run_demo
 from tokenmill.experiments.registry import describe_run as describe_run
 from tokenmill.experiments.registry import experiment as experiment

@@ -24,6 +24,7 @@ CASES = {
     "gpt-answers": ("lm.gpt.Tiny", {"data.train": "{pairs}", "data.packing": "whole"}),
     "llama": ("lm.llama.Tiny", GROUPED),
     "llama-packed": ("lm.llama.Tiny", {**GROUPED, "data.packing": "whole"}),
+    "fast": ("lm.fast.Tiny", {}),
     "xl": ("lm.xl.Tiny", {}),
     "xl-mixture": (
         "lm.xl.Tiny",

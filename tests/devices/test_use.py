@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from devices.experiments import CASES, config, train
-from support import run_cli
+from devices.experiments import CASES, config, lines, train
+from support import run_cli, write_jsonl
 
 import tokenmill as tm
 from tokenmill.models.loss import summed_cross_entropy
@@ -150,3 +150,17 @@ def test_trainer_trains_evaluates_and_resumes_as_on_the_cpu(device, close):
         assert found.device == device
     assert found.detach().cpu().flatten().tolist() == close(expected.flatten().tolist())
     assert later[-1] == history[-1]
+
+
+@pytest.mark.parametrize("case", ["gpt", "fast", "xl", "glm"])
+def test_scores_are_those_of_the_cpu_during_a_run_and_after_it(case, corpora, device, close):
+    texts = [f"the mill stands by {word}" for word in ("a", "the", "its")]
+    file = str(write_jsonl("questions.jsonl", texts))
+    train(case, corpora, "run", train__benchmarks=f"lambada={file}")
+    host, there = (
+        tm.score("run", text=file, benchmarks={"lambada": file}, device=where)
+        for where in ("cpu", str(device))
+    )
+    assert there["text"] == close(host["text"]) and there["lambada"] == close(host["lambada"])
+    during = [line for line in lines("run") if line.get("set") == "benchmark/lambada"][-1]
+    assert during["perplexity"] == close(host["lambada"]["perplexity"])

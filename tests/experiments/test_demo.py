@@ -56,6 +56,15 @@ def test_a_killed_demo_finishes_learns_and_can_be_run_again(tmp_path, monkeypatc
     assert losses(folder / "run")[-1][0] == STEPS + 1
 
 
+def test_a_demo_of_the_first_release_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "_FIRST_RELEASE", ("lm.gpt.Tiny", 3))
+    with monkeypatch.context() as earlier:
+        earlier.setattr(demo, "_EXPERIMENT", "lm.gpt.Tiny")
+        earlier.setattr(demo, "_STEPS", 2)
+        tm.run_demo(tmp_path)
+    assert tm.run_demo(tmp_path).experiment == "lm.gpt.Tiny" and len(losses(tmp_path / "run")) == 3
+
+
 def test_docstrings_come_from_the_library_alone_and_nothing_is_run(tmp_path, monkeypatch, caplog):
     sources = {
         "os.py": '"Module."\nraise SystemExit\nclass A:\n "Class."\n async def f(self): "Method."',

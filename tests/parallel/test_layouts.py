@@ -1,6 +1,7 @@
 """Every layout trains as one process does. Importing torch is slow, so cases share a launch."""
 
 import json
+import math
 import os
 import random
 import runpy
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import FROZEN, make_corpus, write_corpus
+from support import FROZEN, make_corpus, write_corpus, write_jsonl
 
 import tokenmill as tm
 from tokenmill.core.errors import DataError
@@ -35,6 +36,7 @@ MODELS = {
     "glm": {},  # Its rows have unequal numbers of targets.
     "gpt": {**SHORT, "train.micro_batch_size": 1, "train.freeze": "positions", "train.l2": 0.01},
     "llama": {**SHORT, **QWEN, "train.activation_checkpointing": True},
+    "fast": {**SHORT, "model.heads": 2, "train.eval_every": 5, "train.benchmarks": "{questions}"},
     "xl": SHORT,
     "lstm": {**SHORT, "train.optimizer": "sgd", "train.lr": 0.1},
 }
@@ -47,6 +49,7 @@ CASES = [(family, layout) for family in MODELS for layout in TWO]
 CASES += [
     ("glm", "shard-tensor"),
     ("llama", "shard-tensor"),
+    ("fast", "shard-tensor"),
     ("xl", "ddp-tensor"),
     ("gpt", "hybrid"),
 ]
@@ -76,9 +79,12 @@ class Runs:
         words = ["the", "mill", "stands", "by", "a", "river.", "its", "wheel", "turns!"]
         texts = [" ".join(draw.choices(words, k=draw.randint(5, 40))) for _ in range(100)]
         self.corpus = make_corpus(root, texts).path
+        self.questions = write_jsonl(root / "questions.jsonl", [f"{x[:50]}x" for x in texts])
 
     def case(self, family, folder, more=(), **faults):
         settings = {**SMALL, "data.train": str(self.corpus), **MODELS[family], **dict(more)}
+        if "train.benchmarks" in settings:
+            settings["train.benchmarks"] = f"lambada={self.questions}"
         folder = str(self.root / folder)
         return {"name": f"lm.{family}.Tiny", "folder": folder, "settings": settings, **faults}
 
@@ -117,10 +123,17 @@ class Runs:
     def numbers(self, folder):
         lines = map(json.loads, (self.root / folder / "metrics.jsonl").read_text().splitlines())
         return [
-            ((line["step"], line.get("set"), key), value)
+            (
+                (line["step"], line.get("set"), key),
+                math.log(value) if key == "perplexity" else value,
+            )
             for line in lines
             for key, value in line.items()
-            if key.startswith(("loss", "grad_norm", "penalty"))
+            if (
+                key.startswith(("loss", "grad_norm", "penalty", "bits_per_byte", "tokens"))
+                and key != "tokens_per_second"
+            )
+            or (key == "perplexity" and "acc" in line)
         ]
 
     def assert_same(self, folder, reference):

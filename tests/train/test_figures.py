@@ -136,6 +136,7 @@ def test_valid_weighs_its_corpora_as_the_mixture_does_and_eval_agrees(data, more
     assert found["valid"] == pytest.approx(mean)
     assert RunFolder("run").checkpoints.position(4).best.score == found["valid"]
     scores = tm.evaluate_run("run")[0].scores["valid"]
+    assert scores.pop("bits_per_byte") > 0
     assert scores == pytest.approx({"loss": mean, "perplexity": math.exp(mean)})
 
 

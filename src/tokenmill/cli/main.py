@@ -34,6 +34,7 @@ COMMANDS = {
     "experiments": "list the experiments, show one, or compare two",
     "train": "train an experiment, or resume it",
     "eval": "score or decode the checkpoints of a run, once or as it trains",
+    "score": "score a model on text or on benchmarks",
     "trace": "show the files and lines behind a training step",
     "generate": "continue a prompt with a model, or fill its blanks",
     "export": "write a model as a safetensors folder",

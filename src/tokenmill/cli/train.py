@@ -25,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-change", action="store_true", help="resume although the settings have changed"
     )
+    branch = "start from a checkpoint of this run, with its optimizer and its place in the data"
+    parser.add_argument("--from", dest="branch_from", metavar="RUN", help=branch)
+    parser.add_argument("--step", type=int, metavar="N", help="which one (default: the newest)")
     parser.add_argument(
         "--dry-run",
         action="store_true",
@@ -55,10 +58,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _train(args: argparse.Namespace) -> None:
-    config = _chosen(args)
-    from tokenmill.experiments.registry import run_experiment
+    inherits = args.branch_from is not None and not (chosen_name(args) or args.dataset)
+    config, overrides = (None, chosen_overrides(args)) if inherits else (_chosen(args), [])
+    from tokenmill.experiments.registry import import_modules, run_experiment
 
-    run_experiment(config, args.run_dir, allow_change=args.allow_change)
+    import_modules(args.modules)
+    branch = {"branch_from": args.branch_from, "step": args.step}
+    run_experiment(config, args.run_dir, overrides, allow_change=args.allow_change, **branch)
 
 
 def _describe(args: argparse.Namespace) -> None:

@@ -24,6 +24,12 @@ def tune_for_building(workers: int | None, *, runs_user_code: bool = False) -> N
     keep_freed_memory(largest_bytes=32 << 20, total_bytes=256 << 20)
 
 
+def tune_for_scoring() -> None:
+    if "torch" not in sys.modules:
+        tune_for_training()
+        keep_freed_memory(largest_bytes=32 << 20, total_bytes=256 << 20)
+
+
 def tune_for_training() -> None:
     # Read when torch loads. With one of two cores busy, threads that spin took 2.8 times as long.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -58,9 +58,9 @@ def export(
 ) -> Path:
     """Write anything that `load_model` takes to the new folder `output`, whole or not at all.
 
-    `load_model` loads the folder, and for GPT-2, Llama and Qwen3 transformers does too. `ema` takes
-    a run's moving averages in place of its weights. The weights are written as `dtype`, in files of
-    at most `shard_bytes`, one of which is in memory at a time.
+    `load_model` loads the folder, and for GPT-2, Llama, Qwen3 and `lm.fast.*` transformers does
+    too. `ema` takes a run's moving averages in place of its weights. The weights are written as
+    `dtype`, in files of at most `shard_bytes`, one of which is in memory at a time.
     """
     target = Path(output).expanduser()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):

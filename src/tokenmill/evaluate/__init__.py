@@ -1,4 +1,4 @@
-"""Scores of a run's checkpoints, from outside its process."""
+"""Scores: of a run's checkpoints on its own data, and of any model on text and benchmarks."""
 
 from tokenmill.core.errors import import_extra
 

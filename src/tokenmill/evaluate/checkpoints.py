@@ -130,4 +130,4 @@ def _is_last(folder: RunFolder, step: int, scorer: Scorer) -> bool:
         if folder.checkpoints.folder(step).exists():
             raise
         return False
-    return stalled or step >= settings.steps
+    return stalled or step >= settings.last_step

@@ -21,13 +21,15 @@ from tokenmill.corpus.corpus import Corpus
 from tokenmill.decoding.generation import generate
 from tokenmill.experiments.registry import run_experiment
 from tokenmill.prepare.preprocess import preprocess
+from tokenmill.runs.folder import RunFolder
 from tokenmill.tokenizers.base import text_problem
 from tokenmill.tokenizers.training import train_byte_level_bpe
 
 logger = logging.getLogger(__name__)
 
-_EXPERIMENT = "lm.gpt.Tiny"
-_STEPS = 650
+_EXPERIMENT = "lm.fast.Tiny"
+_STEPS = 500
+_FIRST_RELEASE = "lm.gpt.Tiny", 650  # A folder that it began goes on as it was.
 _VOCAB_SIZE = 2048
 _PROMPT = "Return the"
 _DRAWS = 5
@@ -69,11 +71,14 @@ def run_demo(folder: StrPath = "tokenmill-demo") -> Demo:
         logger.info("3/4 Building the corpus")
         corpus = preprocess(text, root / "docstrings", tokenizer, append_eod=True).corpora[0]
 
-        logger.info("4/4 Training %s in %s", _EXPERIMENT, run_dir)
-        run_experiment(_EXPERIMENT, run_dir, {"data.train": corpus.path, "train.steps": _STEPS})
+        record = RunFolder(run_dir).read_record()
+        is_old = record is not None and record.config["model"]["kind"] == "gpt"
+        name, steps = _FIRST_RELEASE if is_old else (_EXPERIMENT, _STEPS)
+        logger.info("4/4 Training %s in %s", name, run_dir)
+        run_experiment(name, run_dir, {"data.train": corpus.path, "train.steps": steps})
         # A draw ends with its document, which may be after a word.
         sample = max((generate(run_dir, _PROMPT, seed=seed) for seed in range(_DRAWS)), key=len)
-    return Demo(corpus=corpus, experiment=_EXPERIMENT, steps=_STEPS, run_dir=run_dir, sample=sample)
+    return Demo(corpus=corpus, experiment=name, steps=steps, run_dir=run_dir, sample=sample)
 
 
 def _write_docstrings(library: Path, target: Path) -> None:

@@ -29,6 +29,6 @@ def _resolved(config: Experiment, vocab_size: int) -> Experiment:
     if isinstance(config, LanguageModeling):
         model = config.model.resolved(vocab_size=vocab_size, seq_length=config.data.longest)
         config = replace(config, model=model)
-    if isinstance(config, LanguageModeling | ImageClassification):
+    if isinstance(config, LanguageModeling | ImageClassification) and config.train.steps:
         config = replace(config, train=config.train.resolved(batch_size=config.data.batch_size))
     return config

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenmill.core.overrides import override
 from tokenmill.experiments.registry import experiment
+from tokenmill.models.fast import FastConfig
 from tokenmill.models.glm import GLMConfig
 from tokenmill.models.gpt import GPTConfig
 from tokenmill.models.llama import LlamaConfig
@@ -14,7 +15,7 @@ from tokenmill.models.xl import XLConfig
 from tokenmill.objectives.infilling.objective import BlankInfilling
 from tokenmill.tasks.corpus_data import CorpusData, InfillingData, StreamData, blanks_of
 from tokenmill.tasks.language import LanguageModeling
-from tokenmill.train.settings import TrainConfig
+from tokenmill.train.settings import TrainConfig, WeightGroup
 
 _TINY_DATA: dict[str, Any] = {"seq_length": 128, "batch_size": 8}
 _TINY_MODEL: dict[str, Any] = {"layers": 2, "hidden": 128, "heads": 4}
@@ -71,6 +72,45 @@ def gpt_small() -> LanguageModeling:
         data=CorpusData(seq_length=1024, batch_size=512),
         model=GPTConfig(layers=12, hidden=768, heads=12),
         train=TrainConfig(steps=20_000, micro_batch_size=16, lr=6e-4),
+    )
+
+
+def _fast_recipe(width: int, **settings: Any) -> TrainConfig:
+    """The rates were tuned at a width of 128. Those of matrices fall with its root."""
+    shrink = (128 / width) ** 0.5
+    groups = {
+        "embedding": WeightGroup(pattern=r"^tokens\.", lr=0.4),
+        "head": WeightGroup(pattern=r"^head\.", lr=round(0.016 * shrink, 5)),
+    }
+    return TrainConfig(
+        optimizer="muon",
+        lr=round(0.008 * shrink, 5),
+        groups=groups,
+        schedule="linear",
+        warmup_steps=0,
+        decay_ratio=0.6,
+        min_lr_ratio=0.0,
+        beta1=0.8,
+        muon_momentum=0.85,
+        weight_decay=0.0,
+        **settings,
+    )
+
+
+@experiment("lm.fast.Tiny")
+def fast_tiny() -> LanguageModeling:
+    """The recipe that reaches a loss soonest, for a CPU. model.layers sets the size."""
+    train = _fast_recipe(128, steps=500, log_every=25, eval_every=100, checkpoint_every=100)
+    return LanguageModeling(data=CorpusData(**_TINY_DATA), model=FastConfig(layers=2), train=train)
+
+
+@experiment("lm.fast.Small")
+def fast_small() -> LanguageModeling:
+    """That recipe at the depth and width of GPT-2 small, on half a million tokens a step."""
+    return LanguageModeling(
+        data=CorpusData(seq_length=1024, batch_size=512),
+        model=FastConfig(layers=12),
+        train=_fast_recipe(768, steps=5000, micro_batch_size=16),
     )
 
 

@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib import import_module, util
+from itertools import permutations
 from pathlib import Path
 from typing import TypeVar
 
 from tokenmill.core import overrides as changing
+from tokenmill.core import remote
 from tokenmill.core.config import flatten
 from tokenmill.core.errors import ConfigError, did_you_mean, require_whole
 from tokenmill.core.files import StrPath
 from tokenmill.core.keys import digest
 from tokenmill.core.overrides import Overrides, entries
+from tokenmill.evaluate.during_runs import benchmarks_of
 from tokenmill.experiments.lingvo_keys import own_key
 from tokenmill.runs.folder import RunFolder
 from tokenmill.runs.mirror import fetch_run, mirror_run
 from tokenmill.tasks.multitask import MultiTask
-from tokenmill.train.experiment import Experiment, within_task
-from tokenmill.train.run import run
+from tokenmill.train.experiment import Experiment, recorded_experiment, within_task
+from tokenmill.train.run import Branch, run
 
 F = TypeVar("F", bound=Callable[[], Experiment])
 
 _BUILT_IN = ("language_models", "mnist", "multitask")
+_LENGTHS = ("train.steps", "train.epochs")
 
 
 @dataclass(frozen=True)
@@ -138,8 +143,10 @@ def get_experiment(
         raise ConfigError(
             f"{name} has no data set {dataset!r}. {did_you_mean(dataset, entry.datasets)}"
         )
-    chosen = [] if dataset is None else entries(entry.datasets[dataset])
-    return override(config, [*chosen, *entries(overrides)])
+    chosen, given = [] if dataset is None else entries(entry.datasets[dataset]), entries(overrides)
+    if any(key in _LENGTHS for key, _ in given):
+        chosen = [(key, value) for key, value in chosen if key not in _LENGTHS]
+    return override(config, [*chosen, *given])
 
 
 def override(config: Experiment, overrides: Overrides) -> Experiment:
@@ -151,7 +158,14 @@ def override(config: Experiment, overrides: Overrides) -> Experiment:
     changes = [
         (each, value) for key, value in entries(overrides) for each in keys_for(own_key(key, known))
     ]
-    return changing.override(config, changes).following([key for key, _ in changes])
+    # The length that is given replaces the experiment's own, whichever way that is set.
+    lengths = [
+        (key.removesuffix(one) + other, None)
+        for key, _ in changes
+        for one, other in permutations(_LENGTHS)
+        if within_task(key) == one
+    ]
+    return changing.override(config, [*lengths, *changes]).following([key for key, _ in changes])
 
 
 def describe_run(experiment: str | Experiment, overrides: Overrides = (), *, ranks: int = 1) -> str:
@@ -166,18 +180,54 @@ def describe_run(experiment: str | Experiment, overrides: Overrides = (), *, ran
 
 
 def run_experiment(
-    experiment: str | Experiment,
+    experiment: str | Experiment | None,
     run_dir: StrPath,
     overrides: Overrides = (),
     *,
     allow_change: bool = False,
+    branch_from: StrPath | None = None,
+    step: int | None = None,
 ) -> None:
     """Train `experiment`, a name or a config, in `run_dir`; or resume the run that is there.
 
     `overrides` is a mapping such as `{"train.steps": 100}`, or strings such as "train.steps=100".
     Resuming with other settings than steps, intervals and micro-batch needs `allow_change`.
+    A new run may `branch_from` another at the checkpoint of `step`, or its newest, with its
+    optimizer and its place in the data. An `experiment` of None then stands for that run's.
     """
-    config = get_experiment(experiment) if isinstance(experiment, str) else experiment
-    configured, folder = override(config, overrides), RunFolder(fetch_run(run_dir))
-    run(configured, folder, allow_change=allow_change)
+    folder = RunFolder(fetch_run(run_dir))
+    if branch_from is None and (step is not None or experiment is None):
+        raise ConfigError(
+            "--step, and a run without an experiment's name, need --from RUN. Add it."
+        )
+    branch, config = None, get_experiment(experiment) if isinstance(experiment, str) else experiment
+    if branch_from is not None:
+        branch = _branch(branch_from, step, folder)
+        record = branch.folder.read_record()
+        assert record is not None
+        config = config or recorded_experiment(record)
+    assert config is not None
+    configured = override(config, overrides)
+    run(configured, folder, allow_change=allow_change, branch=branch, benchmarks_of=benchmarks_of)
     mirror_run(folder.path)  # A kill may have come between the last checkpoint and its upload.
+
+
+def _branch(run_dir: StrPath, step: int | None, target: RunFolder) -> Branch:
+    if step is not None:
+        require_whole(1, step=step)
+    is_new = not target.checkpoints.steps()  # Later the first run may lose that checkpoint.
+    if remote.is_url(run_dir) and step is not None and is_new:
+        name = target.checkpoints.folder(step).name
+        fetch_run(f"{os.fspath(run_dir).rstrip('/')}/checkpoints/{name}", existing=True)
+    source = RunFolder(fetch_run(run_dir, existing=True))
+    if source.path.resolve() == target.path.resolve():
+        raise ConfigError(f"--from and --run-dir are both {run_dir}. Give the branch a new folder.")
+    if is_new or not source.has_begun():
+        source.newest_checkpoint()  # Says why if there is none.
+    steps = source.checkpoints.steps()
+    if is_new and step not in (None, *steps):
+        raise ConfigError(
+            f"{run_dir} has no checkpoint of step {step}. Give --step one of "
+            f"{', '.join(map(str, steps))}; train.keep_checkpoints says how many are kept."
+        )
+    return Branch(source, step or max(steps, default=0))

@@ -11,6 +11,7 @@ from typing import Any
 from tokenmill.core.config import from_data
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import read_json
+from tokenmill.models.fast import FastConfig
 from tokenmill.models.glm import GLMConfig
 from tokenmill.models.gpt import GPTConfig
 from tokenmill.models.llama import LlamaConfig
@@ -48,6 +49,15 @@ _LLAMA: _Keys = {
 _QWEN3: _Keys = {key: value for key, value in _LLAMA.items() if key != "mlp_bias"} | {
     "head_dim": ("head_size", 128),
     "max_position_embeddings": ("max_positions", 32768),
+}
+_NANOCHAT: _Keys = {
+    "vocab_size": ("vocab_size", 50304),
+    "max_position_embeddings": ("max_positions", 2048),
+    "num_hidden_layers": ("layers", 12),
+    "hidden_size": ("hidden", 768),
+    "num_attention_heads": ("heads", 6),
+    "intermediate_size": ("inner", 8192),
+    "rms_norm_eps": ("norm_eps", 1e-6),
 }
 _GLM: _Keys = {
     "vocab_size": ("vocab_size", ...),
@@ -130,12 +140,14 @@ def read_hub_config(path: Path) -> TransformerConfig:
             "the blank-filling models, such as THUDM/glm-large."
         )
     options.left.setdefault("model_type", None)
-    options.one_of("model_type", "gpt2", "llama", "qwen3", "glm")
+    options.one_of("model_type", "gpt2", "llama", "qwen3", "glm", "nanochat")
     cls: type[TransformerConfig]
     if family == "gpt2":
         cls, fields = GPTConfig, _gpt2_fields(options)
     elif family == "glm":
         cls, fields = GLMConfig, _glm_fields(options)
+    elif family == "nanochat":
+        cls, fields = FastConfig, _nanochat_fields(options)
     else:
         cls, fields = LlamaConfig, _llama_fields(options, qwen3=family == "qwen3")
     options.refuse_the_rest()
@@ -174,6 +186,18 @@ def _llama_fields(options: _Options, *, qwen3: bool) -> dict[str, Any]:
     return fields | _rope_fields(options)
 
 
+def _nanochat_fields(options: _Options) -> dict[str, Any]:
+    options.one_of("hidden_act", "relu2")
+    options.left.setdefault("final_logit_softcapping", 15.0)
+    options.one_of("final_logit_softcapping", None)
+    options.left.pop("initializer_range", None)
+    fields, rope = options.fields(_NANOCHAT), _rope_fields(options)
+    options.one_of("num_key_value_heads", None, fields["heads"])
+    options.left["rope_type"] = rope["rope_scaling"].replace("none", "default")
+    options.one_of("rope_type", "default")
+    return fields | {"rope_theta": rope["rope_theta"]}
+
+
 def _rope_fields(options: _Options) -> dict[str, Any]:
     """Version 4 of transformers writes `rope_scaling`, and version 5 `rope_parameters`."""
     old, new = (options.left.pop(key, None) for key in ("rope_scaling", "rope_parameters"))
@@ -203,6 +227,15 @@ def hub_config(config: object) -> dict[str, Any] | None:
             **dict.fromkeys(_GPT2_DROPOUTS, config.dropout),
             **values(_GPT2),
             "n_ctx": config.max_positions,  # llama.cpp's converter reads it.
+        }
+    if type(config) is FastConfig:
+        return {
+            "model_type": "nanochat",
+            "architectures": ["NanoChatForCausalLM"],
+            **values(_NANOCHAT),
+            "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_theta},
+            "final_logit_softcapping": None,
+            "pad_token_id": None,  # Its default is an id, whose embedding would not train.
         }
     if type(config) is not LlamaConfig or (config.qk_norm and config.feed_forward_bias):
         return None

@@ -1,4 +1,4 @@
-"""The tensors of transformers' GPT-2, Llama and Qwen3, to and from ours."""
+"""The tensors of transformers' GPT-2, Llama, Qwen3 and NanoChat, to and from ours."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tokenmill.core.errors import DataError
 from tokenmill.models.base import Model
+from tokenmill.models.fast import FastConfig
 from tokenmill.models.gpt import GPTConfig
 from tokenmill.models.storage import require_shapes
 
@@ -44,6 +45,7 @@ _LLAMA = {
     "feed_forward.input": "mlp.up_proj",
     "feed_forward.output": "mlp.down_proj",
 }
+_NANOCHAT = _LLAMA | {"feed_forward.input": "mlp.fc1", "feed_forward.output": "mlp.fc2"}
 _HEAD = "lm_head.weight"
 _DERIVED = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # Older files hold them.
 _TRANSPOSED = re.compile(r"\.c_\w+\.weight$")  # GPT-2 stores its matrices as [in, out].
@@ -56,6 +58,7 @@ def _prefix(model: Model) -> str:
 def _groups(model: Model) -> dict[str, list[str]]:
     """Each of their tensors, with those of ours that it joins."""
     modules, layers = (_GPT2, "h") if isinstance(model.config, GPTConfig) else (_LLAMA, "layers")
+    modules = _NANOCHAT if isinstance(model.config, FastConfig) else modules
     groups = defaultdict(list)
     for name in model.state_dict():
         parts = re.fullmatch(r"(?:blocks(\.\d+\.))?(.+)(\.\w+)", name)

@@ -84,12 +84,12 @@ class RotaryAttention(Attention):
     def add_positions(
         self, query: Tensor, key: Tensor, position_codes: Tensors
     ) -> tuple[Tensor, Tensor]:
-        return _rotate(self.query_norm(query), *position_codes), _rotate(
+        return rotate(self.query_norm(query), *position_codes), rotate(
             self.key_norm(key), *position_codes
         )
 
 
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Value i of a head pairs up with value i + half, as in Hugging Face's checkpoints."""
     first, second = heads.chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)

@@ -13,14 +13,21 @@ from torch import Tensor
 from tokenmill.core.config import load_config, save_config
 from tokenmill.core.errors import DataError, TokenmillError, import_extra
 from tokenmill.core.files import atomic_write, storage_errors, sync_folder
-from tokenmill.models import classifier, glm, gpt, llama, lstm, xl  # noqa: F401 - names the families.
+from tokenmill.models import classifier, fast, glm, gpt, llama, lstm, xl  # noqa: F401 - their kinds.
 from tokenmill.models.base import Model, ModelConfig
 from tokenmill.models.pieces import StoredTensor, open_pieces, pieces_folder
 from tokenmill.runs.checksums import damaged_file, is_saved, verify_file
 
 _FORMAT = "tokenmill model"
 _VERSION = 1
-_FAMILIES = (glm.GLMConfig, gpt.GPTConfig, llama.LlamaConfig, lstm.LSTMConfig, xl.XLConfig)
+_FAMILIES = (
+    fast.FastConfig,
+    glm.GLMConfig,
+    gpt.GPTConfig,
+    llama.LlamaConfig,
+    lstm.LSTMConfig,
+    xl.XLConfig,
+)
 AVERAGES = "ema/"  # Starts the names of moving averages in a checkpoint's task.safetensors.
 
 

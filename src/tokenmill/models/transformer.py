@@ -129,6 +129,21 @@ class Transformer(LayeredModel):
             position_ids = position_ids + first_position(memory)
         segments = memory.joined_segments(input_ids, segment_ids)
         visible = self._mask(input_ids, memory.size, segments, sep)
+        return self._through_blocks(input_ids, position_ids, visible, memory, segments)
+
+    def states_under(self, visible: Tensor, input_ids: Tensor, position_ids: Tensor) -> Tensor:
+        """`hidden_states` where the bool [rows, length, length] `visible` says who sees whom."""
+        memory = Memory(0, cache=False)
+        return self._through_blocks(input_ids, position_ids, visible[:, None], memory, None)
+
+    def _through_blocks(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        visible: Mask,
+        memory: Memory,
+        segments: Tensor | None,
+    ) -> Tensor:
         states, position_codes = self.embed(input_ids, position_ids)
         states = self.dropout(states)
         recompute = self.checkpoint_activations and torch.is_grad_enabled()

@@ -115,6 +115,9 @@ class DistributedLayout(Layout):
     def own_piece(self, tensor: Tensor) -> Tensor:
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
     def holders(self, tensor: Tensor) -> int:
         if not isinstance(tensor, DTensor):
             return self.ranks.size

@@ -53,6 +53,10 @@ class Layout:
         """This rank's part of a weight or a gradient, in the same memory."""
         return tensor.detach()
 
+    def whole(self, tensor: Tensor) -> Tensor:
+        """All ranks' pieces of `tensor` together. Every rank must call this."""
+        return tensor
+
     def holders(self, tensor: Tensor) -> int:
         """How many ranks hold this rank's piece of `tensor`."""
         return 1

@@ -19,6 +19,7 @@ from torch.distributed.tensor import (
 )
 from torch.nn import functional
 
+from tokenmill.models.fast import SquaredReLU
 from tokenmill.models.llama import RMSNorm, SwiGLU
 from tokenmill.models.lstm import LSTM
 from tokenmill.models.parts import Attention, Block, FeedForward
@@ -36,7 +37,7 @@ def split_sizes(model: nn.Module) -> dict[str, int]:
             sizes["model.heads"] = heads
             if kv_heads != heads:
                 sizes["model.kv_heads"] = kv_heads
-        elif isinstance(layer, FeedForward | SwiGLU):
+        elif isinstance(layer, FeedForward | SwiGLU | SquaredReLU):
             sizes["model.inner"] = layer.input.out_features
     return sizes
 
@@ -53,7 +54,7 @@ def split_layers(model: nn.Module, mesh: DeviceMesh) -> None:
     As in Megatron, a branch sums its output over the ranks once, and its input's gradient once.
     """
     for layer in list(model.modules()):
-        if not isinstance(layer, Attention | FeedForward | SwiGLU):
+        if not isinstance(layer, Attention | FeedForward | SwiGLU | SquaredReLU):
             continue
         for name, child in list(layer.named_children()):
             if isinstance(child, nn.Linear):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import math
 import os
+import shutil
 import time
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +15,9 @@ from typing import Any
 
 from tokenmill.core.errors import DataError, import_extra
 from tokenmill.core.files import storage_errors
+
+_TOTALS = ("tokens", "images", "rows", "seconds")
+_TAIL_BYTES = 1 << 22  # Holds a step's line, with the evaluations of thousands of sets after it.
 
 
 class _AppendOnly:
@@ -43,6 +48,18 @@ class MetricsFile(_AppendOnly):
         with storage_errors(path), suppress(FileNotFoundError):
             os.truncate(path, _bytes_through(path, resumed_step))
         super().__init__(path)
+        last = deque((x for x in _lines(path, _TAIL_BYTES) if "set" not in x), 1)
+        self._totals = {name: x for name, x in (last[0] if last else {}).items() if name in _TOTALS}
+        # The first release logged no totals, and a wrong one is worse than none.
+        self._has_totals = not resumed_step or bool(self._totals)
+
+    def totals_after(self, spent: Mapping[str, float]) -> dict[str, float]:
+        """The tokens and seconds of the run so far, once a step has `spent` some more."""
+        for name in _TOTALS if self._has_totals else ():
+            if name in spent:
+                total = self._totals.get(name, 0) + spent[name]
+                self._totals[name] = total if name == "seconds" else round(total)
+        return self._totals
 
     def add(self, step: int, values: Mapping[str, float], eval_set: str | None = None) -> None:
         line: dict[str, object] = {"step": step, "set": eval_set} if eval_set else {"step": step}
@@ -80,8 +97,17 @@ def read_tasks(path: Path, names: Collection[str]) -> dict[int, str]:
     return {line["step"]: name for line in steps for name in names if f"loss/{name}" in line}
 
 
-def _lines(path: Path) -> Iterator[dict[str, Any]]:
+def copy_through(source: Path, target: Path, step: int) -> None:
+    """Copy the lines of the steps up to `step`."""
+    with storage_errors(target):
+        shutil.copyfile(source, target)
+        os.truncate(target, _bytes_through(target, step))
+
+
+def _lines(path: Path, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
     with storage_errors(path), suppress(FileNotFoundError), open(path, "rb") as file:
+        if last_bytes:
+            file.seek(max(file.seek(0, os.SEEK_END) - last_bytes, 0))
         for text in file:
             with suppress(ValueError):  # The run may be writing this line.
                 if isinstance(line := json.loads(text), dict) and "step" in line:

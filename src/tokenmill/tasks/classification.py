@@ -58,7 +58,8 @@ class ImageClassification(Experiment):
     def prepare(self) -> Job:
         ahead = batches_ahead(find_device(self.train.device))
         train, test = self._read("train"), self._read("t10k")
-        config = replace(self, train=self.train.resolved(batch_size=self.data.batch_size))
+        settings = self.train.in_steps(lambda: len(train) / self.data.batch_size)
+        config = replace(self, train=settings.resolved(batch_size=self.data.batch_size))
         model = initial_model(self.model, self.seed)
         driver = TorchDriver(Classify(model), config, [self.data.batch_size])
         whole_test_set = partial(test.in_order, self.data.batch_size)

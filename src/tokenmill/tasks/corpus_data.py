@@ -27,12 +27,16 @@ class CorpusData:
     packing: Literal["stream", "whole"] = "stream"
     isolate_documents: bool = False
     order: Literal["tokenmill", "megatron"] = "tokenmill"
+    skip_steps: int | tuple[int, ...] = ()  # These steps read their batch, and update nothing.
     prefetch: int | None = None  # Batches to build ahead. Unset: 2 for an accelerator, else 0.
 
     def __post_init__(self) -> None:
         counts = "seq_length", "batch_size", "eval_seq_length", "eval_batch_size"
         require_counts(self, "data", *counts)
         require_counts(self, "data", "prefetch", minimum=0)
+        require(
+            min(self.skipped, default=1) > 0, "data.skip_steps", self.skip_steps, "steps from 1"
+        )
         if not isinstance(self.objective(self.seq_length), Causal) and (
             self.packing != "stream" or self.isolate_documents
         ):
@@ -44,6 +48,10 @@ class CorpusData:
     @property
     def longest(self) -> int:
         return max(self.seq_length, self.eval_seq_length or 0)
+
+    @property
+    def skipped(self) -> tuple[int, ...]:
+        return (self.skip_steps,) if isinstance(self.skip_steps, int) else self.skip_steps
 
     def mixtures(self) -> dict[str, str]:
         """The keys that name corpora, as far as they are set."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenmill.core import remote
+from tokenmill.core.config import require
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.ranks import Share
 from tokenmill.corpus.corpus import Corpus
@@ -34,6 +35,7 @@ from tokenmill.tasks.corpus_notes import (
 from tokenmill.tokenizers.base import require_same_tokenizer
 from tokenmill.train.experiment import Batches
 from tokenmill.train.loop import Batch, OwnRows
+from tokenmill.train.settings import TrainConfig
 
 _log = logging.getLogger(__name__)
 FixedSet = Callable[[], Iterable[Batch]]
@@ -43,7 +45,7 @@ _PROMPTS, _PROMPT_TOKENS = 4, 12
 
 
 class CorpusSets:
-    def __init__(self, data: CorpusData, *, seed: int, steps: int) -> None:
+    def __init__(self, data: CorpusData, *, seed: int, train: TrainConfig) -> None:
         if not data.train:
             raise ConfigError("data.train is not set. Name a corpus: --set data.train=CORPUS")
         self._data = data
@@ -74,12 +76,24 @@ class CorpusSets:
             batch_size=data.batch_size,
             seed=seed,
             order=data.order,
-            num_samples=steps * data.batch_size if data.order == "megatron" else None,
         )
+        self.train = train.in_steps(self._steps_per_epoch)
+        if data.order == "megatron":
+            samples = self.train.last_step * data.batch_size
+            self.batch_spec = replace(self.batch_spec, num_samples=samples)
         if isinstance(data, InfillingData) and data.supervised:
             self.batch_spec = replace(
                 self.batch_spec, pool=self._pool(data), pool_share=data.supervised_share
             )
+
+    def _steps_per_epoch(self) -> float:
+        """For as many rows as all drawn corpora have. Supervised steps come on top."""
+        data, objective = self._data, self._data.objective(self._data.seq_length)
+        drawn = [corpus for corpus, weight in self._splits(self.batch_spec, _TRAIN) if weight]
+        rows = sum(objective.order(x, self.batch_spec.seed).samples_per_epoch for x in drawn)
+        share = data.supervised_share if isinstance(data, InfillingData) and data.supervised else 0
+        require(share < 1, "data.supervised_share", share, "less than 1, or set train.steps")
+        return rows / data.batch_size / (1 - share)
 
     def _sources(self, mixture: str) -> tuple[SourceSpec, ...]:
         named = [(remote.absolute(path), weight) for path, weight in parse_mixture(mixture)]

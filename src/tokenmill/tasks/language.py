@@ -52,13 +52,13 @@ class LanguageModeling(Experiment):
 
     def resolved(self) -> tuple[LanguageModeling, CorpusSets]:
         """This config with every unset value filled in, and its corpora."""
-        sets = CorpusSets(self.data, seed=self.seed, steps=self.train.steps)
+        sets = CorpusSets(self.data, seed=self.seed, train=self.train)
         model_config = inherited_config(self.model, sets.tokenizer)
         vocab_size = _vocab_size(model_config.vocab_size, sets)
         config = replace(
             self,
             model=model_config.resolved(vocab_size=vocab_size, seq_length=self.data.longest),
-            train=self.train.resolved(batch_size=self.data.batch_size),
+            train=sets.train.resolved(batch_size=self.data.batch_size),
         )
         return config, sets
 
@@ -73,6 +73,8 @@ class LanguageModeling(Experiment):
         else:
             model, initial = initial_model(config.model, self.seed), None
         task = PredictTokens(model, str(data.train), length=data.seq_length, masked=data.is_masked)
+        if sets.tokenizer and not isinstance(data, InfillingData):
+            task.count_bytes(sets.tokenizer)
         driver = TorchDriver(task, config, data.batch_sizes(), initial)
         batches = sets.batches(ahead if data.prefetch is None else data.prefetch, driver.share)
         count = len(sets.batch_spec.sources)
@@ -82,6 +84,7 @@ class LanguageModeling(Experiment):
             driver=driver,
             batches=batches,
             batch_spec=sets.batch_spec,
+            skip_steps=data.skipped,
             eval_sets=sets.validation_sets(self.train.eval_batches),
             test_sets=sets.test_sets(self.train.eval_batches),
             set_weights=sets.weights,

@@ -52,10 +52,15 @@ class MultiTask(Experiment):
         names = list(self.tasks)
         valid = len(names) > 1 and all(name.isidentifier() for name in names)
         require(valid, "tasks", names, "two or more, each named like a variable")
+        require(not self.train.epochs, "train.epochs", self.train.epochs, "none, and train.steps")
         require(self.train.lr > 0, "train.lr", self.train.lr, "a number above 0")
         for name, task in self.tasks.items():
             single = isinstance(task, Experiment) and not isinstance(task, MultiTask)
             require(single, f"tasks.{name}", type(task).__name__, "an experiment of one task")
+            skipped = getattr(getattr(task, "data", None), "skip_steps", ())
+            require(not skipped, f"tasks.{name}.data.skip_steps", skipped, "[]: it is for one task")
+            scored = task.train.benchmarks or self.train.benchmarks
+            require(not scored, "train.benchmarks", scored, "[]: it is for one task")
             device, wanted = task.train.device, "auto, and set train.device for all tasks"
             require(device == "auto", f"tasks.{name}.train.device", device, wanted)
         for name, places in self.shared.items():
@@ -88,7 +93,8 @@ class MultiTask(Experiment):
                 own = {
                     key.name: value
                     for key in fields(child)
-                    if (value := getattr(child, key.name)) != key.default and key.name != "steps"
+                    if (value := getattr(child, key.name)) not in (key.default, {})
+                    and key.name not in ("steps", "epochs")
                 }
                 sections[section] = replace(getattr(self, section), **own)
             tasks[name] = replace(task, seed=derive_key(self.seed, name, task.seed), **sections)

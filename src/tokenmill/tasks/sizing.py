@@ -21,10 +21,16 @@ from tokenmill.tasks.own_task import Task
 from tokenmill.tasks.record_task import RecordTask
 from tokenmill.train.driver import refuse_conflicts
 from tokenmill.train.experiment import Experiment
-from tokenmill.train.optimizer import trained_weights
+from tokenmill.train.optimizer import trained_weights, update_rules
 from tokenmill.train.settings import TrainConfig
 
-_SLOTS = {"adamw": 2, "adam": 2, "sgd": 1, "adafactor": 0}  # Values kept for each weight.
+_SLOTS = {
+    "adamw": 2,
+    "adam": 2,
+    "sgd": 1,
+    "adafactor": 0,
+    "muon": 1,
+}  # Values kept for each weight.
 
 
 def describe(experiment: Experiment, ranks: int) -> list[str]:
@@ -38,13 +44,13 @@ def describe(experiment: Experiment, ranks: int) -> list[str]:
         return _describe_language_run(experiment, ranks)
     if not isinstance(experiment, ImageClassification | Task | RecordTask):
         raise ConfigError(f"a dry run knows no {type(experiment).__name__}. Leave out --dry-run.")
-    lines = _describe_model(experiment, experiment.model, ranks)
-    return [*lines, f"Steps: {experiment.train.steps:,}"]
+    train, lines = experiment.train, _describe_model(experiment, experiment.model, ranks)
+    return [*lines, f"Steps: {train.steps:,}" if train.steps else f"Epochs: {train.epochs:g}"]
 
 
 def _describe_language_run(experiment: LanguageModeling, ranks: int) -> list[str]:
     config, sets = experiment.resolved()
-    data, steps = config.data, config.train.steps
+    data, steps = config.data, config.train.last_step
     replicas = max(ranks // config.parallel.tensor, 1)
     rows = data.batch_size // replicas
     tokens = data.seq_length * min(config.train.micro_batch_size or rows, rows)
@@ -81,6 +87,7 @@ def _describe_model(
     sharers = parallel.sharers(replicas) if parallel.shard else 1
     weights = dict(model.named_parameters())
     trained = trained_weights(weights, train)
+    rules = update_rules(model, trained, train)
     split = {
         name: math.ceil(weight.numel() / (parallel.tensor if is_split(model, name) else 1))
         for name, weight in weights.items()
@@ -93,7 +100,7 @@ def _describe_model(
     parts = {
         "weights": sum(own.values()),
         "gradients": gradients,
-        "optimizer": gradients * _SLOTS[train.optimizer],
+        "optimizer": sum(own[name] * _SLOTS[x.optimizer] for name, x in rules.items()),
         "moving averages": sum(own.values()) if experiment.theta.ema_decay else 0,
         "DDP's buckets": gradients if ranks > 1 and not parallel.splits_weights else 0,
         f"{precision} copies": sum(own.values()) // 2 if keeps_narrow else 0,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from tokenmill.models.devices import upload
 from tokenmill.models.loss import scored_positions, summed_cross_entropy
 from tokenmill.models.memory import Memory
 from tokenmill.objectives.infilling.objective import BlankInfilling
+from tokenmill.tokenizers.base import Tokenizer
+from tokenmill.tokenizers.spelling import token_bytes
 from tokenmill.train.loop import Batch
 from tokenmill.train.task_module import Metrics, TaskModule
 
@@ -68,6 +71,13 @@ class PredictTokens(TaskModule):
         self._target_flops = 2 * model.output_weight.numel()
         self._pair_flops = model.attention_flops()
         self._trained, self._evaluated = _Past(), _Past()
+        self._token_bytes: Tensor | None = None
+
+    def count_bytes(self, tokenizer: Tokenizer) -> None:
+        """Evaluation then gives bits per byte, of all targets but special tokens."""
+        if spellings := token_bytes(tokenizer):
+            self._token_bytes = torch.tensor([*map(len, spellings), 0], device="cpu")
+            self._token_bytes[[*tokenizer.control_ids, *tokenizer.special_ids.values()]] = 0
 
     def tune_attention(self, device: torch.device, dtype: torch.dtype, *, flex: bool) -> str | None:
         return self.model.tune_attention(
@@ -110,6 +120,8 @@ class PredictTokens(TaskModule):
 
         Also adds the host's `rows` and `segment_starts`.
         """
+        if "probe" in micro_batch:
+            return micro_batch
         ready: dict[str, Any] = {
             key: upload(micro_batch[key], device) for key in _USED if key in micro_batch
         }
@@ -123,11 +135,19 @@ class PredictTokens(TaskModule):
             name: (upload(scored_positions(mask), device), float(mask.sum()))
             for name, mask in masks.items()
         }
+        if self._token_bytes is not None and not self.training:
+            mask = micro_batch["loss_mask"]
+            sizes = self._token_bytes[micro_batch["targets"].clamp(0, len(self._token_bytes) - 1)]
+            specials = upload(scored_positions(mask * (sizes == 0)), device)
+            ready["text"] = specials, float((mask * sizes).sum())
         if "segment_ids" in micro_batch:
             ready["segment_starts"] = starts_of(micro_batch["segment_ids"])
         return ready | {"rows": rows}
 
     def forward(self, batch: Batch) -> Metrics:
+        if "probe" in batch:  # Sharded weights are whole only inside this call.
+            batch["probe"](self.model)
+            return {}
         memory, past = None, self._trained if self.training else self._evaluated
         if "reset" in batch:
             memory = past.take(self.model.new_memory(), batch["rows"], batch["reset"])
@@ -145,6 +165,10 @@ class PredictTokens(TaskModule):
             name: (self._summed_loss(hidden, batch, scored), weight)
             for name, (scored, weight) in batch["losses"].items()
         }
+        if "text" in batch:
+            specials, size = batch["text"]
+            of_text = losses["loss"][0] - self._summed_loss(hidden, batch, specials)
+            losses["bits_per_byte"] = of_text / math.log(2), size
         if "loss" in losses:
             return losses
         parts, weights = zip(*losses.values(), strict=True)

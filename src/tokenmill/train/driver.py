@@ -5,11 +5,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,7 @@ from tokenmill.train.evaluation import with_perplexities
 from tokenmill.train.experiment import Experiment
 from tokenmill.train.loop import Batch, OwnRows, Sums, Update, weighted_means
 from tokenmill.train.optimizer import Optimizer
+from tokenmill.train.settings import TrainConfig, WeightGroup
 from tokenmill.train.task_module import Metrics, TaskModule, read_metrics
 from tokenmill.train.theta import Theta, place_weights
 
@@ -261,6 +262,17 @@ class TorchDriver:
         sums = _sums_in(layout.ranks.add_up(self._reported(read_metrics(parts)[0])))
         return with_perplexities(sums) if self.task.per_token else sums
 
+    @torch.no_grad()
+    def probe(self, function: Callable[[Any], T]) -> T:
+        """`function` of the model as evaluation sees it. All ranks must call this together."""
+        self.task.eval()
+        self._start_weights()
+        results: list[T] = []
+        with compiling(asked=self._config.compile), self._theta.evaluating():
+            batch = {"probe": lambda model: results.append(function(model))}
+            self._forward(batch, range(0), None, self.task)
+        return results[0]
+
     def observe(self, step: int, set_name: str, scores: Mapping[str, float]) -> None:
         """Scores change nothing here."""
 
@@ -352,9 +364,10 @@ def refuse_conflicts(experiment: Experiment, ranks: int) -> None:
         return
     if is_placed:
         raise ConfigError("placement is for one process. Unset it, and use parallel.shard=true.")
+    optimizers: list[TrainConfig | WeightGroup] = [train, *train.groups.values()]
     needs_whole_weights = {
         "theta.noise_scale": theta.noise_scale,
-        "train.optimizer=adafactor": train.optimizer == "adafactor",
+        "train.optimizer=adafactor": "adafactor" in (each.optimizer for each in optimizers),
     }
     for key, is_set in needs_whole_weights.items():
         if is_set and experiment.parallel.splits_weights:

@@ -33,6 +33,8 @@ FREE_KEYS = (
     "placement.devices",
     "train.device",
     "train.steps",
+    "train.benchmarks",
+    "train.benchmark_limit",
     "train.micro_batch_size",
     "train.log_every",
     "train.eval_every",
@@ -95,6 +97,7 @@ class Job:
     driver: Driver
     batches: Batches
     batch_spec: BatchSpec | None = None  # How to make `batches` again, if they can be traced.
+    skip_steps: Collection[int] = ()  # Their batches are read and not trained on.
     tasks: Mapping[str, Job] = field(default_factory=dict)  # Of several: each has its own spec.
     eval_sets: Mapping[str, Callable[[], Iterable[Batch]]]  # Each call gives the same batches.
     test_sets: Mapping[str, Callable[[], Iterable[Batch]]] = field(default_factory=dict)  # At end.
@@ -137,10 +140,14 @@ def changes_between(old: RunRecord, new: RunRecord) -> dict[str, tuple[Any, Any]
     with suppress(ConfigError):  # A key that was added since then had its default.
         before = to_data(recorded_experiment(old))
     changes = diff(before, new.config)
-    exempt |= {key for key in changes if within_task(key) in FREE_KEYS}
+    exempt |= {key for key in changes if _is_free(within_task(key))}
     contents = diff(old.fingerprints, new.fingerprints)
     changes = {k: pair for k, pair in changes.items() if k not in exempt or k in contents}
     return changes | {f"{key} (its content)": pair for key, pair in contents.items()}
+
+
+def _is_free(key: str) -> bool:
+    return key in FREE_KEYS or key.rpartition(".")[0] in FREE_KEYS  # A part of a mapping.
 
 
 def basis_of(record: RunRecord, weights: Sequence[float] = ()) -> str:
@@ -153,6 +160,7 @@ def basis_of(record: RunRecord, weights: Sequence[float] = ()) -> str:
     keys |= {key: 0 for key in keys if within_task(key) in FREE_KEYS}
     # A run from before this key keeps its basis.
     keys = {k: x for k, x in keys.items() if x or within_task(k) != "data.shuffle_split"}
+    keys = {k: x for k, x in keys.items() if within_task(k) != "data.skip_steps"}
     if weights:
         keys["set weights"] = list(weights)
     return f"{derive_key(repr(sorted((keys | record.fingerprints).items()))):x}"

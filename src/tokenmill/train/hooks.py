@@ -47,7 +47,7 @@ class Report:
         self._next_live = 0.0
 
     def __call__(self, step: Step) -> None:
-        self._metrics.add(step.number, step.metrics)
+        self._metrics.add(step.number, {**step.metrics, **self._metrics.totals_after(step.spent)})
         now = time.perf_counter()
         if self._first is None or step.due(self._every):
             self._events.add(step.number, step.metrics, "train")
@@ -59,7 +59,7 @@ class Report:
 
     def _status(self, step: Step, now: float) -> str:
         loss = "no targets" if "no_targets" in step.metrics else f"loss {step.metrics['loss']:.4f}"
-        parts = [_heading(step), loss]
+        parts = [_heading(step), "passed over" if "passed_over" in step.metrics else loss]
         for name, value in step.metrics.items():
             if name.endswith("_per_second"):
                 parts.append(f"{value:,.0f} {name.removesuffix('_per_second')}/s")
@@ -110,7 +110,9 @@ class WatchLoss:
     _without_targets: int = 0
 
     def __call__(self, step: Step) -> None:
-        if "no_targets" in step.metrics:
+        if "passed_over" in step.metrics:
+            logger.info("Step %d is in data.skip_steps, so it updates nothing.", step.number)
+        elif "no_targets" in step.metrics:
             self._no_targets(step)
         elif "skipped" in step.metrics:
             self.health.skipped += 1
@@ -218,6 +220,21 @@ class Validate:
             best.step, best.score = step, score
 
 
+Scores = Callable[[], Mapping[str, Mapping[str, float]]]  # Of the model as it is now, by set.
+
+
+@dataclass(frozen=True)
+class ScoreBenchmarks:
+    scores: Scores
+    report: Report
+    every: int
+
+    def __call__(self, step: Step) -> None:
+        if step.due(self.every):
+            for name, scores in self.scores().items():
+                self.report.evaluation(step, name, scores)
+
+
 @dataclass(frozen=True)
 class ScoreAtEnd:
     driver: Driver
@@ -287,12 +304,13 @@ class SaveCheckpoint:
     def __call__(self, step: Step) -> None:
         ranks = current_ranks()
         reasons = ranks.tally.last if ranks.size > 1 else self._reasons()
-        received = next((each for each in _LEAVING_SIGNALS if reasons[each.name]), 0)
+        received = next((each for each in _LEAVING_SIGNALS if reasons.get(each.name)), 0)
         leaving = received > 0 and not step.is_last
         is_best = self.config.keep_best and self.best.step == step.number
-        self._due |= step.due(self.config.checkpoint_every) or reasons["overdue"] > 0
+        self._due |= step.due(self.config.checkpoint_every) or reasons.get("overdue", 0) > 0
         # While the loss is not finite, a new checkpoint would only push out a good one.
-        is_finite = math.isfinite(step.metrics["loss"]) or "no_targets" in step.metrics
+        is_idle = "no_targets" in step.metrics or "passed_over" in step.metrics
+        is_finite = math.isfinite(step.metrics["loss"]) or is_idle
         if leaving or is_best or step.is_last or (self._due and is_finite):
             self.save(step, not (leaving or step.is_last))
             self._due, self._saved_at = False, time.monotonic()

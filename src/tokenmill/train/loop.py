@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -32,6 +33,9 @@ class Update:
     metrics: Mapping[str, float]
     counts: Mapping[str, float]  # What was consumed, such as "tokens". Each is logged as a rate.
     peak_seconds: float | None = None  # How long its arithmetic would take at the devices' peak.
+
+
+_PASSED_OVER = Update({"loss": math.nan, "skipped": 1, "passed_over": 1}, {})
 
 
 class Stepper(Protocol):
@@ -69,6 +73,7 @@ class Step:
     number: int  # From 1.
     last: int  # As planned.
     metrics: Mapping[str, float]
+    spent: Mapping[str, float] = field(default_factory=dict)  # The update's counts, and seconds.
     _stopped: bool = False
 
     def stop(self) -> None:
@@ -95,6 +100,7 @@ def run_loop(
     *,
     first: int,
     last: int,
+    skipped: Collection[int] = (),
 ) -> None:
     """Take steps `first` to `last`, and after each call the hooks in order."""
     for number in range(first, last + 1):
@@ -102,14 +108,13 @@ def run_loop(
         lr = schedule(number)
         batch = next(batches)
         waited = time.perf_counter() - started
-        update = driver.train_step(batch, number, lr)
+        update = _PASSED_OVER if number in skipped else driver.train_step(batch, number, lr)
         seconds = time.perf_counter() - started
         rates = {f"{name}_per_second": count / seconds for name, count in update.counts.items()}
         if update.peak_seconds is not None:
             rates["mfu"] = update.peak_seconds / seconds
-        step = Step(
-            number, last, {**update.metrics, "lr": lr, **rates, "data_wait": waited / seconds}
-        )
+        metrics = {**update.metrics, "lr": lr, **rates, "data_wait": waited / seconds}
+        step = Step(number, last, metrics, {**update.counts, "seconds": seconds})
         for hook in hooks:
             hook(step)
         if step.is_last:

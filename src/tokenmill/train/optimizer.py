@@ -7,21 +7,24 @@ from __future__ import annotations
 import logging
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tokenmill.core.config import load_config, save_config
 from tokenmill.core.errors import ConfigError, DataError
+from tokenmill.models.base import LayeredModel
 from tokenmill.models.storage import open_tensors
 from tokenmill.parallel.layout import Layout
 from tokenmill.runs.checkpoints import Write
 from tokenmill.runs.checksums import is_saved, verify_file
-from tokenmill.train.settings import TrainConfig
+from tokenmill.train.muon import Muon
+from tokenmill.train.settings import TrainConfig, WeightGroup, matching
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +37,7 @@ _SLOTS = {
     "adam": {"step", "exp_avg", "exp_avg_sq"},
     "adafactor": {"step", "row_var", "col_var", "variance"},
     "sgd": {"momentum_buffer"},
+    "muon": {"momentum"},
 }
 
 
@@ -57,12 +61,40 @@ class Optimizer:
         self._backward_targets = (
             list(self.trained.values()) if flagged > len(self.trained) else None
         )
-        self._inner = _build(list(self.trained.values()), config)
-        self.state = self._inner.state
+        self._rules = update_rules(model, self.trained, config)
+        self.state: defaultdict[Tensor, Any] = defaultdict(dict)
+        self._inner = self._build(precision)
         self._scale = LossScale(scale=config.loss_scale) if precision == "fp16" else None
 
+    def _build(self, precision: str) -> list[torch.optim.Optimizer]:
+        """One of torch's for each kind in use, with a group for each rule."""
+        alike: dict[tuple[UpdateRule, object], list[nn.Parameter]] = {}
+        for name, weight in self.trained.items():
+            # One fused update cannot take weights that are split over different ranks.
+            mesh = getattr(weight, "device_mesh", None)  # Only torch's DTensor has one.
+            alike.setdefault((self._rules[name], mesh), []).append(weight)
+        by_kind: dict[str, list[dict[str, Any]]] = {}
+        for (rule, _), weights in alike.items():
+            group = {"params": weights, "weight_decay": rule.weight_decay, "factor": rule.lr_factor}
+            by_kind.setdefault(rule.optimizer, []).append(group)
+        config, made = self._config, list[torch.optim.Optimizer]()
+        for kind, groups in by_kind.items():
+            if kind == "muon":
+                dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+                made.append(Muon(groups, config.muon_momentum, self._layout, dtype))
+            elif kind == "adafactor":
+                made.append(torch.optim.Adafactor(groups))
+            elif kind == "sgd":
+                made.append(torch.optim.SGD(groups, momentum=config.beta1, foreach=True))
+            else:
+                betas = (config.beta1, config.beta2)
+                made.append(torch.optim.AdamW(groups, betas=betas, eps=config.epsilon, fused=True))
+            made[-1].state = self.state
+        return made
+
     def zero_grad(self) -> None:
-        self._inner.zero_grad()
+        for inner in self._inner:
+            inner.zero_grad()
 
     @property
     def loss_scale(self) -> float:
@@ -129,9 +161,10 @@ class Optimizer:
             gradients = self._gradients()
             for device in {gradient.device for gradient in gradients}:
                 torch._foreach_mul_([x for x in gradients if x.device == device], factor)
-        for group in self._inner.param_groups:
-            group["lr"] = lr
-        self._inner.step()
+        for inner in self._inner:
+            for group in inner.param_groups:
+                group["lr"] = lr * group["factor"]
+            inner.step()
 
     def update_loss_scale(self, loss: float, norm: float) -> dict[str, float]:
         """Returns what to log of it."""
@@ -173,23 +206,25 @@ class Optimizer:
         if is_dynamic and is_saved(path := folder / "loss_scale.json"):
             verify_file(path)
             self._scale = load_config(path, LossScale, format=_SCALE_FORMAT, version=_SCALE_VERSION)
-        path, kind = folder / _FILE, self._config.optimizer
+        path = folder / _FILE
         saved = open_tensors(path, verify=self._layout.ranks.is_main)
         self.state.clear()
-        if {key.rpartition("/")[2] for key in saved} - _SLOTS[kind]:
+        kinds = {name: rule.optimizer for name, rule in self._rules.items()}
+        slots = (key.rpartition("/")[::2] for key in saved)
+        changed = {n: kinds[n] for n, slot in slots if n in kinds and slot not in _SLOTS[kinds[n]]}
+        for kind in sorted(set(changed.values())):
             logger.warning("%s is another optimizer's, so %s starts afresh.", path, kind)
-            return
         for key, value in saved.items():
             name, _, slot = key.rpartition("/")
             if name not in self._weights:
                 raise DataError(f"{path} belongs to another model: it has {name}. Restore it.")
-            if (weight := self.trained.get(name)) is None:
+            if (weight := self.trained.get(name)) is None or name in changed:
                 continue
             if slot != "step" and value.shape == weight.shape:
                 # With the weight's strides, which fused AdamW takes for granted.
                 self.state[weight][slot] = self._layout.fill(torch.empty_like(weight), value)
             else:
-                on_cpu = slot == "step" and kind == "adafactor"
+                on_cpu = slot == "step" and kinds[name] == "adafactor"
                 self.state[weight][slot] = value.whole().to(
                     "cpu" if on_cpu else weight.device, copy=True
                 )
@@ -217,23 +252,45 @@ def trained_weights(
     return trained
 
 
-def _build(weights: list[nn.Parameter], config: TrainConfig) -> torch.optim.Optimizer:
-    decay = config.weight_decay if config.optimizer in ("adamw", "adafactor") else 0.0
-    # One fused update cannot take weights that are split over different ranks.
-    kinds: dict[tuple[bool, object], list[nn.Parameter]] = {}
-    for weight in weights:
-        mesh = getattr(weight, "device_mesh", None)  # Only torch's DTensor has one.
-        kinds.setdefault((_is_matrix(weight), mesh), []).append(weight)
-    groups: list[dict[str, Any]] = [
-        {"params": some, "weight_decay": decay if is_matrix else 0.0}
-        for (is_matrix, _), some in kinds.items()
-    ]
-    if config.optimizer == "adafactor":
-        return torch.optim.Adafactor(groups)
-    if config.optimizer == "sgd":
-        return torch.optim.SGD(groups, momentum=config.beta1, foreach=True)
-    betas = (config.beta1, config.beta2)
-    return torch.optim.AdamW(groups, betas=betas, eps=config.epsilon, fused=True)
+class UpdateRule(NamedTuple):
+    optimizer: str
+    lr_factor: float  # Of the schedule's rate.
+    weight_decay: float
+
+
+def update_rules(
+    model: nn.Module, trained: Mapping[str, Tensor], config: TrainConfig
+) -> dict[str, UpdateRule]:
+    names, owners = [name for name, _ in model.named_parameters()], dict[str, str]()
+    for title, group in config.groups.items():
+        for name in matching(f"train.groups.{title}.pattern", group.pattern, names):
+            if (other := owners.setdefault(name, title)) != title:
+                raise ConfigError(
+                    f"{name} is in train.groups.{other} and in train.groups.{title}. Narrow the "
+                    "pattern of one."
+                )
+    inner, rules = _inner_matrices(model), {}
+    for name, weight in trained.items():
+        group = config.groups[owners[name]] if name in owners else WeightGroup(pattern="")
+        kind = group.optimizer or config.optimizer
+        # A group that names Muon gets it for every matrix.
+        if kind == "muon" and not (_is_matrix(weight) if group.optimizer else name in inner):
+            kind = "adamw"
+        decay = config.weight_decay if group.weight_decay is None else group.weight_decay
+        decays = _is_matrix(weight) and kind in ("adamw", "adafactor", "muon")
+        factor = 1.0 if group.lr is None else group.lr and group.lr / config.lr
+        rules[name] = UpdateRule(kind, factor, decay if decays else 0.0)
+    return rules
+
+
+def _inner_matrices(model: nn.Module) -> list[str]:
+    """Those of the blocks. In a model without blocks, all but the embeddings and the last."""
+    matrices = {name: x for name, x in model.named_parameters() if _is_matrix(x)}
+    if isinstance(model, LayeredModel):
+        return [name for name in matrices if name.startswith(("blocks.", "lstm."))]
+    tables = {id(x.weight) for x in model.modules() if isinstance(x, nn.Embedding)}
+    tables.add(id(getattr(model, "output_weight", [None, *matrices.values()][-1])))
+    return [name for name, matrix in matrices.items() if id(matrix) not in tables]
 
 
 def _is_matrix(weight: Tensor) -> bool:

@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from tokenmill.core.config import describe_changes, from_data
 from tokenmill.core.errors import ConfigError, TokenmillError
-from tokenmill.core.files import atomic_write
+from tokenmill.core.files import atomic_write, storage_errors
 from tokenmill.core.ranks import Ranks, current_ranks, joined
 from tokenmill.runs.checkpoints import BackgroundSave, Best, Health, Position, Switch, Write
 from tokenmill.runs.data_history import record_phase
 from tokenmill.runs.figures import loss_curve, parameter_table
 from tokenmill.runs.folder import RunFolder, RunRecord
-from tokenmill.runs.metrics import EventsFile, MetricsFile, last_step, read_losses, steps_with
+from tokenmill.runs.metrics import (
+    EventsFile,
+    MetricsFile,
+    copy_through,
+    last_step,
+    read_losses,
+    steps_with,
+)
 from tokenmill.runs.mirror import mirror_run
 from tokenmill.tokenizers.base import require_same_tokenizer
 from tokenmill.train.evaluation import set_names, weights_in
@@ -35,6 +44,8 @@ from tokenmill.train.hooks import (
     Report,
     SaveCheckpoint,
     ScoreAtEnd,
+    ScoreBenchmarks,
+    Scores,
     Validate,
     WatchLoss,
     watched_set,
@@ -48,9 +59,27 @@ logger = logging.getLogger(__name__)
 _SHOWN_STEPS = 10
 
 
-def run(experiment: Experiment, folder: RunFolder, *, allow_change: bool) -> None:
+# Gives what scores a job's benchmarks, by set. It refuses bad ones before the first step.
+BenchmarksOf = Callable[[Job], Scores]
+
+
+class Branch(NamedTuple):
+    """The checkpoint of another run that a new one goes on from."""
+
+    folder: RunFolder
+    step: int
+
+
+def run(
+    experiment: Experiment,
+    folder: RunFolder,
+    *,
+    allow_change: bool,
+    branch: Branch | None = None,
+    benchmarks_of: BenchmarksOf = lambda job: dict,
+) -> None:
     with joined() as ranks, memory_errors():
-        _run(experiment, folder, allow_change, ranks)
+        _run(experiment, folder, allow_change, ranks, branch, benchmarks_of)
 
 
 @contextmanager
@@ -68,7 +97,14 @@ def memory_errors() -> Iterator[None]:
         ) from error
 
 
-def _run(experiment: Experiment, folder: RunFolder, allow_change: bool, ranks: Ranks) -> None:
+def _run(
+    experiment: Experiment,
+    folder: RunFolder,
+    allow_change: bool,
+    ranks: Ranks,
+    branch: Branch | None,
+    benchmarks_of: BenchmarksOf,
+) -> None:
     if ranks.size == 1 and (tensor := experiment.parallel.tensor) > 1:
         raise ConfigError(
             f"parallel.tensor={tensor} needs several ranks, and this is one process. Start it "
@@ -77,7 +113,8 @@ def _run(experiment: Experiment, folder: RunFolder, allow_change: bool, ranks: R
     folder.require_mounted()
     job = experiment.prepare()
     record, settings = record_of(experiment, job), job.config.train
-    watched = watched_set(settings, set_names(job.eval_sets))
+    watched, benchmarks = watched_set(settings, set_names(job.eval_sets)), benchmarks_of(job)
+    _ = settings.last_step  # Refuses train.epochs where they were not made steps.
     with folder.locked() if ranks.is_main else nullcontext():
         ranks.wait()
         if not folder.path.is_dir():
@@ -85,9 +122,12 @@ def _run(experiment: Experiment, folder: RunFolder, allow_change: bool, ranks: R
                 f"rank {ranks.rank} does not see {folder.path}. Put the run folder on a file "
                 "system that all ranks share."
             )
-        start = _under_new_settings(
-            _resume(job, record, folder, allow_change), job, record, watched
-        )
+        position = _resume(job, record, folder, allow_change)
+        if branch and position.step:
+            logger.info("%s has a checkpoint of its own, and goes on from there.", folder.path)
+        elif branch:
+            position = _start_branch(job, record, folder, branch, ranks)
+        start = _under_new_settings(position, job, record, watched)
         if len(steps := set(ranks.gather(start.step))) > 1:
             raise ConfigError(
                 f"the ranks find different checkpoints in {folder.path}, of the steps "
@@ -96,7 +136,7 @@ def _run(experiment: Experiment, folder: RunFolder, allow_change: bool, ranks: R
         if ranks.is_main and start.step:
             _finish_last_save(folder, start.step)
         ranks.for_saving().wait()  # That upload may outlast the patience of a step's collectives.
-        if start.step >= settings.steps:
+        if start.step >= settings.last_step:
             message = "%s is at step %d already. Raise train.steps to go on."
             logger.info(message, folder.path, start.step)
         elif start.best.has_stalled(settings.early_stop_steps):
@@ -106,10 +146,37 @@ def _run(experiment: Experiment, folder: RunFolder, allow_change: bool, ranks: R
             before = folder.read_record()
             _record_start(job, record, folder, start.step)
             _log_caveats(job, start, before)
-            _train(job, folder, start, watched)
+            _train(job, folder, start, watched, benchmarks)
             _log_summary(job, folder, start, watched)
         else:
-            _train(job, folder, start, watched)
+            _train(job, folder, start, watched, benchmarks)
+
+
+def _start_branch(
+    job: Job, record: RunRecord, folder: RunFolder, branch: Branch, ranks: Ranks
+) -> Position:
+    """Give `folder` the other run's past and that checkpoint, so that it stands by itself."""
+    source, settings = branch.folder, job.config.train
+    if settings.last_step <= branch.step:
+        raise ConfigError(
+            f"train.steps is {settings.last_step}, and the branch begins after step {branch.step}. "
+            "Raise it: it counts from the start of the first run."
+        )
+    position = replace(_resume(job, record, source, True, branch.step), best=Best())
+    _under_new_settings(position, job, record, None)  # It may refuse them.
+    ranks.wait()
+    if ranks.is_main:
+        folder.write_record(record)
+        folder.note_saved(0)
+        folder.write_tokenizer(job.tokenizer)
+        copy_through(source.metrics, folder.metrics, branch.step)
+        with storage_errors(folder.path):
+            for history in source.path.glob("data*.json"):
+                shutil.copyfile(history, folder.path / history.name)
+        logger.info("Branching from step %d of %s.", branch.step, source.path)
+    ranks.wait()
+    _store(folder, job.driver.snapshot(copy=False), position, settings, ranks.for_saving())
+    return position
 
 
 def _finish_last_save(folder: RunFolder, step: int) -> None:
@@ -161,8 +228,8 @@ def _record_start(job: Job, record: RunRecord, folder: RunFolder, done: int) -> 
 def _log_caveats(job: Job, start: Position, before: RunRecord | None) -> None:
     """What the figures to come do not show."""
     settings = job.config.train
-    if passes := job.passes(settings.steps - start.step):
-        logger.info("Passes over the training data by step %d: %s.", settings.steps, passes)
+    if passes := job.passes(settings.last_step - start.step):
+        logger.info("Passes over the training data by step %d: %s.", settings.last_step, passes)
     for note in job.set_notes:
         logger.info("%s", note)
     for warning in job.warnings():
@@ -185,7 +252,9 @@ def _reporting(folder: RunFolder, done: int, every: int) -> Iterator[Report]:
         yield Report(metrics, events, every)
 
 
-def _train(job: Job, folder: RunFolder, start: Position, watched: str | None) -> None:
+def _train(
+    job: Job, folder: RunFolder, start: Position, watched: str | None, benchmarks: Scores
+) -> None:
     """The hooks keep `start.best` and `start.health` up to date."""
     settings, best = job.config.train, start.best
     traceable = all(each.batch_spec is not None for each in job.tasks.values() or [job])
@@ -211,13 +280,22 @@ def _train(job: Job, folder: RunFolder, start: Position, watched: str | None) ->
             report,
             WatchLoss(start.health, settings, folder.path if traceable else None),
             Validate(job.driver, job.eval_sets, job.set_weights, report, settings, best, watched),
+            ScoreBenchmarks(benchmarks, report, settings.eval_every),
             ScoreAtEnd(job.driver, job.test_sets, job.set_weights, report),
             lambda _: background.check(),
             SaveCheckpoint(save, settings, best, interruption),
         ]
         schedule = partial(learning_rate, settings, switch=start.switch)
         batches = iter(job.batches)
-        run_loop(job.driver, batches, schedule, hooks, first=start.step + 1, last=settings.steps)
+        run_loop(
+            job.driver,
+            batches,
+            schedule,
+            hooks,
+            first=start.step + 1,
+            last=settings.last_step,
+            skipped=job.skip_steps,
+        )
 
 
 def _store(
@@ -276,13 +354,15 @@ def _under_new_settings(
     return replace(position, switch=switch, basis=basis)
 
 
-def _resume(job: Job, record: RunRecord, folder: RunFolder, allow_change: bool) -> Position:
-    """Bring `job` to the newest checkpoint, if there is one. Nothing is written."""
+def _resume(
+    job: Job, record: RunRecord, folder: RunFolder, allow_change: bool, step: int | None = None
+) -> Position:
+    """Bring `job` to the checkpoint of `step`, or to the newest if any. Nothing is written."""
     position = Position(step=0, data={})
     old = folder.read_record()
     if old is None:
         return position
-    steps, changes = folder.checkpoints.steps(), changes_between(old, record)
+    steps, changes = [step] if step else folder.checkpoints.steps(), changes_between(old, record)
     if steps:
         require_same_tokenizer(
             [

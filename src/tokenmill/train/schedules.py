@@ -16,7 +16,7 @@ _STABLE_SHARE = 0.8  # Of warm-up, stable, decay.
 def learning_rate(config: TrainConfig, step: int, switch: Switch | None = None) -> float:
     """The rate of `step`, counted from 1."""
     if switch is not None:
-        done = _share(step, switch.step, config.steps)
+        done = _share(step, switch.step, config.last_step)
         return switch.lr * (1 - (1 - config.min_lr_ratio) * done)
     if step < config.warmup:
         return config.lr * step / config.warmup
@@ -46,12 +46,13 @@ def describe_leap(old: TrainConfig, new: TrainConfig, start: Position) -> str | 
 
 
 def _decay(config: TrainConfig, step: int) -> float:
-    name, floor, end = config.schedule, config.min_lr_ratio, config.decay_steps or config.steps
+    name, floor, end = config.schedule, config.min_lr_ratio, config.decay_steps or config.last_step
     if name == "constant":
         return 1.0
     if name == "piecewise":
         return (1.0, *config.lr_factors)[bisect_right(config.lr_boundaries, step)]
     stable = _STABLE_SHARE * end if name == "wsd" else 0
+    stable = stable if config.decay_ratio is None else (1 - config.decay_ratio) * end
     start = max(config.warmup, stable if config.decay_start is None else config.decay_start)
     if name == "rsqrt":
         return math.sqrt(max(start, 1) / max(step, start, 1))
