@@ -26,7 +26,8 @@ from tokenmill.train.schedules import learning_rate
 
 SHAPE = {"model.layers": 4, "model.hidden": 128, "data.seq_length": 128, "data.batch_size": 16}
 SHAPE |= {"train.eval_batches": 64, "data.split": "95,5,0", "data.shuffle_split": True}
-RATES = {400: (1e-3, 2e-3, 4e-3), 2000: (2e-3, 4e-3, 8e-3)}
+RATES = (1e-3, 2e-3, 4e-3)
+FIRST_LENGTHS = {400: 56, 2000: 500}
 TEXT_BYTES = 40_000_000
 
 
@@ -52,16 +53,16 @@ def train(name: str, corpus: str, steps: int, settings: dict) -> tuple[float, fl
 
 
 def race(corpus: str, steps: int, seeds: range) -> None:
-    """The recipe's length grows by an eighth until a run reaches the baseline's loss."""
-    ratios, length = [], steps // 5
+    """The recipe's length grows by a sixth until a run reaches the baseline's loss."""
+    ratios, length = [], FIRST_LENGTHS[steps]
     for seed in seeds:
         runs = {
             rate: train("lm.gpt.Tiny", corpus, steps, {"seed": seed, "train.lr": rate})
-            for rate in RATES[steps]
+            for rate in RATES
         }
         goal, budget = min(runs.values())[0], statistics.median(x for _, x in runs.values())
         while (run := train("lm.fast.Tiny", corpus, length, {"seed": seed}))[0] > goal:
-            length = math.ceil(length * 9 / 8)
+            length = math.ceil(length * 7 / 6)
         ratios.append(budget / run[1])
         losses = ", ".join(f"{loss:.3f} at {rate:g}" for rate, (loss, _) in runs.items())
         print(
