@@ -1,22 +1,24 @@
 """CPU time to a validation loss: `lm.fast.Tiny` beside `lm.gpt.Tiny`, and what each part pays.
 
-Usage: python benchmarks/recipe.py [short] [long] [other] [ablation]
+Usage: python benchmarks/recipe.py [short] [long] [other] [ablation] [pace]
 
 All have 4 layers of 128, steps of 16 x 128 tokens and a BPE of 4,096, and anneal to their own
-length. The time is that of the steps, on one thread. `other` is on text that nothing was tuned on.
+length. `other` is on text that nothing was tuned on. Losses repeat exactly, so only `pace`, the CPU
+time of a step on one thread, needs a quiet machine.
 """
 
 import math
-import statistics
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import torch
 from corpora import corpus_file
+from measure import alternate
 from torch import nn
 
 import tokenmill as tm
@@ -40,37 +42,42 @@ def build_corpus(name: str, folder: Path) -> str:
     return built.corpora[0].path
 
 
-def train(name: str, corpus: str, steps: int, settings: dict) -> tuple[float, float]:
-    """The validation loss and the CPU seconds."""
+def prepared(name: str, corpus: str, steps: int, settings: dict):
     torch.set_num_threads(1)
     job = tm.get_experiment(name, SHAPE | {"data.train": corpus, "train.steps": steps})
-    job = tm.override(job, settings).prepare()
+    return tm.override(job, settings).prepare()
+
+
+def take_steps(job, steps: int) -> float:
+    """The CPU seconds of each."""
     start = time.process_time()
     for step, batch in zip(range(1, steps + 1), job.batches, strict=False):
         job.driver.train_step(batch, step, learning_rate(job.config.train, step))
-    seconds = time.process_time() - start
-    return dict(score_sets(job.driver, job.eval_sets, {}))["valid"]["loss"], seconds
+    return (time.process_time() - start) / steps
+
+
+def final_loss(name: str, corpus: str, steps: int, settings: dict) -> float:
+    take_steps(job := prepared(name, corpus, steps, settings), steps)
+    return dict(score_sets(job.driver, job.eval_sets, {}))["valid"]["loss"]
 
 
 def race(corpus: str, steps: int, seeds: range) -> None:
     """The recipe's length grows by a sixth until a run reaches the baseline's loss."""
-    ratios, length = [], FIRST_LENGTHS[steps]
+    length = FIRST_LENGTHS[steps]
     for seed in seeds:
         runs = {
-            rate: train("lm.gpt.Tiny", corpus, steps, {"seed": seed, "train.lr": rate})
+            rate: final_loss("lm.gpt.Tiny", corpus, steps, {"seed": seed, "train.lr": rate})
             for rate in RATES
         }
-        goal, budget = min(runs.values())[0], statistics.median(x for _, x in runs.values())
-        while (run := train("lm.fast.Tiny", corpus, length, {"seed": seed}))[0] > goal:
+        goal = min(runs.values())
+        while (loss := final_loss("lm.fast.Tiny", corpus, length, {"seed": seed})) > goal:
             length = math.ceil(length * 7 / 6)
-        ratios.append(budget / run[1])
-        losses = ", ".join(f"{loss:.3f} at {rate:g}" for rate, (loss, _) in runs.items())
+        losses = ", ".join(f"{each:.3f} at {rate:g}" for rate, each in runs.items())
         print(
-            f"  seed {seed}: {steps} steps of lm.gpt.Tiny give {losses}, in {budget:.1f} s; "
-            f"{length} of lm.fast.Tiny give {run[0]:.3f}, in {run[1]:.1f} s",
+            f"  seed {seed}: {steps} steps of lm.gpt.Tiny give {losses}; {length} of lm.fast.Tiny "
+            f"give {loss:.3f}",
             flush=True,
         )
-    print(f"  {statistics.median(ratios):.2f}x less time", flush=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,8 +154,16 @@ VARIANTS["With value embeddings"]["train.groups.embedding.pattern"] = r"^(tokens
 
 def ablation(corpus: str, steps: int = 200) -> None:
     for name, settings in VARIANTS.items():
-        loss, seconds = train("lm.fast.Tiny", corpus, steps, settings)
-        print(f"  {name:<32} {loss:.3f} after {steps} steps, in {seconds:.1f} s", flush=True)
+        loss = final_loss("lm.fast.Tiny", corpus, steps, settings)
+        print(f"  {name:<32} {loss:.3f} after {steps} steps", flush=True)
+
+
+def pace(corpus: str) -> None:
+    jobs = {"lm.gpt.Tiny": prepared("lm.gpt.Tiny", corpus, 400, {})}
+    jobs |= {name: prepared("lm.fast.Tiny", corpus, 400, x) for name, x in VARIANTS.items()}
+    seconds = alternate({name: partial(take_steps, job, 6) for name, job in jobs.items()})
+    for name, each in seconds.items():
+        print(f"  {name:<32} {each * 1000:.0f} ms, {each / seconds['lm.gpt.Tiny']:.2f}x")
 
 
 PARTS = {
@@ -156,6 +171,7 @@ PARTS = {
     "long": ("prose", lambda corpus: race(corpus, 2000, range(1))),
     "other": ("code", lambda corpus: race(corpus, 400, range(1))),
     "ablation": ("prose", ablation),
+    "pace": ("prose", pace),
 }
 
 if __name__ == "__main__":
