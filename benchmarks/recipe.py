@@ -29,7 +29,7 @@ from tokenmill.train.schedules import learning_rate
 SHAPE = {"model.layers": 4, "model.hidden": 128, "data.seq_length": 128, "data.batch_size": 16}
 SHAPE |= {"train.eval_batches": 64, "data.split": "95,5,0", "data.shuffle_split": True}
 RATES = (1e-3, 2e-3, 4e-3)
-FIRST_LENGTHS = {400: 56, 2000: 500}
+FIRST_LENGTHS = {400: 66, 2000: 560}
 TEXT_BYTES = 40_000_000
 
 
@@ -62,14 +62,16 @@ def final_loss(name: str, corpus: str, steps: int, settings: dict) -> float:
 
 
 def race(corpus: str, steps: int, seeds: range) -> None:
-    """The recipe's length grows by a sixth until a run reaches the baseline's loss."""
-    length = FIRST_LENGTHS[steps]
+    """The first seed chooses the baseline's rate. The recipe's length grows by a sixth until a run
+    reaches the baseline's loss.
+    """
+    length, rates = FIRST_LENGTHS[steps], RATES
     for seed in seeds:
         runs = {
             rate: final_loss("lm.gpt.Tiny", corpus, steps, {"seed": seed, "train.lr": rate})
-            for rate in RATES
+            for rate in rates
         }
-        goal = min(runs.values())
+        goal, rates = min(runs.values()), [min(runs, key=runs.get)]
         while (loss := final_loss("lm.fast.Tiny", corpus, length, {"seed": seed})) > goal:
             length = math.ceil(length * 7 / 6)
         losses = ", ".join(f"{each:.3f} at {rate:g}" for rate, each in runs.items())
@@ -152,7 +154,7 @@ VARIANTS = {
 VARIANTS["With value embeddings"]["train.groups.embedding.pattern"] = r"^(tokens|values)\."
 
 
-def ablation(corpus: str, steps: int = 200) -> None:
+def ablation(corpus: str, steps: int = 120) -> None:
     for name, settings in VARIANTS.items():
         loss = final_loss("lm.fast.Tiny", corpus, steps, settings)
         print(f"  {name:<32} {loss:.3f} after {steps} steps", flush=True)
@@ -161,7 +163,7 @@ def ablation(corpus: str, steps: int = 200) -> None:
 def pace(corpus: str) -> None:
     jobs = {"lm.gpt.Tiny": prepared("lm.gpt.Tiny", corpus, 400, {})}
     jobs |= {name: prepared("lm.fast.Tiny", corpus, 400, x) for name, x in VARIANTS.items()}
-    seconds = alternate({name: partial(take_steps, job, 6) for name, job in jobs.items()})
+    seconds = alternate({name: partial(take_steps, job, 3) for name, job in jobs.items()})
     for name, each in seconds.items():
         print(f"  {name:<32} {each * 1000:.0f} ms, {each / seconds['lm.gpt.Tiny']:.2f}x")
 

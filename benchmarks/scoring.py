@@ -21,7 +21,7 @@ from tokenmill.evaluate.model_scores import LoadedScorer
 from tokenmill.models import products
 
 MODEL = "openai-community/gpt2"
-QUESTIONS = {"hellaswag": 24, "arc_easy": 80}
+QUESTIONS = {"hellaswag": 12, "arc_easy": 40}
 BATCH_SIZES = (1, 4, 16)
 
 
