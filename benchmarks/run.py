@@ -49,6 +49,7 @@ BENCHMARKS = {
     "training": partial(alone, "training.py"),
     "recipe": partial(alone, "recipe.py"),
     "scoring": partial(alone, "scoring.py"),
+    "chats": partial(alone, "chats.py"),
     "learning": partial(alone, "learning.py"),
     "ranks": partial(alone, "ranks.py"),
     "remote": remote,  # Needs the S3 server of `make test-tools`.

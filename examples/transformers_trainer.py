@@ -11,43 +11,12 @@ import os
 
 import torch
 import transformers
-from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
 import tokenmill as tm
 
 SEQ_LENGTH = 64
 BATCH_SIZE = 4  # Rows in one forward pass, over all ranks.
-
-
-class LoaderState(transformers.TrainerCallback, ExportableState):
-    """Keeps the loader's state in each checkpoint's `trainer_state.json`."""
-
-    def __init__(self, loader):
-        self.loader = loader
-
-    def state(self):
-        return self.loader.state_dict()
-
-    def on_train_begin(self, args, state, control, **kwargs):
-        self.loader.load_state_dict(state.stateful_callbacks["LoaderState"])
-
-
-class LoaderTrainer(transformers.Trainer):
-    """Takes a loader's batches as they are.
-
-    As `train_dataset`, they would be batched a second time, and divided among the ranks again.
-    """
-
-    def __init__(self, loader, **options):
-        super().__init__(**options)
-        self.loader = loader
-        self.add_callback(LoaderState(loader))
-        self.args.ignore_data_skip = True  # The state resumes; skipping too would lose batches.
-
-    def get_train_dataloader(self):
-        # Given `targets` as `labels`, the model would shift them a second time.
-        return map(tm.to_huggingface, self.loader)
 
 
 def make_model(vocab_size):
@@ -77,7 +46,7 @@ def main(argv=None):
     corpus = tm.Corpus(args.corpus)
     # The arguments have started the process group, from which the loader takes its rank.
     loader = tm.Loader(corpus, tm.Causal(SEQ_LENGTH, packing="whole"), batch_size=BATCH_SIZE)
-    trainer = LoaderTrainer(loader, model=make_model(corpus.vocab_size), args=training)
+    trainer = tm.LoaderTrainer(loader, model=make_model(corpus.vocab_size), args=training)
     last = get_last_checkpoint(args.folder) if os.path.isdir(args.folder) else None
     # Trainer would take one more step from the checkpoint of a finished run.
     if last is None or int(last.rpartition("-")[2]) < args.steps:

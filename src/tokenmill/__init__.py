@@ -25,8 +25,9 @@ def __getattr__(name: str) -> object:
     try:
         home = import_module(_HOMES[name])
     except ModuleNotFoundError as error:
-        if error.name in ("torch", "safetensors"):
-            import_module("tokenmill.core.errors").import_extra(error.name, "train")
+        if error.name in ("torch", "safetensors", "transformers"):
+            extra = "tune" if error.name == "transformers" else "train"
+            import_module("tokenmill.core.errors").import_extra(error.name, extra)
         raise
     value = globals()[name] = getattr(home, name)
     return value

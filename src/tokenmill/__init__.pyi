@@ -12,6 +12,7 @@ from tokenmill.curation.curating import curate as curate
 from tokenmill.curation.curation import Curation as Curation
 from tokenmill.decoding.beams import BeamSearch as BeamSearch
 from tokenmill.decoding.beams import beam_search as beam_search
+from tokenmill.decoding.chatting import Chat as Chat
 from tokenmill.decoding.exporting import export as export
 from tokenmill.decoding.generation import generate as generate
 from tokenmill.evaluate.checkpoints import evaluate_run as evaluate_run
@@ -78,6 +79,7 @@ from tokenmill.tasks.multitask import MultiTask as MultiTask
 from tokenmill.tasks.own_task import Task as Task
 from tokenmill.tasks.record_task import RecordData as RecordData
 from tokenmill.tasks.record_task import RecordTask as RecordTask
+from tokenmill.tasks.transformers_trainer import LoaderTrainer as LoaderTrainer
 from tokenmill.tokenizers.base import Tokenizer as Tokenizer
 from tokenmill.tokenizers.lingvo import ids_labels_paddings as ids_labels_paddings
 from tokenmill.tokenizers.loading import load_tokenizer as load_tokenizer

@@ -6,6 +6,7 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
+import tiny_transformers as tiny
 import torch
 from support import make_corpus
 
@@ -42,6 +43,9 @@ CASES = {
     "tasks": ("multitask.gpt.Tiny", {}),
     "images": ("image.mnist.LeNet5", {}),
     "own": (None, {}),
+    "hf-llama": ("tune.chat.LoRA", {"data.train": "{pairs}"}),
+    "hf-bert": ("lm.hf.Masked", {"data.train": "{Masked}"}),
+    "hf-t5": ("lm.hf.Seq2Seq", {"data.train": "{Seq2Seq}"}),
 }
 
 
@@ -79,7 +83,10 @@ def make_corpora(folder):
     sizes = draw.choices([1, 4, 9, 20, 50, 130], k=300)
     texts = [" ".join(draw.choices(words, k=size)) for size in sizes]
     pairs = [{"q": f"is {n} even? ", "text": "no" if n % 2 else "yes"} for n in range(60)]
+    kinds = {"Masked": "bert", "Seq2Seq": "t5"}
     return {
+        **{x: make_corpus(folder, texts, x, tiny.tokenizer_of(x)).path for x in kinds},
+        **{f"hf-{x}": tiny.saved_model(folder, x) for x in ("llama", *kinds.values())},
         "web": make_corpus(folder, texts, "web").path,
         "pairs": make_corpus(folder, pairs, "pairs", prompt_key="q").path,
     }
@@ -94,6 +101,9 @@ def config(case, corpora, **more):
     if case == "images":
         return tm.get_experiment(name, TRAIN | _images() | more)
     settings = TRAIN | TEXT | {"data.train": "{web}"} | own | more
+    if case.startswith("hf-"):
+        settings = {key: x for key, x in settings.items() if not key.startswith("model.")}
+        settings["model.init_from"] = corpora[case]
     named = {k: x.format(**corpora) if isinstance(x, str) else x for k, x in settings.items()}
     return tm.get_experiment(name, named)
 

@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny_transformers as tiny
 import torch
 from support import FROZEN, make_corpus, write_corpus, write_jsonl
 
@@ -59,6 +60,14 @@ LONG_CASES = {"gpt": TENSOR, "llama": SHARD, "xl": SHARD, "lstm": SHARD}
 # Each is laid over a stored run of Transformer-XL in fp16 with averaged weights.
 STORED = {"ddp": {}, "shard": SHARD}
 OTHER_CASES = [("tasks", "ddp"), ("images", "shard"), ("images", "tensor")]
+OTHER_CASES += [(name, x) for name in ("mixtral", "gemma2", "bert", "t5") for x in ("ddp", "shard")]
+OTHER_CASES += [("translation", "ddp"), ("translation", "shard")]
+TRANSFORMERS = {
+    "mixtral": {"data.packing": "whole", "train.activation_checkpointing": True},
+    "gemma2": {"model.lora.rank": 2},
+    "bert": {},
+    "t5": {"train.micro_batch_size": 1},
+}
 REFUSED = {
     "heads": ({"model.heads": 1, **TENSOR}, "model.heads (1). Set parallel.tensor to one of: 1."),
     "batch": ({"data.batch_size": 5}, "Set batch_size to 4 or 6."),
@@ -154,7 +163,20 @@ def other_kinds(runs):
     images |= {"model.layers[2].outputs": 16, "train.precision": "fp32", "train.steps": 6}
     images |= {f"model.layers[{n}].layers[2].rate": 0.0 for n in (0, 1)}
     tasks = runs.case("xl", "")["settings"] | {"train.freeze": "positions"}
-    return {"images": ("image.mnist.LeNet5", images), "tasks": ("multitask.gpt.Tiny", tasks)}
+    kinds = {"images": ("image.mnist.LeNet5", images), "tasks": ("multitask.gpt.Tiny", tasks)}
+    plain = {key: x for key, x in SMALL.items() if not key.startswith("model.")}
+    plain |= {"train.steps": 4, "train.lr": 1e-3}
+    for name, more in TRANSFORMERS.items():
+        kind, folder = tiny.MODELS[name][0], runs.root / "bases"
+        corpus = make_corpus(folder, tiny.sentences(), name, tiny.tokenizer_of(kind)).path
+        base = tiny.saved_model(folder, name, output_router_logits=False)
+        given = {"data.train": corpus, "model.init_from": str(base)}
+        kinds[name] = f"lm.hf.{kind}", plain | given | more
+    (pairs := runs.root / "pairs.tsv").write_text("".join(f"{x}\t{x}\n" for x in tiny.sentences()))
+    still = ("encoder[1]", "decoder[1]", "decoder[4]")
+    translation = {f"model.{layer}.rate": 0.0 for layer in still} | {"data.train": str(pairs)}
+    translation |= {"train.steps": 3, "train.precision": "fp32", "train.epsilon": 1e-4}
+    return kinds | {"translation": ("mt.lstm.Tiny", translation)}
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from tokenmill.evaluate.scoring import Evaluation
 
 _DECODING = {"max_new_tokens": int, "temperature": float, "top_k": int, "top_p": float, "seed": int}
+_DECODING |= {"beams": int, "length_normalization": float, "coverage_penalty": float}
+_SHOWN_OUTPUTS = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,12 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_import_flag(parser)
     add("--json", action="store_true", help="print a line of JSON for each checkpoint")
     add = parser.add_argument_group("decoding").add_argument
-    add("--decode", action="store_true", help="also decode the experiment's own prompts")
+    add("--decode", action="store_true", help="also decode the experiment's prompts, or its sets")
     add(
         "--prompt", action="append", default=[], metavar="TEXT", help="decode this; may be repeated"
     )
     for name, kind in _DECODING.items():
-        add(f"--{name.replace('_', '-')}", type=kind, metavar="N", help="as for tokenmill generate")
+        text = "of the beam search" if "coverage" in name else "as for tokenmill generate"
+        add(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=text)
 
 
 def step(text: str) -> int | str:
@@ -94,8 +97,11 @@ def _show_text(result: Evaluation) -> None:
 
     for name, scores in result.scores.items():
         show(f"step {result.step}  {describe_scores(name, scores)}")
-    for prompt, output in result.outputs:
+    is_a_set = any("bleu" in scores for scores in result.scores.values())
+    for prompt, output in result.outputs[: _SHOWN_OUTPUTS if is_a_set else None]:
         show(f"step {result.step}  prompt: {prompt}\nstep {result.step}  output: {output}")
+    if is_a_set and len(result.outputs) > _SHOWN_OUTPUTS:
+        show(f"--json prints all {len(result.outputs):,} outputs.")
 
 
 def _show_json(result: Evaluation) -> None:

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the most in one file (default: 2 GB)",
     )
+    parser.add_argument("--adapter", action="store_true", help="of a LoRA run, only the adapter")
     add_import_flag(parser)
 
 
@@ -40,5 +41,5 @@ def run(args: argparse.Namespace) -> None:
 
     import_modules(args.modules)
     options = {"ema": args.ema, "tokenizer": args.tokenizer, "heads": args.heads}
-    options |= {"dtype": args.dtype, "shard_bytes": args.shard_bytes}
+    options |= {"dtype": args.dtype, "shard_bytes": args.shard_bytes, "adapter": args.adapter}
     show(str(export(args.source, args.output, **options)))

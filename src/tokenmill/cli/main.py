@@ -37,6 +37,7 @@ COMMANDS = {
     "score": "score a model on text or on benchmarks",
     "trace": "show the files and lines behind a training step",
     "generate": "continue a prompt with a model, or fill its blanks",
+    "chat": "talk to a model in the terminal",
     "export": "write a model as a safetensors folder",
     "demo": "build a small corpus, train on it and print a sample",
 }

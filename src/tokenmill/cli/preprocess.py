@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import shlex
 import time
 from contextlib import closing
@@ -51,10 +52,10 @@ def run(args: argparse.Namespace) -> None:
         args.progress = progress
         options = {field.name: getattr(args, field.name) for field in fields(BuildOptions)}
         built = preprocess(args.input, args.output_prefix, tokenizer, **options)
-    _summarize(built, tokenizer, time.monotonic() - started)
+    _summarize(built, tokenizer, named, time.monotonic() - started)
 
 
-def _summarize(built: Built, tokenizer: Tokenizer, seconds: float) -> None:
+def _summarize(built: Built, tokenizer: Tokenizer, named: object, seconds: float) -> None:
     from tokenmill.cli.terminal import show
     from tokenmill.prepare.selection import describe_count
 
@@ -69,14 +70,20 @@ def _summarize(built: Built, tokenizer: Tokenizer, seconds: float) -> None:
         assert corpus.store.manifest is not None
         for name, count in corpus.store.manifest.counts.items():
             show(f"  {describe_count(name)}: {count:,}")
-    show(f"Next: {shlex.join(_next_command(built.corpora[0], tokenizer))}")
+    show(f"Next: {shlex.join(_next_command(built.corpora[0], tokenizer, named))}")
 
 
-def _next_command(corpus: Corpus, tokenizer: Tokenizer) -> list[str]:
+def _next_command(corpus: Corpus, tokenizer: Tokenizer, named: object) -> list[str]:
     """Blank infilling suits the tokenizers of GLM, BERT and T5. Masked documents stay whole."""
     assert corpus.store.manifest is not None
     family, keys = "gpt", [f"data.train={corpus.path}"]
     fills = corpus.special_ids.keys() >= {"cls", "mask"}
+    is_model = isinstance(named, str) and (
+        os.path.isfile(os.path.join(named, "config.json")) or not os.path.exists(named)
+    )
+    if corpus.store.manifest.chat_options and is_model:
+        given = ["--set", keys[0], "--set", f"model.init_from={named}"]
+        return ["tokenmill", "train", "tune.chat.LoRA", "--run-dir", "runs/chat", *given]
     if corpus.store.manifest.chat_options:
         family = "llama"
     elif fills or tokenizer.token_to_id("<extra_id_0>") is not None:

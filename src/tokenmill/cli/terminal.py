@@ -15,16 +15,21 @@ if TYPE_CHECKING:
 _live = LiveLine()
 
 
-def _write(stream: TextIO, text: str) -> None:
+def _write(stream: TextIO, text: str, end: str = "\n") -> None:
     _live.erase()
     encoding = stream.encoding or "utf-8"
-    stream.write(printable(text).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+    stream.write(printable(text).encode(encoding, "backslashreplace").decode(encoding) + end)
     stream.flush()
 
 
 def show(text: str = "") -> None:
     """Print a result."""
     _write(sys.stdout, text)
+
+
+def show_part(text: str) -> None:
+    """Print a result that goes on in the same line."""
+    _write(sys.stdout, text, "")
 
 
 def show_styled(text: Text) -> None:

@@ -24,7 +24,7 @@ from tokenmill.core.trees import join_path
 
 T = TypeVar("T")
 
-_KINDS: dict[str, type] = {}
+_KINDS: dict[type, str] = {}
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 
 
@@ -36,8 +36,12 @@ def kind(name: str) -> Callable[[type[T]], type[T]]:
     """
 
     def register(cls: type[T]) -> type[T]:
-        if _KINDS.setdefault(name, cls) is not cls:
-            raise ConfigError(f"two config classes are named {name!r}. Rename one.")
+        # A model and a layer may share a name, since no key takes both.
+        bases = set(filter(dataclasses.is_dataclass, cls.__mro__[1:]))
+        for other in (each for each in _KINDS if _KINDS[each] == name and each is not cls):
+            if not bases or not bases.isdisjoint(other.__mro__):
+                raise ConfigError(f"two config classes are named {name!r}. Rename one.")
+        _KINDS[cls] = name
         return cls
 
     return register
@@ -72,7 +76,7 @@ def kind_of(config: object) -> str | None:
 def _kind_of_class(cls: type) -> str | None:
     stands_in = any(inspect.isabstract(x) and dataclasses.is_dataclass(x) for x in cls.__mro__[1:])
     own = cls.__qualname__ if stands_in and not inspect.isabstract(cls) else None
-    return next((name for name, named in _KINDS.items() if named is cls), own)
+    return _KINDS.get(cls, own)
 
 
 def class_of_kind(base: type, name: str, key: str) -> type:

@@ -17,7 +17,7 @@ from tokenmill.tokenizers.base import Tokenizer
 
 @dataclass(frozen=True)
 class Context:
-    """What a model has read. A text has only `ids`; the rest is GLM's layout for a blank."""
+    """What a model has read. The first `sep` of its `ids` are a source, or GLM's Part A."""
 
     ids: list[int]
     positions: list[tuple[int, int]] | None = None  # Each token's position and block position.
@@ -26,7 +26,7 @@ class Context:
 
     def extended(self, token: int) -> Context:
         if self.positions is None:
-            return Context([*self.ids, token])
+            return Context([*self.ids, token], sep=self.sep)
         position, block = self.positions[-1]
         positions = [*self.positions, (position, block + self.block_step)]
         return replace(self, ids=[*self.ids, token], positions=positions)
@@ -41,7 +41,8 @@ class CachedSteps:
     def __init__(self, model: LanguageModel, contexts: Sequence[Context], vocab_size: int) -> None:
         self._model, self._contexts = model, contexts
         # GPT-2's logits lie near -100, where bf16 has steps of 0.5.
-        self._weight = model.output_weight[:vocab_size].detach().float()
+        self._weight, self._vocab_size = model.output_weight[:vocab_size].detach(), vocab_size
+        self._weight = self._weight if model.gives_logits else self._weight.float()
         self._memory = model.new_memory(cache=True)
 
     @torch.no_grad()
@@ -51,7 +52,8 @@ class CachedSteps:
         if memory.size:
             contexts = [c.extended(t) for c, t in zip(contexts, last.tolist(), strict=True)]
         read = contexts
-        if limit is not None and any(c.positions is None and len(c.ids) > limit for c in contexts):
+        texts = (c for c in contexts if c.positions is None and not c.sep)
+        if limit is not None and any(len(context.ids) > limit for context in texts):
             # Dropping a text's start moves every position, which outdates the cache.
             read = [Context(context.ids[-limit:]) for context in contexts]
             memory.reset()
@@ -59,7 +61,8 @@ class CachedSteps:
             memory.reorder(parents.to(self._weight.device))
         self._contexts = contexts
         hidden = self._read(read, 1 if memory.size else max(len(c.ids) for c in read))
-        log_probs = (hidden.float() @ self._weight.T).log_softmax(1).cpu()
+        logits = hidden.float() if self._model.gives_logits else hidden.float() @ self._weight.T
+        log_probs = logits[:, : self._vocab_size].log_softmax(1).cpu()
         if log_probs.isnan().any():
             raise DataError("the model's logits are not finite. Use an earlier checkpoint.")
         return log_probs, None
@@ -78,7 +81,7 @@ class CachedSteps:
                 positions[row, padding:, 0] = torch.arange(start, len(context.ids))
             else:
                 positions[row, padding:] = torch.tensor(context.positions[start:])
-                seps[row] = 0 if start else padding + context.sep
+            seps[row] = 0 if start or not context.sep else padding + context.sep
         two_axes = contexts[0].positions is not None and self._model.position_axes == 2
         device = self._weight.device
         return self._model.hidden_states(
@@ -106,7 +109,7 @@ class Decoder:
         """Up to `limit` new tokens for each context, which draws from its own generator."""
         step = CachedSteps(self.model, contexts, self.vocab_size)
         last = [context.ids[-1] for context in contexts]
-        ends = {end for end in ends if end < min(self.vocab_size, len(self.model.output_weight))}
+        ends = {end for end in ends if end < min(self.vocab_size, self.model.vocab_size)}
         if isinstance(self.method, BeamSearch):
             return [found[0] for found in beam_search(step, last, ends, limit, self.method)]
         drawn: list[list[int]] = [[] for _ in contexts]

@@ -15,6 +15,7 @@ from tokenmill.core.files import StrPath, read_json
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.models.base import Model
 from tokenmill.models.glm import GLM
+from tokenmill.models.hf import HFModel
 from tokenmill.models.pretrained import DECODING_FILE, Pretrained, find_pretrained
 from tokenmill.prepare.conversations.formats import ChatFormat
 from tokenmill.runs.data_history import BatchSpec, read_phases
@@ -38,9 +39,11 @@ class Conventions:
 
 
 def conventions_of(found: Pretrained, model: Model, tokenizer: Tokenizer | None) -> Conventions:
-    if found.run:
-        record, spec = RunFolder(found.run).read_record(), _last_batches(found)
-        eod = record.special_ids.get("eod") if record else None
+    spec = _last_batches(found) if found.run else None
+    if found.run and (spec or not isinstance(model, GLM)):  # A GLM's cloze tasks read no corpus.
+        record = RunFolder(found.run).read_record()
+        ids = record.special_ids if record else {}
+        eod = ids.get("eop" if spec and spec.objective.get("encoder_decoder") else "eod")
         trained = trained_format(found) or TextFormat()
         return Conventions(
             start_ids=trained.start_ids or (),
@@ -54,13 +57,26 @@ def conventions_of(found: Pretrained, model: Model, tokenizer: Tokenizer | None)
     if isinstance(model, GLM) and model.config.block_positions:
         infilling: dict[str, Any] = {"objective": "BlankInfilling"}
         if tokenizer is not None:
-            size = len(model.output_weight)
+            size = model.vocab_size
             infilling["task_mask"] = tokenizer.special_ids.get("gmask", size) < size
         return Conventions(objective=infilling)
     if found.layout != "hub":
         return Conventions()
     start = tokenizer.template()[0] if tokenizer else []
     return Conventions(start_ids=tuple(start), end_ids=_hub_end_ids(found.path))
+
+
+def source_frame(
+    model: Model, tokenizer: Tokenizer, conventions: Conventions
+) -> tuple[list[int], list[int], int]:
+    """For an encoder-decoder: the ids before and after a source, and the decoder's first."""
+    assert isinstance(model, HFModel)
+    if (start := model.config.decoder_start_id) is None:
+        raise DataError("the model's config has no decoder_start_token_id. Add it.")
+    if conventions.objective.get("encoder_decoder"):
+        ids = tokenizer.special_ids
+        return [ids["cls"]], [ids["mask"], ids["eos"]], start
+    return *tokenizer.template(), start
 
 
 def text_format_of(corpora: Sequence[Corpus], init_from: str | None = None) -> TextFormat:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +14,10 @@ from torch import Tensor
 from tokenmill.core.errors import ConfigError, require_whole
 from tokenmill.core.files import StrPath, atomic_folder, write_json
 from tokenmill.decoding.conventions import conventions_of, tokenizer_of, trained_format
-from tokenmill.models.base import Model
+from tokenmill.models.base import Model, config_of
 from tokenmill.models.devices import DTYPES
+from tokenmill.models.hf import HFModel
+from tokenmill.models.hf_files import quietly
 from tokenmill.models.hub_configs import hub_config
 from tokenmill.models.hub_names import hub_tensors
 from tokenmill.models.llama import LlamaConfig
@@ -55,12 +58,14 @@ def export(
     heads: int | None = None,
     dtype: torch.dtype | str = "float32",
     shard_bytes: int = 2 * 10**9,
+    adapter: bool = False,
 ) -> Path:
     """Write anything that `load_model` takes to the new folder `output`, whole or not at all.
 
-    `load_model` loads the folder, and for GPT-2, Llama, Qwen3 and `lm.fast.*` transformers does
-    too. `ema` takes a run's moving averages in place of its weights. The weights are written as
-    `dtype`, in files of at most `shard_bytes`, one of which is in memory at a time.
+    `load_model` loads the folder, and for GPT-2, Llama, Qwen3, `lm.fast.*` and its own models
+    transformers does too. `ema` takes a run's moving averages in place of its weights. The weights
+    are written as `dtype`, in files of at most `shard_bytes`. LoRA's update is merged into them;
+    `adapter` writes it alone instead, for peft.
     """
     target = Path(output).expanduser()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -72,10 +77,12 @@ def export(
     (model, stored), codec = found.open(heads=heads), tokenizer_of(found, tokenizer)
     if ema:
         stored |= _averages(model, found)
+    if adapter and not (isinstance(model, HFModel) and model.config.lora):
+        raise ConfigError(f"{name_or_folder} was not trained with LoRA. Leave out --adapter.")
     shapes, read = model.state_dict(), partial(_converted, stored, kind)
     if codec is None:
         _log.warning("%s stores no tokenizer. To add one, name it with --tokenizer.", found.path)
-    conventions, config = conventions_of(found, model, codec), hub_config(model.config)
+    conventions, config = conventions_of(found, model, codec), hub_config(config_of(model))
     trained = trained_format(found)
     if trained == TextFormat() and codec is not None:
         _log.warning(
@@ -87,10 +94,20 @@ def export(
         codec = _as_trained(codec, trained)
     with atomic_folder(target.resolve()) as folder:
         conventions.save(folder)
+        if isinstance(model, HFModel) or hasattr(model, "save_pretrained"):
+            model.load_state_dict({name: stored[name].whole() for name in shapes})
+            if isinstance(model, HFModel) and adapter:
+                model.to(kind).save_adapter(folder)
+            else:
+                inner = model.merged() if isinstance(model, HFModel) else model
+                _write_their_own(folder, inner, kind, shard_bytes, conventions.end_ids)
+            if codec is not None:
+                _for_transformers(codec).save(folder)
+            return target
         if config is None:
             if isinstance(model.config, LlamaConfig):
                 _log.warning("transformers has no Llama of this shape. Load it with tm.load_model.")
-            save_model_config(model.config, folder)
+            save_model_config(config_of(model), folder)
             makers = {name: partial(read, name) for name in shapes}
             _write_pieces(folder, makers, _shards(shapes, kind, shard_bytes), shapes)
             if codec is not None:
@@ -112,6 +129,21 @@ def export(
         if codec is not None:
             _for_transformers(codec).save(folder)
     return target
+
+
+def _write_their_own(
+    folder: Path, model: Any, dtype: torch.dtype, shard_bytes: int, ends: tuple[int, ...]
+) -> None:
+    for name, weight in model.named_parameters():
+        weight.data = _converted({name: StoredTensor(weight.data)}, dtype, name)
+    if decoding := getattr(model, "generation_config", None):
+        if ends:
+            model.config.get_text_config().eos_token_id = ends[0]
+            decoding.eos_token_id = list(ends) if len(ends) > 1 else ends[0]
+        if model.config.is_encoder_decoder:
+            decoding.decoder_start_token_id = getattr(model.config, "decoder_start_token_id", None)
+    with quietly():
+        model.save_pretrained(folder, max_shard_size=shard_bytes)
 
 
 def _averages(model: Model, found: Pretrained) -> dict[str, StoredTensor]:

@@ -17,6 +17,7 @@ from tokenmill.decoding.continuation import (
     require_known,
     without_end,
 )
+from tokenmill.models.base import LanguageModel
 from tokenmill.tokenizers.base import Tokenizer
 
 _TASK_MASKS = {"gmask": "[gMASK]", "smask": "[sMASK]"}
@@ -49,7 +50,7 @@ class Filler:
             if objective.get(layout):
                 raise ConfigError(f"the model was trained with {layout}, so it writes no text.")
         self._ids = ids = tokenizer.special_ids
-        size = len(decoder.model.output_weight)
+        size = decoder.model.vocab_size
         if any(ids.get(role, size) >= size for role in ("cls", "mask", "sop", "eop", "eos")):
             raise ConfigError(
                 "the tokenizer lacks the commands that this GLM was trained with. Name one that "
@@ -112,7 +113,7 @@ class Filler:
                 f"the prompt takes {len(part_a)} positions with its commands, and the model has "
                 f"room for {room - 1}. Shorten it."
             )
-        require_known(part_a, len(self._decoder.model.output_weight))
+        require_known(part_a, self._decoder.model.vocab_size)
         blanks = [_Blank(i, special["sop"], i + 1) for i, id_ in enumerate(ids) if id_ in masks]
         texts = _MASK.split(prompt) + [""] * appended
         if len(texts) != len(blanks) + 1:
@@ -142,3 +143,20 @@ class Filler:
 def _opened(context: Context, blank: _Blank) -> Context:
     positions = [*(context.positions or ()), (blank.position, 1)]
     return replace(context, ids=[*context.ids, blank.opener], positions=positions)
+
+
+@torch.no_grad()
+def unmasked(model: LanguageModel, tokenizer: Tokenizer, prompt: str) -> str:
+    """`prompt` with a masked model's likeliest token for each mask, from the left."""
+    (before, after), mask = tokenizer.template(), tokenizer.special_ids.get("mask")
+    spelling = "" if mask is None else tokenizer.decode([mask])
+    if not spelling or spelling not in prompt:
+        raise ConfigError(f"this model only fills blanks. Put {spelling or 'one'} in the prompt.")
+    texts, ids = prompt.split(spelling), [*before, *tokenizer.encode(prompt), *after]
+    text, device = texts[0].rstrip(), model.output_weight.device
+    for at, following in zip([n for n, x in enumerate(ids) if x == mask], texts[1:], strict=True):
+        logits = model(torch.tensor([ids], device=device))[0, at, : tokenizer.vocab_size].cpu()
+        logits[list(tokenizer.control_ids)] = -torch.inf
+        ids[at] = int(logits.argmax())
+        text = joined_text(tokenizer, text.rstrip(), ids[len(before) : at], [ids[at]]) + following
+    return text

@@ -17,13 +17,16 @@ from tokenmill.decoding.continuation import (
     require_known,
     without_end,
 )
-from tokenmill.decoding.conventions import Conventions, conventions_of, tokenizer_of
-from tokenmill.decoding.filling import Filler
+from tokenmill.decoding.conventions import Conventions, conventions_of, source_frame, tokenizer_of
+from tokenmill.decoding.filling import Filler, unmasked
 from tokenmill.decoding.sampling import Sampling, seeded_generator
+from tokenmill.decoding.translating import SEARCH, translate
 from tokenmill.models.base import LanguageModel
 from tokenmill.models.devices import DTYPES, describe, find_device, has_bf16
+from tokenmill.models.hf import HFModel
 from tokenmill.models.lstm import LSTM
 from tokenmill.models.pretrained import Pretrained, find_pretrained
+from tokenmill.models.translator import TranslatorConfig
 from tokenmill.tokenizers.base import Tokenizer
 
 if TYPE_CHECKING:
@@ -47,7 +50,8 @@ def generate(
     device: str = "auto",
 ) -> Any:
     """`prompt` and its continuation, by any model that `load_model` takes; from a GLM, `prompt`
-    with its blanks filled. A list of prompts gives a list of texts.
+    with its blanks filled, as from a masked model; from an encoder-decoder, its output.
+    A list of prompts gives a list of texts.
 
     Tokens are drawn from the `top_k` likeliest, and of those from the fewest whose probability
     exceeds `top_p`; `temperature=0` takes the likeliest. `beams` searches instead. `tokenizer` is
@@ -102,19 +106,33 @@ def _decode(
     given: StrPath | Tokenizer | None,
     device: torch.device,
 ) -> list[str]:
-    model, place = _model_on(device, found), found.run or found.path
+    translates = isinstance(found.config(), TranslatorConfig) if found.layout == "tokenmill" else 0
+    model: Any = found.model().to(device) if translates else language_model_on(device, found)
     if (tokenizer := tokenizer_of(found, given)) is None:
-        raise DataError(f"{place} stores no tokenizer. Name one with --tokenizer.")
+        raise DataError(
+            f"{found.run or found.path} stores no tokenizer. Name one with --tokenizer."
+        )
+    if translates:
+        if model.config.frame_width or (isinstance(method, Sampling) and method != Sampling()):
+            cause = "reads frames, and no prompt" if model.config.frame_width else "draws nothing"
+            raise ConfigError(f"this model {cause}. Use `tokenmill eval --decode`, or --beams.")
+        search = method if isinstance(method, BeamSearch) else SEARCH
+        return translate(model, tokenizer, prompts, search, limit)
+    task = model.config.task if isinstance(model, HFModel) else None
+    if task == "masked":
+        return [unmasked(model, tokenizer, prompt) for prompt in prompts]
     conventions = conventions_of(found, model, tokenizer)
     decoder = Decoder(model, tokenizer.vocab_size, method)
     fills = conventions.objective.get("objective") == "BlankInfilling"
-    filler = Filler(decoder, tokenizer, conventions.objective) if fills else None
-    results = []
-    for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
-        batch = prompts[start : start + _PROMPTS_AT_ONCE]
+    filler = Filler(decoder, tokenizer, conventions.objective) if fills and not task else None
+    results, at_once = [], _PROMPTS_AT_ONCE if model.pads_prompts else 1
+    for start in range(0, len(prompts), at_once):
+        batch = prompts[start : start + at_once]
         generators = [seeded_generator(seed) for _ in batch]
         if filler:
             results += filler.fill(batch, limit, generators)
+        elif task == "seq2seq":
+            results += [_answered(decoder, tokenizer, conventions, batch[0], limit, generators)]
         else:
             results += _continued(decoder, tokenizer, conventions, batch, limit, generators)
     for number, (_, finished) in enumerate(results, 1):
@@ -123,7 +141,7 @@ def _decode(
     return [text for text, _ in results]
 
 
-def _model_on(device: torch.device, found: Pretrained) -> LanguageModel:
+def language_model_on(device: torch.device, found: Pretrained) -> LanguageModel:
     if not isinstance(model := found.model(), LanguageModel):
         place = found.run or found.path
         raise ConfigError(f"{place} holds no language model. Give the folder of an lm.* run.")
@@ -154,10 +172,32 @@ def _continued(
             raise ConfigError(
                 "the prompt is empty and the tokenizer has no start token. Give text."
             )
-        require_known(read, len(decoder.model.output_weight))
+        require_known(read, decoder.model.vocab_size)
         contexts.append(Context(read))
     found = decoder.extend(contexts, ends, limit, generators)
     return [
         (joined_text(tokenizer, prompt, ids, without_end(new)), new.finished)
         for prompt, ids, new in zip(prompts, encoded, found, strict=True)
     ]
+
+
+def _answered(
+    decoder: Decoder,
+    tokenizer: Tokenizer,
+    conventions: Conventions,
+    prompt: str,
+    limit: int,
+    generators: Sequence[torch.Generator],
+) -> tuple[str, bool]:
+    before, after, start = source_frame(decoder.model, tokenizer, conventions)
+    ids = tokenizer.encode(prompt)
+    if tokenizer.special_ids.get("mask") in ids:  # The prompt has its own blanks.
+        after = [each for each in after if each != tokenizer.special_ids["mask"]]
+    source, most = [*before, *ids, *after], decoder.model.position_limit
+    if not source or len(source) > (most or len(source)):
+        raise ConfigError(f"the prompt has {len(source)} tokens. Give from 1 to {most or 'any'}.")
+    require_known(source, decoder.model.vocab_size)
+    ends = conventions.end_ids or [tokenizer.special_ids["eod"]]
+    context, limit = Context([*source, start], sep=len(source)), min(limit, most or limit)
+    (found,) = decoder.extend([context], ends, limit, generators)
+    return tokenizer.decode(without_end(found)).strip(), found.finished

@@ -14,7 +14,7 @@ from tokenmill.core.files import StrPath
 from tokenmill.evaluate.benchmark_sets import SETS, BenchmarkSet, Row
 from tokenmill.readers.inputs import find_inputs
 from tokenmill.readers.options import ReadOptions
-from tokenmill.readers.records import InputPosition, place_of
+from tokenmill.readers.rows import rows_in
 
 Named = Mapping[str, StrPath | None] | Sequence[str] | str
 WHOLE_FILES = ReadOptions(document_per="file")  # So that no newline of a plain text goes unscored.
@@ -82,17 +82,10 @@ def read_rows(
     for source in find_inputs(files, options):
         labels = None if keys else _labels_beside(source.path)
         count = 0
-        for block in source.blocks(keys, InputPosition()):
-            records = block.decode()
-            if records.bad:
-                line, cause = records.bad[0]
-                raise DataError(f"{place_of(source.name, line, block.members)}: {cause}. Fix it.")
-            for line, *values in zip(records.lines, *records.columns.values(), strict=True):
-                fields = dict(zip(records.columns, values, strict=True))
-                if labels and count < len(labels):
-                    fields.setdefault("label", labels[count])
-                count += 1
-                yield place_of(source.name, line, block.members), Row(fields)
+        for count, (place, fields) in enumerate(rows_in(source, keys), 1):
+            if labels and count <= len(labels):
+                fields.setdefault("label", labels[count - 1])
+            yield place, Row(fields)
         if labels and len(labels) != count:
             raise DataError(
                 f"{source.name} has {count:,} rows, and the file of labels beside it "

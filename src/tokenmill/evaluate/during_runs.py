@@ -35,7 +35,7 @@ def benchmarks_of(job: Job) -> Scores:
         objective=job.batch_spec.objective,
     )
     assert model.config.max_positions is not None
-    sizes = model.config.max_positions, len(model.output_weight)
+    sizes = model.config.max_positions, model
     encoder, limit = RequestEncoder(job.tokenizer, conventions, *sizes), settings.benchmark_limit
     exams = {name: exam_of(name, file, encoder, 0, limit) for name, file in files.items()}
     answer = TreeScorer(

@@ -27,6 +27,7 @@ from tokenmill.readers.options import ReadOptions
 from tokenmill.tokenizers.base import Tokenizer
 
 _TOKENS_AT_ONCE = 1 << 20
+_USUAL_LENGTH = 2048  # For a model that names none, as in the harness.
 _Document = tuple[str, list[int], int]  # Its place, its ids and its bytes.
 
 
@@ -50,10 +51,9 @@ class LoadedScorer:
                 raise ConfigError(
                     f"max_length is {max_length}, and the model takes {most}. Lower it."
                 )
-        limit = max_length or model.config.max_positions
-        assert limit is not None
+        limit = max_length or model.config.max_positions or _USUAL_LENGTH
         conventions = conventions_of(found, model, codec)
-        self.encoder = RequestEncoder(codec, conventions, limit, len(model.output_weight))
+        self.encoder = RequestEncoder(codec, conventions, limit, model)
         if is_built_in(model.config):
             use_fastest_products(model)
         self.answer = TreeScorer(model.to(where), where, self.encoder.block_step)

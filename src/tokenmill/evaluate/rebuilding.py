@@ -15,10 +15,13 @@ from tokenmill.core.remote import is_url
 from tokenmill.loader.mixture_spec import parse_mixture
 from tokenmill.runs.folder import RunFolder, RunRecord
 from tokenmill.tasks.classification import ImageClassification
+from tokenmill.tasks.cloze import ClozeTuning
 from tokenmill.tasks.language import LanguageModeling
 from tokenmill.tasks.multitask import MultiTask
 from tokenmill.tasks.own_task import Task
 from tokenmill.tasks.record_task import RecordTask
+from tokenmill.tasks.transformers_models import TransformersModeling
+from tokenmill.tasks.translation import Translation, pair_files
 from tokenmill.train.experiment import Experiment, Job, recorded_experiment
 from tokenmill.train.settings import PlacementConfig
 
@@ -37,6 +40,9 @@ def rebuilt_job(run: RunFolder, record: RunRecord, device: str) -> Job:
     folder = other_working_folder(record)
     _warn_of_own_paths(experiment, folder)
     experiment = _for_scoring(experiment, folder, placed=device == "auto")
+    if isinstance(experiment, ClozeTuning | Translation):  # The run has their shape and tokenizer.
+        start: Any = replace(experiment.model, init_from=str(run.path))
+        experiment = replace(experiment, model=start) if run.checkpoints.steps() else experiment
     job = replace(experiment, train=replace(experiment.train, device=device)).prepare()
     for key, content in record.fingerprints.items():
         if job.fingerprints.get(key) != content:
@@ -85,6 +91,15 @@ def _model_source(experiment: Experiment) -> str | None:
 
 def _data_from(folder: str, experiment: Experiment) -> dict[str, str]:
     """The `data.*` keys that hold paths, with the relative ones starting from `folder`."""
+    if isinstance(experiment, TransformersModeling) and experiment.reads_records:
+        return {key: _patterns(folder, text) for key, text in experiment.data.mixtures().items()}
+    if isinstance(experiment, ClozeTuning):
+        return {key: _joined(folder, path) for key, path in experiment.data.named().items()}
+    if isinstance(experiment, Translation):
+        named_pairs = experiment.data.named().items()
+        paths = {key: _pair(folder, text) for key, text in named_pairs}
+        own = experiment.data.tokenizer and _joined(folder, experiment.data.tokenizer)
+        return paths | ({"tokenizer": own} if own and os.path.exists(own) else {})
     if isinstance(experiment, LanguageModeling):
         return {key: _mixture(folder, text) for key, text in experiment.data.mixtures().items()}
     if isinstance(experiment, ImageClassification):
@@ -98,6 +113,14 @@ def _data_from(folder: str, experiment: Experiment) -> dict[str, str]:
 
 def _joined(folder: str, path: str) -> str:
     return path if is_url(path) else os.path.join(folder, path)
+
+
+def _pair(folder: str, text: str) -> str:
+    if text.startswith("tfrecord"):
+        return _patterns(folder, text)
+    paths = [text] if os.path.isfile(_joined(folder, text)) else pair_files(text)
+    joined = [_joined(folder, path) for path in paths]
+    return shlex.join(joined) if len(joined) > 1 else joined[0]
 
 
 def _mixture(folder: str, text: str) -> str:

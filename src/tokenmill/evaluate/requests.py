@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.text import excerpt
-from tokenmill.decoding.conventions import Conventions
+from tokenmill.decoding.conventions import Conventions, source_frame
+from tokenmill.models.base import LanguageModel
 from tokenmill.tokenizers.base import Tokenizer, text_problem
 
 _BLANK_SHARE = 4  # Of a window of text, a GLM fills in a quarter and reads the rest.
@@ -27,11 +28,12 @@ class Scored(NamedTuple):
 
 
 class RequestEncoder:
-    """For a model that reads `limit` tokens and knows `vocab_size` ids."""
+    """For a model that reads `limit` tokens."""
 
     def __init__(
-        self, tokenizer: Tokenizer, conventions: Conventions, limit: int, vocab_size: int
+        self, tokenizer: Tokenizer, conventions: Conventions, limit: int, model: LanguageModel
     ) -> None:
+        vocab_size, task = model.vocab_size, getattr(model.config, "task", None)
         self.tokenizer, self._limit, self._vocab_size = tokenizer, limit, vocab_size
         ids, objective = tokenizer.special_ids, conventions.objective
         self._start = list(conventions.start_ids)
@@ -39,9 +41,16 @@ class RequestEncoder:
         ends = list(conventions.end_ids[:1]) if objective else []
         usual = [ids[role] for role in ("bos", "eod") if role in ids]
         self._prefix = self._start or (ends or usual)[:1]
-        self._blank: tuple[int, int, int] | None = None
+        # The ids before and after Part A or a source, and the one that opens what follows.
+        self._blank: tuple[list[int], list[int], int] | None = None
         self.block_step = 0 if objective.get("no_block_position") else 1
-        if objective.get("objective") == "BlankInfilling":
+        if task == "masked":
+            raise ConfigError(
+                "a masked model gives no probability to a text. For its loss, use `tokenmill eval`."
+            )
+        if task == "seq2seq":
+            self._blank = source_frame(model, tokenizer, conventions)
+        elif objective.get("objective") == "BlankInfilling":
             for layout in ("masked_lm", "encoder_decoder"):
                 if objective.get(layout):
                     raise ConfigError(f"the model was trained with {layout}, so it scores no text.")
@@ -51,8 +60,9 @@ class RequestEncoder:
                     "the tokenizer lacks the commands that this GLM was trained with. Name one "
                     "that has them, as in --tokenizer glm:google-bert/bert-base-uncased."
                 )
-            self._blank = ids[roles[0]], ids[roles[1]], ids[roles[2]]
-            self._limit -= 2  # Its start token and its mask.
+            self._blank = [ids[roles[0]]], [ids[roles[1]]], ids[roles[2]]
+        if self._blank:
+            self._limit -= len(self._blank[0] + self._blank[1])
             self._start = self._prefix = []
         if self._limit < 1:
             raise ConfigError(f"A length of {limit} leaves no room for text. Raise --max-length.")
@@ -131,5 +141,6 @@ class RequestEncoder:
             )
         if self._blank is None:
             return Scored(ids[:-1], targets)
-        start, mask, opener = self._blank
-        return Scored([start, *context, mask, opener, *targets[:-1]], targets, len(context) + 2)
+        before, after, opener = self._blank
+        first = [*before, *context, *after] or [opener]  # An encoder needs something to read.
+        return Scored([*first, opener, *targets[:-1]], targets, len(first))

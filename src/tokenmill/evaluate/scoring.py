@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -17,7 +17,9 @@ from tokenmill.core.errors import ConfigError, TokenmillError, did_you_mean
 from tokenmill.core.files import storage_errors
 from tokenmill.core.keys import derive_key
 from tokenmill.core.locks import exclusive
+from tokenmill.decoding.beams import BeamSearch
 from tokenmill.decoding.generation import decode_checkpoint
+from tokenmill.decoding.translating import SEARCH
 from tokenmill.evaluate.rebuilding import other_working_folder, rebuilt_job, runs_own_code
 from tokenmill.runs.checkpoints import Position
 from tokenmill.runs.folder import RunFolder, RunRecord
@@ -72,8 +74,12 @@ class Scorer:
         # A user's code may read other files from here, so such scores count in this folder alone.
         is_local = runs_own_code(self.job) and other_working_folder(record)
         self._scope = (os.getcwd(),) if is_local else ()
-        self._prompts = None if prompts is None else tuple(prompts or _own_prompts(self.job))
         self._sets = _chosen_sets(self.job, names)
+        # The sets that are decoded whole, in place of prompts.
+        self._decoded = sorted(self._sets) if self.job.decode_set and not prompts else []
+        self._prompts = None if prompts is None else tuple(prompts)
+        if self._prompts == () and not self._decoded:
+            self._prompts = tuple(_own_prompts(self.job))
         if not self._sets and prompts is None:
             raise ConfigError(
                 f"{folder.path} has no validation set. Name another set with --on, or --decode."
@@ -97,13 +103,15 @@ class Scorer:
         position = self._folder.checkpoints.position(step)
         keys = {name: self._key_of_set(name, position) for name in self._sets}
         if self._prompts is not None:
-            keys[_DECODED] = _key(position, self._prompts, sorted(self._options.items()))
+            keys[_DECODED] = _key(
+                position, self._prompts or self._decoded, sorted(self._options.items())
+            )
         found = {name: self._recorded(name, step, key) for name, key in keys.items()}
         done = {name: each for name, each in found.items() if each is not None}
         if len(done) == len(keys) and not again:
             logger.info("Step %d is done already.", step)
             return None
-        if self._sets.keys() - done.keys():
+        if (keys if self._decoded else self._sets).keys() - done.keys():
             self.job.driver.load_weights(self._folder.checkpoints.folder(step))
             self._folder.checkpoints.position(step)  # Still there, so no optional file was missed.
         # Decoding comes first, since it reads the checkpoint again.
@@ -111,13 +119,14 @@ class Scorer:
             work = self._decode if name == _DECODED else self._score
             done[name] = work(name, step, keys[name])
             self._record(name, done[name])
+        scores: dict[str, dict[str, float]] = {}
+        for key in sorted(done, key=lambda name: name == _DECODED):
+            for name, own in done[key].scores.items():
+                numbers = {metric: math.nan if x is None else x for metric, x in own.items()}
+                scores[name] = scores.get(name, {}) | numbers
         return Evaluation(
             step=step,
-            scores={
-                name: {metric: math.nan if x is None else x for metric, x in scores.items()}
-                for each in done.values()
-                for name, scores in each.scores.items()
-            },
+            scores=scores,
             outputs=[p for d in done.values() for p in zip(d.prompts, d.outputs, strict=True)],
         )
 
@@ -137,7 +146,23 @@ class Scorer:
 
     def _decode(self, name: str, step: int, key: str) -> _Done:
         checkpoint, prompts = self._folder.checkpoints.folder(step), self._prompts or ()
-        options = {**self._options, "device": self._device}
+        options = dict(self._options)
+        if (
+            self.job.decode_set
+            or "coverage_penalty" in options
+            or "length_normalization" in options
+        ):
+            search = SEARCH if self.job.decode_set else BeamSearch()
+            options["beams"] = _search(search, options)
+        if self.job.decode_set and self._decoded:
+            beams, limit = options.pop("beams"), options.pop("max_new_tokens", None)
+            if options:
+                raise ConfigError(f"a set is decoded by beams. Leave out {next(iter(options))}.")
+            found = {each: self.job.decode_set(each, beams, limit) for each in self._decoded}
+            prompts, texts = zip(*(x for each in found.values() for x in each.outputs), strict=True)
+            scores = {each: json_numbers(x.scores) for each, x in found.items()}
+            return _Done(step=step, key=key, scores=scores, prompts=prompts, outputs=texts)
+        options["device"] = self._device
         outputs = decode_checkpoint(self._folder.path, checkpoint, list(prompts), **options)
         return _Done(step=step, key=key, prompts=prompts, outputs=tuple(outputs))
 
@@ -165,6 +190,16 @@ class Scorer:
 def _key(position: Position, *asked: object) -> str:
     """The position holds the latest losses, so a step that was trained anew gets another key."""
     return f"{derive_key(repr((to_data(position), asked))):x}"
+
+
+def _search(usual: BeamSearch, options: dict[str, Any]) -> BeamSearch:
+    """Takes the options that it uses out of `options`."""
+    given = {
+        x: options.pop(x) for x in ("length_normalization", "coverage_penalty") if x in options
+    }
+    if isinstance(beams := options.get("beams", usual), BeamSearch):
+        return replace(beams, **given)
+    return replace(usual, num_hyps_per_beam=beams, **given)
 
 
 def _own_prompts(job: Job) -> list[str]:

@@ -113,7 +113,8 @@ class TreeScorer:
     @torch.no_grad()
     def __call__(self, requests: Sequence[Scored], title: str) -> list[tuple[float, bool]]:
         """For each request, its targets' summed log-probability and whether all were the best."""
-        budget = _CPU_TOKENS if self.device.type == "cpu" else _DEVICE_TOKENS
+        is_tight = self.device.type == "cpu" or self.model.gives_logits
+        budget = _CPU_TOKENS if is_tight else _DEVICE_TOKENS
         batches = _batches(_trees(requests, self.model), budget)
         sums, (rank, size) = np.zeros((2, len(requests))), self.share
         turns, logged = range(rank, len(batches) + -len(batches) % size, size), time.monotonic()
@@ -145,12 +146,14 @@ class TreeScorer:
             table[:, row, : len(tree.ids)] = tree.ids, tree.depths, tree.ends()
         ids, positions, ends = torch.from_numpy(table).to(self.device)
         sep = torch.tensor([[tree.sep] for tree in batch]).to(self.device)
-        if batch[0].sep:
+        if batch[0].sep and isinstance(model, Transformer):
             blocks = (positions - sep) * self.block_step + 1
             both = torch.stack([positions.minimum(sep - 1), blocks * (positions >= sep)], 1)
             positions = both if model.position_axes == 2 else both[:, 0]
-        if batch[0].sep or any(tree.depths[-1] + 1 < len(tree.ids) for tree in batch):
-            assert isinstance(model, Transformer)
+        if not isinstance(model, Transformer):
+            sources = sep[:, 0] if batch[0].sep else None
+            hidden = model.hidden_states(ids, position_ids=positions, sep=sources)
+        elif batch[0].sep or any(tree.depths[-1] + 1 < len(tree.ids) for tree in batch):
             keys = torch.arange(width, device=self.device)
             ancestors = (keys <= keys[:, None]) & (keys[:, None] < ends[:, None])
             hidden = model.states_under(ancestors | (keys < sep[:, None]), ids, positions)
@@ -160,20 +163,24 @@ class TreeScorer:
         distinct, rows = np.unique(nodes, return_inverse=True)
         targets = [target for tree in batch for target in tree.targets]
         index = (torch.as_tensor(x).to(self.device) for x in (distinct, rows, targets))
-        weight: Any = model.output_weight
+        weight: Any = None if model.gives_logits else model.output_weight.float()
         weight = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
         with torch.autocast(self.device.type, enabled=False):
-            return _at_targets(hidden.flatten(0, 1)[next(index)].float(), weight.float(), *index)
+            return _at_targets(hidden.flatten(0, 1)[next(index)].float(), weight, *index)
 
 
-def _at_targets(states: Tensor, weight: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-    """Goes through the vocabulary in slices, so each weight is read once for all the states."""
+def _at_targets(states: Tensor, weight: Tensor | None, rows: Tensor, targets: Tensor) -> Tensor:
+    """Goes through the vocabulary in slices, so each weight is read once for all the states.
+
+    Without a `weight`, the states are the logits.
+    """
+    size = states.shape[1] if weight is None else len(weight)
     step = max((_CPU_LOGITS if states.is_cpu else _DEVICE_LOGITS) // len(states), 1)
     chosen, highs, sums = states.new_zeros(len(targets)), [], []
-    for first in range(0, len(weight), step):
-        part = weight[first : first + step]
-        logits = linear(states, part)
-        here = logits[rows, (targets - first).clamp(0, len(part) - 1)]
+    for first in range(0, size, step):
+        part = slice(first, first + step)
+        logits = states[:, part] if weight is None else linear(states, weight[part])
+        here = logits[rows, (targets - first).clamp(0, logits.shape[1] - 1)]
         chosen = torch.where(targets >= first, here, chosen)
         highs.append(logits.amax(1))
         sums.append(logits.sub_(highs[-1][:, None]).exp_().sum(1))
@@ -181,5 +188,5 @@ def _at_targets(states: Tensor, weight: Tensor, rows: Tensor, targets: Tensor) -
     total = (torch.stack(sums) * (high - best).exp()).sum(0)
     below = chosen - best[rows]
     # Where all logits are equal, as in a head of zeros, none is the model's choice.
-    missed = (below < 0) | (total[rows] >= len(weight))
+    missed = (below < 0) | (total[rows] >= size)
     return torch.stack([below - total.log()[rows], missed.float()])

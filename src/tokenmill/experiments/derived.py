@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenmill.core.config import diff
+from tokenmill.models.hf import HFConfig
 from tokenmill.tasks.classification import ImageClassification
 from tokenmill.tasks.language import LanguageModeling
 from tokenmill.tasks.multitask import MultiTask
@@ -26,7 +27,7 @@ def _resolved(config: Experiment, vocab_size: int) -> Experiment:
     if isinstance(config, MultiTask):
         tasks = {name: _resolved(task, vocab_size) for name, task in config.inherited().items()}
         return replace(config, tasks=tasks)
-    if isinstance(config, LanguageModeling):
+    if isinstance(config, LanguageModeling) and not isinstance(config.model, HFConfig):
         model = config.model.resolved(vocab_size=vocab_size, seq_length=config.data.longest)
         config = replace(config, model=model)
     if isinstance(config, LanguageModeling | ImageClassification) and config.train.steps:

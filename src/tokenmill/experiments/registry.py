@@ -30,7 +30,7 @@ from tokenmill.train.run import Branch, run
 
 F = TypeVar("F", bound=Callable[[], Experiment])
 
-_BUILT_IN = ("language_models", "mnist", "multitask")
+_BUILT_IN = ("language_models", "mnist", "multitask", "tuning")
 _LENGTHS = ("train.steps", "train.epochs")
 
 

@@ -85,7 +85,7 @@ class Loader(TorchIterable):
             sampler=sampler,
             scatter=scatter,
         )
-        self._plan = _plan(order, self._request)
+        self._plan, self._order = _plan(order, self._request), order
         corpora = [source.corpus for source in sources]
         self._fetch_ahead = FetchAhead(corpora, int(batch_size))
         # A bare pair knows no special ids, so another corpus speaks for it.

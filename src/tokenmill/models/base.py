@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,9 @@ class ModelConfig(ABC):
 
     @abstractmethod
     def build(self) -> Model:
-        """A torch module with fresh weights from torch's generator, on its default device."""
+        """A torch module with fresh weights from torch's generator, on its default device. A model
+        of transformers will do as it is.
+        """
 
 
 class Model(nn.Module):
@@ -36,6 +38,20 @@ class Model(nn.Module):
     config: ModelConfig
     # Set it to recompute each block in the backward pass. A model without blocks ignores it.
     checkpoint_activations: bool = False
+
+
+def with_config(model: Any, config: ModelConfig) -> Any:
+    """A user's `build` may return any module, even one with a `config` of its own."""
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"{type(config).__name__}.build must return a torch module.")
+    if not hasattr(model, "config"):
+        vars(model)["config"] = config
+    vars(model)["_built_from"] = config
+    return model
+
+
+def config_of(model: Any) -> ModelConfig:
+    return vars(model).get("_built_from") or model.config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +102,14 @@ class LanguageModel(Model, ABC):
 
     config: LanguageModelConfig
     position_axes = 1  # With 2, `position_ids` may be [rows, 2, length].
+    gives_logits = (
+        False  # Whether its head is more than a matrix: its hidden states are then logits.
+    )
+    pads_prompts = True  # Whether a cache hides segment 0, so that prompts can share a batch.
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.output_weight)
 
     @property
     @abstractmethod
@@ -173,7 +197,7 @@ class LanguageModel(Model, ABC):
                 raise ConfigError(f"{name} holds {tensor.dtype}. Give int64 or int32.")
             if tensor is not None and name != "input_ids" and (low := int(tensor.min())) < 0:
                 raise ConfigError(f"{name} holds {low}. Give numbers from 0 up.")
-        vocab_size, limit = len(self.output_weight), self.position_limit
+        vocab_size, limit = self.vocab_size, self.position_limit
         if len(unknown := input_ids[(input_ids < 0) | (input_ids >= vocab_size)]):
             raise DataError(
                 f"input_ids holds the id {int(unknown[0])}, beyond the model's vocabulary of "
@@ -204,7 +228,7 @@ class LanguageModel(Model, ABC):
         hidden = self.hidden_states(
             input_ids, position_ids=position_ids, segment_ids=segment_ids, sep=sep, memory=memory
         )
-        return functional.linear(hidden, self.output_weight)
+        return hidden if self.gives_logits else functional.linear(hidden, self.output_weight)
 
 
 class LayeredModel(LanguageModel, ABC):

@@ -54,13 +54,16 @@ def _weight_file(folder: Path) -> Path | None:
     return next((path for path in paths if path.is_file()), None)
 
 
-def read_hub_weights(folder: Path) -> dict[str, Tensor]:
-    """The tensors of a Hugging Face folder, from one file or from its shards."""
-    path = _weight_file(folder)
-    if path is None:
+def weight_files(folder: Path) -> list[Path]:
+    """Those of a Hugging Face folder: one file, or its shards."""
+    if (path := _weight_file(folder)) is None:
         raise DataError(f"{folder} holds neither {' nor '.join(_WEIGHT_FILES)}. Copy it again.")
+    return _shards(path) if path.suffix == ".json" else [path]
+
+
+def read_hub_weights(folder: Path) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for file in _shards(path) if path.suffix == ".json" else [path]:
+    for file in weight_files(folder):
         is_pickle = file.suffix != ".safetensors"
         part = only_tensors(read_torch_file(file), file) if is_pickle else read_tensors(file)
         if twice := sorted(tensors.keys() & part.keys()):

@@ -19,6 +19,7 @@ from tokenmill.models.transformer import TransformerConfig
 
 _log = logging.getLogger(__name__)
 
+OWN_TYPES = ("gpt2", "llama", "qwen3", "glm", "nanochat")  # Our own families compute these.
 # Their key: our field, and the value that transformers assumes without it. `...` is none.
 _Keys = Mapping[str, tuple[str, Any]]
 _GPT2: _Keys = {
@@ -140,7 +141,7 @@ def read_hub_config(path: Path) -> TransformerConfig:
             "the blank-filling models, such as THUDM/glm-large."
         )
     options.left.setdefault("model_type", None)
-    options.one_of("model_type", "gpt2", "llama", "qwen3", "glm", "nanochat")
+    options.one_of("model_type", *OWN_TYPES)
     cls: type[TransformerConfig]
     if family == "gpt2":
         cls, fields = GPTConfig, _gpt2_fields(options)

@@ -15,6 +15,7 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.models.initializers import InitConfig
 
 Shape = tuple[int, ...]  # Of one example.
+ANY_LENGTH = -1  # Starts the shape of a sequence.
 Activation = Literal["none", "relu", "gelu", "tanh"]
 
 _ACTIVATIONS = {"none": nn.Identity, "relu": nn.ReLU, "gelu": nn.GELU, "tanh": nn.Tanh}
@@ -111,7 +112,7 @@ class Dropout(LayerConfig):
 @kind("dense")
 @dataclass(frozen=True, kw_only=True)
 class Dense(LayerConfig):
-    """Connects every value of an example to every output."""
+    """Connects every value of an example, or of one step of a sequence, to every output."""
 
     outputs: int
     bias: bool = True
@@ -122,9 +123,13 @@ class Dense(LayerConfig):
         require_counts(self, self.name, "outputs")
 
     def build(self, shape: Shape, path: str) -> tuple[nn.Module, Shape]:
-        layer = nn.Linear(math.prod(shape), self.outputs, bias=self.bias)
+        if shape == (ANY_LENGTH,):
+            raise ConfigError(f"{path} gets ids. Put an embedding before it.")
+        steps = shape[:1] if shape[0] == ANY_LENGTH else ()
+        layer = nn.Linear(math.prod(shape[len(steps) :]), self.outputs, bias=self.bias)
         self._initialize(layer, path)
-        return nn.Sequential(nn.Flatten(), layer, _ACTIVATIONS[self.activation]()), (self.outputs,)
+        parts = nn.Flatten(1 + len(steps)), layer, _ACTIVATIONS[self.activation]()
+        return nn.Sequential(*parts), (*steps, self.outputs)
 
 
 def _require_images(shape: Shape, path: str) -> None:

@@ -43,6 +43,15 @@ def summed_cross_entropy(
     return chunked_loss(loss, hidden, weight, targets, loss_mask, chunk_rows, scored)
 
 
+def summed_loss_of_logits(
+    logits: Tensor, targets: Tensor, loss_mask: Tensor, scored: Tensor
+) -> Tensor:
+    """`summed_cross_entropy`, for a model whose logits are more than a product."""
+    rows = logits.flatten(0, 1)[scored].float()
+    losses = functional.cross_entropy(rows, targets.flatten()[scored], reduction="none")
+    return (losses * loss_mask.flatten()[scored]).sum()
+
+
 def scored_positions(loss_mask: Tensor) -> Tensor:
     """Where the flattened mask is not 0."""
     return loss_mask.flatten().nonzero().squeeze(1)
@@ -99,7 +108,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         losses = rows.new_empty(len(rows), dtype=torch.promote_types(rows.dtype, torch.float32))
         if with_gradients:
             rows_grad = torch.empty_like(rows)
-            weight_grad = _large_empty(weight, *matrix.shape).zero_()
+            is_trained = ctx.needs_input_grad[1]
+            weight_grad = _large_empty(weight, len(matrix) * is_trained, matrix.shape[1]).zero_()
             weighted_rows = rows * mask[:, None].to(rows.dtype)
         score = _compiled_score() if compiled else _score_in_place if rows.is_cpu else _score
         for start in range(0, len(rows), chunk_rows):
@@ -113,7 +123,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             if with_gradients:
                 gradient = gradient[:, : len(matrix)]
                 torch.mm(gradient, matrix, out=rows_grad[chunk])
-                add_product(weight_grad, gradient.T, weighted_rows[chunk])
+                if is_trained:
+                    add_product(weight_grad, gradient.T, weighted_rows[chunk])
             del gradient  # Or two would exist while the next is computed.
         if score is _score_in_place:
             for rare in (losses > -math.log(_LEAST_PROBABILITY)).nonzero()[:, 0].split(chunk_rows):
@@ -128,7 +139,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         rows_grad, weight_grad = ctx.saved_tensors
         # In place, to spare a copy of the largest tensor. Autograd refuses a second backward pass.
-        return rows_grad * scale, weight_grad.mul_(scale), *[None] * 5
+        return rows_grad * scale, weight_grad.mul_(scale) if len(weight_grad) else None, *[None] * 5
 
 
 def _score(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor]:

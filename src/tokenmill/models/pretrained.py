@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -16,8 +17,10 @@ from tokenmill.models.foreign_files import download, read_hub_weights
 from tokenmill.models.glm import GLMConfig
 from tokenmill.models.glm_names import from_glm_names
 from tokenmill.models.glm_original import rank_files, read_original
-from tokenmill.models.hub_configs import read_hub_config
-from tokenmill.models.hub_names import from_hub_names
+from tokenmill.models.hf import HFConfig, HFModel, positions_of
+from tokenmill.models.hf_files import kind_of_model, loaded_model, parsed, read_architecture
+from tokenmill.models.hub_configs import OWN_TYPES, hub_config, read_hub_config
+from tokenmill.models.hub_names import from_hub_names, hub_tensors
 from tokenmill.models.pieces import StoredTensor
 from tokenmill.models.storage import (
     open_weights,
@@ -39,8 +42,8 @@ def load_model(
     name_or_folder: StrPath, *, dtype: torch.dtype = torch.float32, heads: int | None = None
 ) -> Model:
     """A torch module in eval mode, on the CPU, from a run folder (its newest checkpoint), one
-    checkpoint, an export, a Hugging Face GPT-2, Llama, Qwen3 or GLM, or a checkpoint of the
-    original GLM, which may need its number of `heads`.
+    checkpoint, an export, a Hugging Face language model, or a checkpoint of the original GLM,
+    which may need its number of `heads`.
     """
     return find_pretrained(name_or_folder).model(dtype=dtype, heads=heads)
 
@@ -57,9 +60,52 @@ class Pretrained:
     def config(self) -> ModelConfig:
         if self.layout == "glm":
             return read_original(rank_files(self.path), None)[0]
+        if self.layout == "tokenmill":
+            return read_model_config(self.path)
+        content = read_json(path := self.path / "config.json")
+        family = content.get("model_type") if isinstance(content, dict) else None
+        if isinstance(family, str) and family not in OWN_TYPES:
+            return self.transformers_config()
+        try:
+            return read_hub_config(path)
+        except DataError:  # An export of `lm.hf.*` may have an option that our family lacks.
+            if not (self.path / DECODING_FILE).is_file():
+                raise
+        return self.transformers_config()
+
+    def transformers_config(self) -> HFConfig:
+        """This model as one of transformers' own."""
         if self.layout == "hub":
-            return read_hub_config(self.path / "config.json")
-        return read_model_config(self.path)
+            architecture = read_architecture(self.path)
+        elif isinstance(own := self.config(), HFConfig):
+            return replace(own, lora=None, base=None, base_hash=None, init_from=None)
+        elif content := hub_config(own):
+            architecture = json.dumps(content | {"bos_token_id": None, "eos_token_id": None})
+        else:
+            raise ConfigError(
+                f"transformers has no model like that of {self.run or self.path}. Train it on "
+                "with an experiment of its own family."
+            )
+        config = parsed(architecture)
+        return HFConfig(
+            task=kind_of_model(config, self.path),
+            architecture=architecture,
+            vocab_size=config.get_text_config().vocab_size,
+            max_positions=positions_of(config),
+            decoder_start_id=getattr(config, "decoder_start_token_id", None),
+        )
+
+    def transformers_model(self, *, whole: bool) -> Any:
+        """Unless it must be `whole`, a missing head is drawn."""
+        config = self.transformers_config()
+        assert config.architecture is not None
+        if self.layout == "hub":
+            return loaded_model(config.task, config.architecture, self.path, whole=whole)
+        if isinstance(model := self.model(), HFModel):
+            return model.merged()
+        makers = hub_tensors(model, model.state_dict().__getitem__)
+        tensors = {name: make().contiguous() for name, make in makers.items()}
+        return loaded_model(config.task, config.architecture, tensors, whole=True)
 
     def model(self, *, dtype: torch.dtype = torch.float32, heads: int | None = None) -> Model:
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
@@ -67,6 +113,9 @@ class Pretrained:
         if self.layout == "tokenmill":
             self._refuse_heads(heads)
             return read_model(self.path).to(dtype).eval()
+        if self.layout == "hub" and isinstance(config := self.config(), HFConfig):
+            self._refuse_heads(heads)
+            return HFModel(config, self.transformers_model(whole=True)).to(dtype).eval()
         model, stored = self.open(heads=heads)
         # Copies, since they map their files, and the parts of a fused matrix share their memory.
         tensors = {
@@ -88,13 +137,14 @@ class Pretrained:
         if self.layout == "tokenmill":
             model = without_weights(read_model_config(self.path))
             return model, open_weights(model, self.path, verify=verify)
+        config: ModelConfig
         if self.layout == "glm":
             config, tensors = read_original(rank_files(self.path), heads)
+        elif isinstance(config := self.config(), HFConfig):
+            model = self.model()
+            return model, {name: StoredTensor(x) for name, x in model.state_dict().items()}
         else:
-            config, tensors = (
-                read_hub_config(self.path / "config.json"),
-                read_hub_weights(self.path),
-            )
+            tensors = read_hub_weights(self.path)
         model = without_weights(config)
         if self.layout == "hub" and isinstance(config, GLMConfig):
             tensors = from_glm_names(tensors)
@@ -113,8 +163,8 @@ class Pretrained:
             return None
         ours = self.layout == "tokenmill" or (folder / DECODING_FILE).is_file()
         tokenizer = load_stored_tokenizer(folder) if ours else load_tokenizer(folder)
-        if self.layout == "hub" and isinstance(self.config(), GLMConfig):
-            return with_spelled_commands(tokenizer)
+        if self.layout == "hub" and "num_layers" in (content := read_json(folder / "config.json")):
+            return with_spelled_commands(tokenizer) if content["model_type"] == "glm" else tokenizer
         return tokenizer
 
 
@@ -141,6 +191,10 @@ def find_pretrained(name_or_folder: StrPath, *, weights: bool = True) -> Pretrai
         return Pretrained(RunFolder(path).newest_checkpoint(), "tokenmill", path)
     if (path / "config.json").is_file():
         return Pretrained(path, "hub")
+    if (path / "adapter_config.json").is_file():
+        raise ConfigError(
+            f"{path} is an adapter, which peft loads. Give its run, or a merged export."
+        )
     if path.suffix in (".safetensors", ".json") and path.is_file():
         raise ConfigError(f"{path} is one file of a model. Give its folder, {path.parent}.")
     if rank_files(path):

@@ -13,8 +13,8 @@ from torch import Tensor
 from tokenmill.core.config import load_config, save_config
 from tokenmill.core.errors import DataError, TokenmillError, import_extra
 from tokenmill.core.files import atomic_write, storage_errors, sync_folder
-from tokenmill.models import classifier, fast, glm, gpt, llama, lstm, xl  # noqa: F401 - their kinds.
-from tokenmill.models.base import Model, ModelConfig
+from tokenmill.models import classifier, fast, glm, gpt, llama, lstm, translator, xl  # noqa: F401
+from tokenmill.models.base import Model, ModelConfig, config_of, with_config
 from tokenmill.models.pieces import StoredTensor, open_pieces, pieces_folder
 from tokenmill.runs.checksums import damaged_file, is_saved, verify_file
 
@@ -89,7 +89,7 @@ def save_model_config(config: ModelConfig, folder: Path) -> None:
 
 
 def save_model(model: Model, folder: Path) -> None:
-    save_model_config(model.config, folder)
+    save_model_config(config_of(model), folder)
     write_tensors(folder / "model.safetensors", model.state_dict())
 
 
@@ -111,9 +111,7 @@ def is_built_in(config: ModelConfig) -> bool:
 def without_weights(config: ModelConfig) -> Model:
     """A built-in family on the meta device. Any other model is drawn on the CPU."""
     with torch.random.fork_rng(devices=[]), torch.device("meta" if is_built_in(config) else "cpu"):
-        model = config.build()
-    vars(model).setdefault("config", config)  # A user's `build` may return any module.
-    return model
+        return with_config(config.build(), config)
 
 
 def read_model(folder: Path) -> Model:

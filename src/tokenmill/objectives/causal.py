@@ -40,6 +40,7 @@ class Causal:
     _: KW_ONLY
     max_tokens: int | None = None  # With packing="none": length buckets under this budget.
     fixed_shape: bool = False  # With packing="none": pad to seq_length, not to the longest row.
+    drop_long: bool = False  # Unless streamed: leave out, and do not cut, what exceeds a row.
     # Megatron's options. The first three look for the eod id among the inputs.
     eod_mask_loss: bool = False
     reset_position_ids: bool = False
@@ -55,6 +56,8 @@ class Causal:
         if self.packing not in _PACKINGS:
             advice = did_you_mean(str(self.packing), _PACKINGS)
             raise ConfigError(f"Unknown packing {self.packing!r}. {advice}")
+        if self.drop_long and self.packing == "stream":
+            raise ConfigError('drop_long needs whole documents. Set packing to "whole" or "none".')
         if self.max_tokens is not None and self.packing != "none":
             raise ConfigError(
                 f'max_tokens groups rows by length, and packing="{self.packing}" gives rows of one '
@@ -74,10 +77,12 @@ class Causal:
     def order(self, corpus: Corpus, seed: int) -> RowOrder:
         if self.packing != "stream":
             from tokenmill.order.documents import DocumentOrder
-            from tokenmill.order.packing import one_per_row, packed
+            from tokenmill.order.packing import one_per_row, packed, without_long
 
             planner = partial(packed if self.packing == "whole" else one_per_row, self.seq_length)
             plan = {"objective": "Causal", "seq_length": self.seq_length, "packing": self.packing}
+            if self.drop_long:
+                planner = partial(without_long, self.seq_length, planner)
             return DocumentOrder(corpus, seed, planner, plan)
         num_tokens = int(corpus.num_tokens)
         if num_tokens <= self.seq_length:

@@ -196,7 +196,7 @@ class DocumentOrder:
         if not self.samples_per_epoch:
             raise DataError(
                 f"{self._corpus.name} gives no row: none of its {len(self._corpus):,} documents "
-                "is long enough. Give it longer documents."
+                "has a length that the objective takes. Give it others, or change seq_length."
             )
         epoch = sample // self.samples_per_epoch
         if turn < epoch * count:

@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenmill.core.arrays import Ints, offsets_of, ranges_of
 from tokenmill.core.jit import kernel
-from tokenmill.order.documents import Window
+from tokenmill.order.documents import Planner, Window
 from tokenmill.order.windows import Rows
 
 _GROUP = 64  # The search for room skips this many sizes at a time.
@@ -32,6 +32,11 @@ def packed(seq_length: int, window: Window, key: int) -> Rows:
     rows[longest_first] = best_fit(sizes[longest_first], seq_length)
     order = np.argsort(rows, kind="stable")  # So a row keeps the window's shuffled order.
     return Rows(starts[order], stops[order], offsets_of(np.bincount(rows)), flags)
+
+
+def without_long(seq_length: int, planner: Planner, window: Window, key: int) -> Rows:
+    fits = window.stops - window.starts <= seq_length
+    return planner(Window(*(each[fits] for each in window)), key)
 
 
 @kernel

@@ -21,8 +21,10 @@ from tokenmill.core.files import storage_errors
 from tokenmill.core.ranks import Ranks, Share
 from tokenmill.models.base import LanguageModel
 from tokenmill.models.classifier import Classifier
+from tokenmill.models.hf import HFModel
 from tokenmill.models.pieces import piece_file, pieces_folder, write_index
 from tokenmill.models.storage import write_tensors
+from tokenmill.models.translator import Translator
 from tokenmill.parallel.grid import RankGrid, Spread
 from tokenmill.parallel.layout import Layout, on_host
 from tokenmill.parallel.plans import shard_weights, split_layers, split_sizes
@@ -54,7 +56,8 @@ class DistributedLayout(Layout):
         self._mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
         self._grid = RankGrid(dict(zip(names, shape, strict=True)))
         self._data_axes = names[:2] if shape[0] > 1 and config.shard else names[1:2]
-        self._is_ours = isinstance(model, LanguageModel | Classifier)
+        self._is_ours = isinstance(model, LanguageModel | Classifier | Translator)
+        self._may_leave_unused = isinstance(model, HFModel)  # Such as experts that get no token.
         # DDP takes no split weights, and needs a gradient for every weight in every pass, which
         # only our own models promise.
         self._uses_ddp = self._is_ours and not config.splits_weights
@@ -81,7 +84,7 @@ class DistributedLayout(Layout):
             frozen = [each for each in task.parameters() if each.requires_grad and each not in kept]
             for weight in frozen:  # Only while DDP looks, since another task may train them.
                 weight.requires_grad_(False)
-            self._ddp = DistributedDataParallel(task)
+            self._ddp = DistributedDataParallel(task, find_unused_parameters=self._may_leave_unused)
             for weight in frozen:
                 weight.requires_grad_(True)
         return self._ddp, "module."

@@ -20,6 +20,7 @@ from torch.distributed.tensor import (
 from torch.nn import functional
 
 from tokenmill.models.fast import SquaredReLU
+from tokenmill.models.hf import HFModel
 from tokenmill.models.llama import RMSNorm, SwiGLU
 from tokenmill.models.lstm import LSTM
 from tokenmill.models.parts import Attention, Block, FeedForward
@@ -143,6 +144,9 @@ def shard_weights(root: nn.Module, mesh: DeviceMesh, dtype: torch.dtype) -> None
     for model in (x for x in root.modules() if isinstance(x, Transformer)):
         if model.output_weight is not model.tokens.weight:  # Then it is needed only for a moment.
             policies[model.tokens] = MixedPrecisionPolicy()
+    for foreign in (x for x in root.modules() if isinstance(x, HFModel)):
+        # Their norms may not take narrow weights with wide inputs.
+        policies |= dict.fromkeys(foreign.blocks(), MixedPrecisionPolicy())
     for module, policy in (policies | {root: MixedPrecisionPolicy()}).items():
         sharded = fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
         sharded.set_force_sum_reduction_for_comms(mesh.device_type == "cpu")  # Gloo cannot average.

@@ -103,6 +103,10 @@ class ContentOptions(ReadOptions):
 class BuildOptions(ContentOptions):
     """With those that only decide how it runs."""
 
+    # The tokenizer's fingerprint covers these.
+    add_tokens: str | Sequence[str] | None = option(
+        None, "special tokens to add, such as a template's", nargs="+", metavar="TOKEN"
+    )
     workers: int | None = option(
         None, "threads (default: enough for every core)", type=int, metavar="N"
     )

@@ -31,7 +31,9 @@ from tokenmill.readers.records import Input, fold
 from tokenmill.readers.tally import Tally
 from tokenmill.tokenizers.base import Tokenizer, text_problem
 from tokenmill.tokenizers.engines import REFERENCE
+from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.loading import load_tokenizer
+from tokenmill.tokenizers.vocab_files import with_special_tokens
 
 if TYPE_CHECKING:
     from tokenmill.curation.curation import Curation
@@ -83,7 +85,7 @@ def preprocess(
         raise ConfigError(f"engine is {engine!r}. Give auto or reference.")
     if workers is not None:
         require_whole(1, workers=workers)
-    loaded = load_tokenizer(tokenizer)
+    loaded = _with_tokens(load_tokenizer(tokenizer), options.add_tokens or ())
     recipe = _dated(recipe, loaded, os.fspath(output_prefix), options)
     # Refuses what the tokenizer or the installation lacks, before anything is read or written.
     select = Selector(recipe, loaded)
@@ -124,6 +126,16 @@ def preprocess(
         line = f"The curation {curation.path} keeps {kept:,} of its {total:,} documents."
         return replace(built, summary=(line, *built.summary))
     return built
+
+
+def _with_tokens(tokenizer: Tokenizer, given: str | Iterable[str]) -> Tokenizer:
+    if not (tokens := [given] if isinstance(given, str) else list(given)):
+        return tokenizer
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        raise ConfigError("--add-tokens needs a tokenizer with a tokenizer.json. Use one.")
+    if not all(isinstance(each, str) and each.strip() for each in tokens):
+        raise ConfigError("One of --add-tokens is empty or not text. Leave it out.")
+    return with_special_tokens(tokenizer, tokens)
 
 
 def _dated(recipe: Recipe, tokenizer: Tokenizer, prefix: str, options: BuildOptions) -> Recipe:

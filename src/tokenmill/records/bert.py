@@ -52,37 +52,42 @@ def bert_records(
     require_whole(0, seed=seed)
     share = find_share(rank, world_size)
     share.require_even(batch_size)
-    files = _Files([paths] if isinstance(paths, str | os.PathLike) else paths)
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    files = BertExamples([f"tfrecord:{os.fspath(path)}" for path in listed])
     key, rows = derive_key("bert records", ORDER_VERSION, seed), share.rows(batch_size)
 
     def batches() -> Iterator[NestedMap]:
         for first in count((first_step - 1) * batch_size, batch_size):
             samples = first + np.arange(rows.start, rows.stop)
             if epochs is not None:
-                if first >= epochs * files.size:
+                if first >= epochs * len(files):
                     return
-                samples = samples[samples < epochs * files.size]
-            passes, numbers = np.divmod(samples, files.size)
+                samples = samples[samples < epochs * len(files)]
+            passes, numbers = np.divmod(samples, len(files))
             if shuffle:
-                numbers = permute(numbers, files.size, subkeys(key, passes))
+                numbers = permute(numbers, len(files), subkeys(key, passes))
             yield files.batch(numbers, len(rows))
 
     return batches()
 
 
-class _Files:
-    def __init__(self, paths: Sequence[StrPath]) -> None:
-        self._records = RecordFiles([f"tfrecord:{os.fspath(path)}" for path in paths])
-        self.size = len(self._records)
-        if not self.size:
-            raise DataError(f"There is no record in {list(map(str, paths))}. {_ADVICE}")
-        self._width = len(self._example(0, None)["input_ids"])
+class BertExamples:
+    def __init__(self, patterns: list[str]) -> None:
+        self._records = RecordFiles(patterns)
+        self.fingerprint = self._records.fingerprint
+        if not len(self):
+            raise DataError(f"There is no record in {', '.join(patterns)}. {_ADVICE}")
+        self.width = len(self._example(0, None)["input_ids"])
 
-    def batch(self, numbers: Ints, num_rows: int) -> NestedMap:
-        batch, _ = blank_rows(num_rows, self._width, 0)
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def batch(self, indices: Ints, num_rows: int | None = None) -> NestedMap:
+        num_rows = len(indices) if num_rows is None else num_rows
+        batch, _ = blank_rows(num_rows, self.width, 0)
         batch["is_random"] = np.zeros(num_rows, np.int64)
-        for row, number in enumerate(numbers.tolist()):
-            example = self._example(number, self._width)
+        for row, number in enumerate(indices.tolist()):
+            example = self._example(number, self.width)
             for feature, key in _PER_TOKEN.items():
                 batch[key][row] = example[feature]
             batch["targets"][row] = example["input_ids"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,8 @@ from tokenmill.objectives.streams import CausalStreams
 from tokenmill.order.inverse import Holders
 
 _FORMAT = "tokenmill run data"
-_VERSION = 2  # Adds `shuffle_split`.
+_VERSION = 2  # Adds `shuffle_split`, and what a user's own loader needs.
+_MOST_LISTED = 1_000_000  # Documents that data.json names one by one.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,15 @@ class SourceSpec:
     path: str
     fingerprint: str
     weight: float | None
+    # A user's own loader reads the documents from `span[0]` to before `span[1]`, or these.
+    span: tuple[int, ...] = ()
+    documents: tuple[int, ...] = ()
+    name: str | None = None
+
+    def view_of(self, corpus: Corpus) -> Corpus | None:
+        if self.documents:
+            return corpus.select(self.documents)
+        return corpus.select(range(*self.span)) if self.span else None
 
     def require_same(self, corpus: Corpus) -> None:
         if corpus.fingerprint != self.fingerprint:
@@ -54,6 +64,29 @@ class BatchSpec:
     num_samples: int | None = None
     pool: BatchSpec | None = None  # Takes `pool_share` of the steps.
     pool_share: float = 0.0
+    options: dict[str, Any] = field(default_factory=dict)  # Further ones of a user's own loader.
+
+    @classmethod
+    def of(cls, loader: Loader) -> BatchSpec | None:
+        """None if `loader` could not be made again from files and a few numbers."""
+        request, order = loader._request, loader._order
+        views = [source.corpus for source in request.sources]
+        listed = sum(len(x) for x in views if not isinstance(x.documents, range))
+        is_ours = type(request.objective).__module__.startswith("tokenmill.")
+        if not is_ours or listed > _MOST_LISTED or not all(x.store.has_files for x in views):
+            return None
+        schedule = [[sample, list(weights)] for sample, weights in request.schedule] or None
+        options = {"schedule": schedule, "sampler": request.sampler, "scatter": request.scatter}
+        return cls(
+            sources=tuple(_source_of(*source) for source in request.sources),
+            split="1,0,0",
+            objective=request.objective.settings(),
+            batch_size=request.batch_size,
+            seed=request.seed,
+            order=order,
+            num_samples=request.num_samples,
+            options={key: x for key, x in (options | {"epochs": request.epochs}).items() if x},
+        )
 
     def content(self) -> str:
         """The mixture, with each corpus named by its content."""
@@ -96,18 +129,26 @@ class BatchSpec:
     ) -> Loader:
         splits = [self._training_split(source, opened(source.path)) for source in self.sources]
         weights = [source.weight for source in self.sources]
+        data: Any = splits if None in weights else dict(zip(splits, weights, strict=True))
+        if any(names := [source.name for source in self.sources]):
+            pairs = zip(names, splits, weights, strict=True)
+            data = dict((name, (x, weight)) if name else (x, weight) for name, x, weight in pairs)
+        own = {k: dict(x) if k == "schedule" else x for k, x in self.options.items()}
         return Loader(
-            splits if None in weights else dict(zip(splits, weights, strict=True)),
+            data,
             objective,
             batch_size=self.batch_size,
             seed=self.seed,
             order=self.order,
             num_samples=self.num_samples,
-            **{"world_size": 1, **options},
+            **{"world_size": 1, **own, **options},
         )
 
     def part(self, corpus: Corpus, number: int, *, allow_empty: bool = False) -> Corpus | None:
         """The training (0), validation (1) or test (2) split. None if its weight is 0."""
+        for source in self.sources:
+            if source.fingerprint == corpus.fingerprint and (view := source.view_of(corpus)):
+                return None if number else view
         others = [name for name in SPLIT_NAMES[1:] if allow_empty or name != SPLIT_NAMES[number]]
         if not self.shuffle_split:
             return corpus.split(self.split, allow_empty=others)[number]
@@ -125,12 +166,24 @@ class BatchSpec:
 
     def _training_split(self, source: SourceSpec, corpus: Corpus) -> Corpus:
         source.require_same(corpus)
-        train = self.part(corpus, 0)
+        train = source.view_of(corpus) or self.part(corpus, 0)
         if train is None:
             raise ConfigError(
                 f"data.split={self.split} leaves nothing to train on. Raise its first weight."
             )
         return train
+
+
+def _source_of(view: Corpus, weight: float | None, name: str | None) -> SourceSpec:
+    documents = view.documents
+    return SourceSpec(
+        path=view._location,
+        fingerprint=view.store.fingerprint,
+        weight=None if weight is None else float(weight),
+        name=name,
+        span=(documents.start, documents.stop) if isinstance(documents, range) else (),
+        documents=() if isinstance(documents, range) else tuple(documents.tolist()),
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

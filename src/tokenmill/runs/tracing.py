@@ -49,7 +49,8 @@ def trace(run_dir: StrPath, step: int) -> list[list[Piece]]:
     phase = phases[-1]
     spec, batches = phase.feed, _batches(phase, partial(_opened, run))
     rows = batches.trace(batches.step + len(steps) - bisect_left(steps, phase.first_step))
-    return [list(map(_in_whole_corpus, row)) for row in rows] if spec.shuffle_split else rows
+    is_renumbered = spec.shuffle_split or any(x.span or x.documents for x in spec.sources)
+    return [list(map(_in_whole_corpus, row)) for row in rows] if is_renumbered else rows
 
 
 def steps_of(

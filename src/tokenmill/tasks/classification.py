@@ -12,8 +12,9 @@ from tokenmill.core.config import kind
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.classifier import Classifier, ClassifierConfig
 from tokenmill.models.devices import batches_ahead, find_device
-from tokenmill.tasks.images import ImageData, Images, ShuffledImages
+from tokenmill.tasks.images import ImageData, Images
 from tokenmill.tasks.initial_model import initial_model
+from tokenmill.tasks.shuffled import ShuffledBatches, in_order
 from tokenmill.train.driver import TorchDriver
 from tokenmill.train.experiment import Experiment, Job
 from tokenmill.train.loop import Batch
@@ -62,11 +63,11 @@ class ImageClassification(Experiment):
         config = replace(self, train=settings.resolved(batch_size=self.data.batch_size))
         model = initial_model(self.model, self.seed)
         driver = TorchDriver(Classify(model), config, [self.data.batch_size])
-        whole_test_set = partial(test.in_order, self.data.batch_size)
+        whole_test_set = partial(in_order, test, self.data.batch_size)
         return Job(
             config=config,
             driver=driver,
-            batches=ShuffledImages(train, self.data.batch_size, self.seed, ahead),
+            batches=ShuffledBatches(train, self.data.batch_size, self.seed, ahead),
             eval_sets={"valid": whole_test_set},  # MNIST has no third part.
             test_sets={"test": whole_test_set},
             set_notes=["valid and test are the same images, those of t10k."],

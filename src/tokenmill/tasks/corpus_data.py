@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, make_dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,6 +11,8 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.objectives.base import Objective
 from tokenmill.objectives.causal import Causal
 from tokenmill.objectives.infilling.objective import BlankInfilling
+from tokenmill.objectives.masked import MaskedLM
+from tokenmill.objectives.spans import SpanCorruption
 from tokenmill.objectives.streams import CausalStreams
 
 
@@ -24,7 +27,7 @@ class CorpusData:
     batch_size: int  # Rows per optimizer step.
     eval_seq_length: int | None = None  # Unset: as in training.
     eval_batch_size: int | None = None
-    packing: Literal["stream", "whole"] = "stream"
+    packing: Literal["stream", "whole", "none"] = "stream"
     isolate_documents: bool = False
     order: Literal["tokenmill", "megatron"] = "tokenmill"
     skip_steps: int | tuple[int, ...] = ()  # These steps read their batch, and update nothing.
@@ -63,10 +66,18 @@ class CorpusData:
         return [self.batch_size]
 
     @property
+    def predicts_next_tokens(self) -> bool:
+        return isinstance(self.objective(self.seq_length), Causal | CausalStreams)
+
+    @property
+    def has_segments(self) -> bool:
+        """Whether a row may hold several documents that must not see each other."""
+        return self.packing == "whole" or self.isolate_documents
+
+    @property
     def is_masked(self) -> bool:
         """Whether rows come with `segment_ids` or `sep`."""
-        is_causal = isinstance(self.objective(self.seq_length), Causal)
-        return not is_causal or self.packing == "whole" or self.isolate_documents
+        return self.has_segments or not isinstance(self.objective(self.seq_length), Causal)
 
     def objective(self, seq_length: int) -> Objective:
         return Causal(seq_length, packing=self.packing, isolate_documents=self.isolate_documents)
@@ -81,20 +92,81 @@ class StreamData(CorpusData):
         return CausalStreams(seq_length)
 
 
-if TYPE_CHECKING:
-    Blanks = Any
-else:  # The options of `BlankInfilling` that a decoder can train on, without the length.
-    Blanks = make_dataclass(
-        "Blanks",
+@kind("chats")
+@dataclass(frozen=True, kw_only=True)
+class ChatData(CorpusData):
+    split: str = "95,5,0"
+    shuffle_split: bool = True
+    packing: Literal["stream", "whole", "none"] = "whole"
+    drop_long: bool = True  # Leave out a conversation that is longer than a row. Else it is cut.
+
+    def objective(self, seq_length: int) -> Objective:
+        drops = self.drop_long and self.packing != "stream"
+        return Causal(seq_length, self.packing, self.isolate_documents, drop_long=drops)
+
+
+def _keys_of(name: str, objective: type, *left_out: str) -> Any:
+    """A config of an objective's options, without the length."""
+    return make_dataclass(
+        name,
         [
-            (each.name, field_types(BlankInfilling)[each.name], field(default=each.default))
-            for each in fields(BlankInfilling)
-            if each.name not in ("seq_length", "encoder_decoder")
+            (each.name, field_types(objective)[each.name], field(default=each.default))
+            for each in fields(objective)
+            if each.name not in ("seq_length", *left_out)
         ],
         namespace={"__module__": __name__},
         frozen=True,
         kw_only=True,
     )
+
+
+if TYPE_CHECKING:
+    Blanks = Any
+    Masking = Any
+    Spans = Any
+else:
+    Blanks = _keys_of("Blanks", BlankInfilling, "encoder_decoder")
+    Masking = _keys_of("Masking", MaskedLM)
+    Spans = _keys_of("Spans", SpanCorruption, "sentinel_ids")
+
+
+@kind("masked")
+@dataclass(frozen=True, kw_only=True)
+class MaskedData(CorpusData):
+    masking: Masking = field(default_factory=Masking)
+
+    def objective(self, seq_length: int) -> MaskedLM:
+        return MaskedLM(seq_length, **asdict(self.masking))
+
+
+@kind("spans")
+@dataclass(frozen=True, kw_only=True)
+class SpanData(CorpusData):
+    """For an encoder-decoder: T5's `spans`, or GLM's `blanks`."""
+
+    corruption: Literal["t5", "glm"] = "t5"
+    spans: Spans = field(default_factory=Spans)
+    blanks: Blanks = field(default_factory=Blanks)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        idle = "blanks" if self.corruption == "t5" else "spans"
+        if (options := getattr(self, idle)) != type(options)():
+            raise ConfigError(
+                f"data.{idle} has no effect with data.corruption={self.corruption}. Change one."
+            )
+
+    def objective(self, seq_length: int) -> Objective:
+        if self.corruption == "glm":
+            return BlankInfilling(seq_length, encoder_decoder=True, **asdict(self.blanks))
+        return SpanCorruption(seq_length, **asdict(self.spans))
+
+    def decoder_start(self, special_ids: Mapping[str, int]) -> int | None:
+        """The id that each row of `decoder_input_ids` begins with."""
+        if self.corruption == "glm":
+            return special_ids["sop"]
+        ids = self.spans.bos_id, *map(special_ids.get, ("bos", "cls")), self.spans.pad_id
+        return next((each for each in ids if each is not None), special_ids.get("pad"))
 
 
 def blanks_of(preset: str) -> Blanks:

@@ -11,6 +11,8 @@ from tokenmill.corpus.corpus import Corpus
 from tokenmill.objectives.base import Objective
 from tokenmill.objectives.causal import Causal
 from tokenmill.objectives.cloze import Cloze
+from tokenmill.objectives.masked import MaskedLM
+from tokenmill.objectives.spans import SpanCorruption
 
 _DOCUMENTS_AT_ONCE = 1 << 20
 _TOKENS_AT_ONCE = 1 << 20
@@ -49,6 +51,14 @@ def cut_conversations(
     too_long = f"are longer than a row of {length:,} tokens"
     effect = "A row then has an answer without its prompt, or a prompt without loss."
     raise_it = f"raise {key} to {longest + length - room:,}"
+    if isinstance(objective, Causal) and objective.drop_long:
+        line = f"{longer:,} {total} are left out: they {too_long}. For all to fit, {raise_it}."
+        return [line] if longer else []
+    if isinstance(objective, MaskedLM | SpanCorruption):
+        line = (
+            f"{type(objective).__name__} ignores the loss mask {total}, and masks all their text."
+        )
+        return [line] if masked else []
     if not (isinstance(objective, Causal) and objective.packing == "stream" and masked):
         effect = "Each loses its start." if isinstance(objective, Cloze) else effect
         line = f"{longer:,} {total} are cut: they {too_long}. {effect} For all to fit, {raise_it}."

@@ -5,11 +5,8 @@ from __future__ import annotations
 import gzip
 import math
 import zlib
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,11 +17,8 @@ from tokenmill.core.arrays import Ints
 from tokenmill.core.config import require_counts
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import storage_errors
-from tokenmill.core.formats import require_version
-from tokenmill.core.keys import derive_key, digest
+from tokenmill.core.keys import digest
 from tokenmill.core.nested import NestedMap
-from tokenmill.loader.prefetch import Prefetcher
-from tokenmill.order.shuffle import ORDER_VERSION, WindowShuffle
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,50 +70,6 @@ class Images:
             images=(images - mean) / deviation.clamp(min=images[0].numel() ** -0.5),
             labels=torch.from_numpy(self.labels[indices]).long(),
         )
-
-    def in_order(self, batch_size: int) -> Iterator[NestedMap]:
-        for start in range(0, len(self), batch_size):
-            yield self.batch(np.arange(start, min(start + batch_size, len(self))))
-
-
-class ShuffledImages:
-    """Endless batches. Each epoch is a new permutation, and the position is one number."""
-
-    def __init__(self, images: Images, batch_size: int, seed: int, prefetch: int) -> None:
-        self._prefetcher: Prefetcher[NestedMap] = Prefetcher(prefetch)
-        self._images = images
-        self._batch_size = batch_size
-        self._order = WindowShuffle(
-            size=len(images),
-            block_items=len(images),
-            window_blocks=1,
-            key=derive_key(seed, "order"),
-        )
-        self._position = 0
-
-    def __iter__(self) -> Iterator[NestedMap]:
-        while True:
-            step, shift = divmod(self._position, self._batch_size)
-            batch = self._prefetcher.get(step, partial(self._batch, shift))
-            self._position += self._batch_size
-            yield batch
-
-    def _batch(self, shift: int, step: int) -> NestedMap:
-        """`shift` is not 0 after a resume at another batch size."""
-        positions = np.arange(self._batch_size) + step * self._batch_size + shift
-        return self._images.batch(self._order.items_at(positions))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"order_version": ORDER_VERSION, "images_seen": self._position}
-
-    def load_state_dict(self, state: Mapping[str, Any], *, allow_change: bool = False) -> None:
-        seen = state.get("images_seen")
-        if not isinstance(seen, int) or seen < 0:
-            raise DataError("the checkpoint holds no position in images. Use a new run folder.")
-        found = state.get("order_version")
-        require_version(found, "The checkpoint", version=ORDER_VERSION, field="order_version")
-        self._prefetcher.reset()
-        self._position = seen
 
 
 def _read_idx(folder: Path, name: str, rank: int) -> NDArray[np.uint8]:

@@ -7,13 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from tokenmill.core.config import to_data
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.ranks import current_ranks
-from tokenmill.models.base import LanguageModelConfig, LayeredModel, ModelConfig
+from tokenmill.models.base import LanguageModelConfig, LayeredModel, ModelConfig, with_config
 from tokenmill.models.devices import CPU, keyed_randomness
+from tokenmill.models.hf_files import EXPERIMENTS
 from tokenmill.models.lstm import LSTMConfig
 from tokenmill.models.pieces import StoredTensor
 from tokenmill.models.pretrained import Pretrained, find_pretrained
@@ -27,12 +26,7 @@ _OURS = ("init_from", "dropout", "init_std", "init", "mem_length")
 
 def initial_model(config: ModelConfig, seed: int) -> Any:
     with keyed_randomness(CPU, seed, "weights"):
-        model = config.build()
-    if not isinstance(model, nn.Module) or vars(model).setdefault("config", config) != config:
-        raise ConfigError(
-            f"{type(config).__name__}.build must return a torch module with no other `config`. "
-            "Put one that has its own inside a torch.nn.ModuleDict."
-        )
+        model = with_config(config.build(), config)
     if config.init_from:
         found = _source(config)
         if found.layout == "tokenmill":  # Its class need not be loaded, as it must for `model`.
@@ -108,9 +102,10 @@ def _fit(ours: Tokenizer, theirs: Tokenizer) -> bool:
 def _same_family(config: LanguageModelConfig, theirs: Any) -> Any:
     if type(theirs) is not type(config):
         found, wanted = (to_data(each).get("kind") for each in (theirs, config))
+        fitting = EXPERIMENTS[theirs.task] if found == "hf" else f"lm.{found}.Tiny"
         raise ConfigError(
             f"model.init_from={config.init_from} is a {found} model, and this experiment trains "
-            f"a {wanted}. Use an experiment of its family, such as lm.{found}.Tiny."
+            f"a {wanted}. Use an experiment of its family, such as {fitting}."
         )
     return theirs
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,8 +13,9 @@ from tokenmill.corpus.corpus import Corpus
 from tokenmill.decoding.conventions import text_format_of
 from tokenmill.models.base import LanguageModelConfig
 from tokenmill.models.devices import batches_ahead, find_device
+from tokenmill.models.pieces import StoredTensor
 from tokenmill.models.storage import is_built_in, without_weights
-from tokenmill.tasks.corpus_data import CorpusData, InfillingData
+from tokenmill.tasks.corpus_data import CorpusData
 from tokenmill.tasks.corpus_sets import CorpusSets
 from tokenmill.tasks.initial_model import (
     inherited_config,
@@ -54,7 +55,7 @@ class LanguageModeling(Experiment):
         """This config with every unset value filled in, and its corpora."""
         sets = CorpusSets(self.data, seed=self.seed, train=self.train)
         model_config = inherited_config(self.model, sets.tokenizer)
-        vocab_size = _vocab_size(model_config.vocab_size, sets)
+        vocab_size = vocab_size_for(model_config.vocab_size, sets)
         config = replace(
             self,
             model=model_config.resolved(vocab_size=vocab_size, seq_length=self.data.longest),
@@ -62,18 +63,24 @@ class LanguageModeling(Experiment):
         )
         return config, sets
 
+    def _initial(self) -> tuple[Any, Iterable[tuple[str, StoredTensor]] | None]:
+        """The model of a resolved config, and its weights if it is on the meta device: ranks that
+        split the weights never hold them whole.
+        """
+        if current_ranks().size > 1 and self.parallel.splits_weights and is_built_in(self.model):
+            return without_weights(self.model), initial_weights(self.model, self.seed)
+        return initial_model(self.model, self.seed), None
+
+    def _task(self, model: Any) -> PredictTokens:
+        data = self.data
+        return PredictTokens(model, str(data.train), length=data.seq_length, masked=data.is_masked)
+
     def prepare(self) -> Job:
-        ahead, data = batches_ahead(find_device(self.train.device)), self.data
+        ahead = batches_ahead(find_device(self.train.device))
         config, sets = self.resolved()
-        # Ranks that split the weights never hold them whole.
-        in_pieces = current_ranks().size > 1 and self.parallel.splits_weights
-        model: Any
-        if in_pieces and is_built_in(config.model):
-            model, initial = without_weights(config.model), initial_weights(config.model, self.seed)
-        else:
-            model, initial = initial_model(config.model, self.seed), None
-        task = PredictTokens(model, str(data.train), length=data.seq_length, masked=data.is_masked)
-        if sets.tokenizer and not isinstance(data, InfillingData):
+        model, initial = config._initial()
+        task, data = config._task(model), config.data
+        if sets.tokenizer and data.predicts_next_tokens:
             task.count_bytes(sets.tokenizer)
         driver = TorchDriver(task, config, data.batch_sizes(), initial)
         batches = sets.batches(ahead if data.prefetch is None else data.prefetch, driver.share)
@@ -95,16 +102,16 @@ class LanguageModeling(Experiment):
             fingerprints=sets.fingerprints(),
             tokenizer=sets.tokenizer,
             special_ids=sets.special_ids,
-            text_format=None
-            if isinstance(data, InfillingData)
-            else text_format_of(sets.corpora[:count], self.model.init_from),
+            text_format=text_format_of(sets.corpora[:count], self.model.init_from)
+            if data.predicts_next_tokens
+            else None,
             summary=f"{sum(p.numel() for p in model.parameters()):,} parameters on "
             f"{'a corpus' if count == 1 else f'{count:,} corpora'} of {tokens:,} tokens "
             f"({driver.description})",
         )
 
 
-def _vocab_size(given: int | None, sets: CorpusSets) -> int:
+def vocab_size_for(given: int | None, sets: CorpusSets) -> int:
     needed = sets.tokenizer.vocab_size if sets.tokenizer else None
     size = given or needed
     if size is None:

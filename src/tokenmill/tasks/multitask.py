@@ -17,6 +17,7 @@ from tokenmill.core.files import read_json, write_json
 from tokenmill.core.keys import derive_key
 from tokenmill.core.ranks import current_ranks
 from tokenmill.models.base import LanguageModel
+from tokenmill.models.hf import HFModel
 from tokenmill.runs.checkpoints import Write
 from tokenmill.runs.checksums import is_saved, verify_file
 from tokenmill.runs.figures import Weight
@@ -175,7 +176,9 @@ class MultiTask(Experiment):
         by_embedding: dict[int, list[tuple[str, str]]] = {}
         for name, job in jobs.items():
             if job.tokenizer and isinstance(model := models[name], LanguageModel):
-                sharing = by_embedding.setdefault(id(model.output_weight), [])
+                table = model.inner.get_input_embeddings() if isinstance(model, HFModel) else None
+                weight = model.output_weight if table is None else table.weight
+                sharing = by_embedding.setdefault(id(weight), [])
                 sharing.append((f"tasks.{name}", job.tokenizer.fingerprint))
         for sharing in by_embedding.values():
             fix = "They share their embeddings: use corpora of one tokenizer, or share less"

@@ -19,7 +19,9 @@ from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.keys import derive_key
 from tokenmill.core.nested import NestedMap
 from tokenmill.core.ranks import current_ranks
+from tokenmill.loader.loader import Loader
 from tokenmill.models.base import Model, ModelConfig
+from tokenmill.runs.data_history import BatchSpec
 from tokenmill.tasks.initial_model import initial_model
 from tokenmill.train.driver import TorchDriver
 from tokenmill.train.experiment import Batches, Experiment, Job
@@ -103,6 +105,7 @@ class Task(Experiment):
             config=self,
             driver=driver,
             batches=_Flat(batches, name),
+            batch_spec=BatchSpec.of(batches) if type(batches) is Loader else None,
             eval_sets={key: partial(_flat_set, key, each) for key, each in valid.items()},
             test_sets={key: partial(_flat_set, key, each) for key, each in test.items()},
             fingerprints={},

@@ -73,11 +73,13 @@ class RecordTask(Task):
         job, sets = self._job(train, valid, test), {**valid, **test}
         # A subclass may have put loaders of its own in the place of these.
         contents = {
-            f"data.{k}": x.loader.fingerprint for k, x in sets.items() if isinstance(x, _Set)
+            f"data.{k}": x.loader.fingerprint
+            for k, x in sets.items()
+            if isinstance(x, FixedBatches)
         }
         if isinstance(train, RecordLoader):
             contents["data.train"] = train.fingerprint
-            job = replace(job, drops=partial(_drops, train))
+            job = replace(job, drops=partial(describe_drops, train))
         return replace(job, fingerprints=contents)
 
     def _loader(self, patterns: str | list[tuple[str, float]], **options: Any) -> RecordLoader:
@@ -93,13 +95,13 @@ class RecordTask(Task):
             **options,
         )
 
-    def _sets(self, name: str) -> dict[str, _Set]:
+    def _sets(self, name: str) -> dict[str, FixedBatches]:
         if not (pattern := getattr(self.data, name)):
             return {}
-        return {name: _Set(self._loader(pattern, repeat_count=1), self.train.eval_batches)}
+        return {name: FixedBatches(self._loader(pattern, repeat_count=1), self.train.eval_batches)}
 
 
-class _Set:
+class FixedBatches:
     def __init__(self, loader: RecordLoader, batches: int) -> None:
         self.loader, self._start, self._batches = loader, loader.state_dict(), batches
 
@@ -122,7 +124,7 @@ def _mixture(text: str) -> str | list[tuple[str, float]]:
         ) from None
 
 
-def _drops(loader: RecordLoader) -> list[str]:
+def describe_drops(loader: RecordLoader) -> list[str]:
     return [
         f"of {each['read']:,} records read from source {number} of data.train, process dropped "
         f"{each['dropped_by_processor']:,}, and {each['dropped_too_long']:,} were too long"

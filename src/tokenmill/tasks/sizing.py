@@ -11,6 +11,7 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.core.ranks import Share
 from tokenmill.models.base import ModelConfig
 from tokenmill.models.devices import DTYPES, choose_precision, find_device
+from tokenmill.models.hf import HFModel
 from tokenmill.models.parts import Block
 from tokenmill.models.transformer import TransformerConfig
 from tokenmill.parallel.plans import is_split, split_sizes
@@ -19,6 +20,7 @@ from tokenmill.tasks.language import LanguageModeling
 from tokenmill.tasks.multitask import MultiTask
 from tokenmill.tasks.own_task import Task
 from tokenmill.tasks.record_task import RecordTask
+from tokenmill.tasks.transformers_models import TransformersModeling
 from tokenmill.train.driver import refuse_conflicts
 from tokenmill.train.experiment import Experiment
 from tokenmill.train.optimizer import trained_weights, update_rules
@@ -40,7 +42,8 @@ def describe(experiment: Experiment, ranks: int) -> list[str]:
         for name, task in experiment.inherited().items():
             lines += [f"Task {name}:", *(f"  {line}" for line in describe(task, ranks))]
         return lines
-    if isinstance(experiment, LanguageModeling):
+    reads_records = isinstance(experiment, TransformersModeling) and experiment.reads_records
+    if isinstance(experiment, LanguageModeling) and not reads_records:
         return _describe_language_run(experiment, ranks)
     if not isinstance(experiment, ImageClassification | Task | RecordTask):
         raise ConfigError(f"a dry run knows no {type(experiment).__name__}. Leave out --dry-run.")
@@ -132,10 +135,11 @@ def _precision(train: TrainConfig) -> str:
 
 def _gathered(model: nn.Module, counts: dict[str, int], width: int) -> int:
     """Two blocks and one's gradient, and all other weights with theirs."""
+    foreign = model.blocks() if isinstance(model, HFModel) else []
     blocks = [
         sum(counts[name] for name, _ in block.named_parameters(prefix))
         for prefix, block in model.named_modules()
-        if isinstance(block, Block)
+        if isinstance(block, Block) or block in foreign
     ]
     return max(blocks, default=0) * (2 * width + 4) + 8 * (sum(counts.values()) - sum(blocks))
 

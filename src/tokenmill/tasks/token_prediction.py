@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tokenmill.core.errors import DataError
 from tokenmill.models.base import LanguageModel, starts_of
 from tokenmill.models.devices import upload
-from tokenmill.models.loss import scored_positions, summed_cross_entropy
+from tokenmill.models.loss import scored_positions, summed_cross_entropy, summed_loss_of_logits
 from tokenmill.models.memory import Memory
 from tokenmill.objectives.infilling.objective import BlankInfilling
 from tokenmill.tokenizers.base import Tokenizer
@@ -91,7 +91,7 @@ class PredictTokens(TaskModule):
     def check(self, batch: Batch) -> None:
         for ids in (batch["input_ids"], batch["targets"] * (batch["loss_mask"] != 0)):
             low, high = torch.aminmax(ids)
-            check_ids(int(low), int(high), len(self.model.output_weight), self._source)
+            check_ids(int(low), int(high), self.model.vocab_size, self._source)
 
     def loss_weight(self, batch: Batch) -> float:
         return float(batch["loss_mask"].sum())
@@ -103,7 +103,7 @@ class PredictTokens(TaskModule):
         real = batch.get("segment_ids")
         return {"tokens": batch["input_ids"].numel() if real is None else int(real.count_nonzero())}
 
-    def flops(self, batch: Batch) -> float:
+    def flops(self, batch: Batch) -> float | None:
         """As in the PaLM paper, which counts every pair of tokens and not only the causal half.
 
         Packed documents are counted each by itself, and the output layer only where it is used.
@@ -148,19 +148,7 @@ class PredictTokens(TaskModule):
         if "probe" in batch:  # Sharded weights are whole only inside this call.
             batch["probe"](self.model)
             return {}
-        memory, past = None, self._trained if self.training else self._evaluated
-        if "reset" in batch:
-            memory = past.take(self.model.new_memory(), batch["rows"], batch["reset"])
-        hidden = self.model.hidden_states(
-            batch["input_ids"],
-            position_ids=batch["position_ids"],
-            segment_ids=batch.get("segment_ids"),
-            sep=batch.get("sep"),
-            memory=memory,
-            segment_starts=batch.get("segment_starts"),
-        )
-        if memory is not None:
-            past.give(memory)
+        hidden = self._hidden_states(batch)
         losses: Metrics = {
             name: (self._summed_loss(hidden, batch, scored), weight)
             for name, (scored, weight) in batch["losses"].items()
@@ -174,7 +162,25 @@ class PredictTokens(TaskModule):
         parts, weights = zip(*losses.values(), strict=True)
         return {"loss": (torch.stack(parts).sum(), sum(weights)), **losses}
 
+    def _hidden_states(self, batch: Batch) -> Tensor:
+        memory, past = None, self._trained if self.training else self._evaluated
+        if "reset" in batch:
+            memory = past.take(self.model.new_memory(), batch["rows"], batch["reset"])
+        hidden = self.model.hidden_states(
+            batch["input_ids"],
+            position_ids=batch["position_ids"],
+            segment_ids=batch.get("segment_ids"),
+            sep=batch.get("sep"),
+            memory=memory,
+            segment_starts=batch.get("segment_starts"),
+        )
+        if memory is not None:
+            past.give(memory)
+        return hidden
+
     def _summed_loss(self, hidden: Tensor, batch: Batch, scored: Tensor) -> Tensor:
+        if self.model.gives_logits:
+            return summed_loss_of_logits(hidden, batch["targets"], batch["loss_mask"], scored)
         inputs = hidden, self.model.output_weight, batch["targets"], batch["loss_mask"]
         if hasattr(inputs[1], "device_mesh"):  # Imported late: one process needs no DTensor.
             from tokenmill.parallel.vocabulary import split_cross_entropy

@@ -18,6 +18,7 @@ from tokenmill.core.checks import check_numerics, checking
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.ranks import current_ranks
 from tokenmill.models import devices
+from tokenmill.models.base import config_of
 from tokenmill.models.compiling import compiling
 from tokenmill.models.pieces import StoredTensor
 from tokenmill.models.storage import (
@@ -299,7 +300,7 @@ class TorchDriver:
         if state:
             writes.append(layout.writing("task.safetensors", state, copy=copy))
         if layout.ranks.is_main:
-            writes.append(partial(save_model_config, model.config))
+            writes.append(partial(save_model_config, config_of(model)))
 
         def write(folder: Path) -> None:
             for each in writes:

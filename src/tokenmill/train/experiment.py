@@ -8,12 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tokenmill.core.checks import ChecksConfig
 from tokenmill.core.config import diff, field_types, flatten, from_data, to_data
 from tokenmill.core.errors import ConfigError, require_whole
 from tokenmill.core.keys import derive_key
+from tokenmill.decoding.beams import BeamSearch
 from tokenmill.parallel.settings import ParallelConfig
 from tokenmill.runs.data_history import BatchSpec
 from tokenmill.runs.folder import RunRecord, TextFormat
@@ -91,6 +92,11 @@ class Batches(Protocol):
     def load_state_dict(self, state: Mapping[str, Any], *, allow_change: bool = False) -> None: ...
 
 
+class Decoded(NamedTuple):
+    scores: dict[str, float]
+    outputs: list[tuple[str, str]]  # Each source, with what was decoded from it.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     config: Experiment  # With every derived value filled in.
@@ -103,6 +109,8 @@ class Job:
     test_sets: Mapping[str, Callable[[], Iterable[Batch]]] = field(default_factory=dict)  # At end.
     set_weights: Mapping[str, float] = field(default_factory=dict)  # Of a mixture's sets.
     decode_prompts: Callable[[], list[str]] | None = None  # What `eval --decode` continues.
+    # In its place: decodes a whole set, by its name, a search and a limit of tokens.
+    decode_set: Callable[[str, BeamSearch, int | None], Decoded] | None = None
     fingerprints: dict[str, str]  # The content behind each key that holds a path.
     tokenizer: Tokenizer | None = None
     special_ids: Mapping[str, int] = field(default_factory=dict)  # The corpus's own end token.

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from tokenmill.core.config import load_config, save_config
 from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.models.base import LayeredModel
+from tokenmill.models.hf import HFModel
 from tokenmill.models.storage import open_tensors
 from tokenmill.parallel.layout import Layout
 from tokenmill.runs.checkpoints import Write
@@ -289,7 +290,10 @@ def _inner_matrices(model: nn.Module) -> list[str]:
     if isinstance(model, LayeredModel):
         return [name for name in matrices if name.startswith(("blocks.", "lstm."))]
     tables = {id(x.weight) for x in model.modules() if isinstance(x, nn.Embedding)}
-    tables.add(id(getattr(model, "output_weight", [None, *matrices.values()][-1])))
+    if isinstance(model, HFModel):
+        tables.add(id(getattr(model.inner.get_output_embeddings(), "weight", None)))
+    else:
+        tables.add(id(getattr(model, "output_weight", [None, *matrices.values()][-1])))
     return [name for name, matrix in matrices.items() if id(matrix) not in tables]
 
 

@@ -156,8 +156,8 @@ class TrainConfig:
     def last_step(self) -> int:
         if self.steps is None:
             raise ConfigError(
-                "train.epochs is for the lm.* and image experiments, which know the size of their "
-                "data. Set train.steps instead."
+                "train.epochs is for built-in experiments of one task, which know the size of "
+                "their data. Set train.steps instead."
             )
         return self.steps
 
