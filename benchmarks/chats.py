@@ -3,8 +3,9 @@
 Usage: python benchmarks/chats.py [FILE]    (JSON Lines of GSM8K's questions and answers)
 
 Each contender is a process with one thread, and they take their steps in turns. All pack whole
-conversations into rows of 1,024 tokens, take one row a step, and compute in bf16. The tokens of a
-step are the mean over each one's own packed rows.
+conversations into rows of 1,024 tokens, take one row a step, compute in bf16 and, as both do by
+default, recompute each layer in the backward pass. The tokens of a step are the mean over each
+one's own packed rows.
 """
 
 import json
@@ -19,9 +20,11 @@ from pathlib import Path
 from measure import alternate
 
 import tokenmill as tm
+from tokenmill.readers.options import ReadOptions
+from tokenmill.readers.rows import placed_rows
 
 MODEL, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 1024
-CONTENDERS = ("tokenmill", "TRL", "TRL without recomputing")
+CONTENDERS = ("tokenmill", "TRL")
 
 
 def report(started: float, tokens: float) -> None:
@@ -46,7 +49,7 @@ def ours(folder: Path, way: str) -> None:
         started = time.process_time()
 
 
-def theirs(folder: Path, way: str, recomputes: bool) -> None:
+def theirs(folder: Path, way: str) -> None:
     import datasets
     import peft
     import transformers
@@ -66,7 +69,6 @@ def theirs(folder: Path, way: str, recomputes: bool) -> None:
         packing=True,
         max_length=LENGTH,
         per_device_train_batch_size=1,
-        gradient_checkpointing=recomputes,
         bf16=True,
         use_cpu=True,
         disable_tqdm=True,
@@ -112,8 +114,6 @@ def main(file: str | None = None) -> None:
 
     name = "main/test-00000-of-00001.parquet"
     file = file or hf_hub_download("openai/gsm8k", name, repo_type="dataset")
-    from tokenmill.readers.options import ReadOptions
-    from tokenmill.readers.rows import placed_rows
 
     with tempfile.TemporaryDirectory() as scratch:
         with open(chats := Path(scratch, "chats.jsonl"), "w") as output:
@@ -132,9 +132,6 @@ if __name__ == "__main__":
 
         torch.set_num_threads(1)
         who, way, folder = sys.argv[2:]
-        if who == "tokenmill":
-            ours(Path(folder), way)
-        else:
-            theirs(Path(folder), way, recomputes=who == "TRL")
+        (ours if who == "tokenmill" else theirs)(Path(folder), way)
     else:
         main(*sys.argv[1:])

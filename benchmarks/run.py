@@ -50,6 +50,7 @@ BENCHMARKS = {
     "recipe": partial(alone, "recipe.py"),
     "scoring": partial(alone, "scoring.py"),
     "chats": partial(alone, "chats.py"),
+    "tuning": partial(alone, "tuning.py"),
     "learning": partial(alone, "learning.py"),
     "ranks": partial(alone, "ranks.py"),
     "remote": remote,  # Needs the S3 server of `make test-tools`.

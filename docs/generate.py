@@ -40,6 +40,7 @@ PAGES = {
     "experiments": "experiments",
     "generate": "generation",
     "export": "pretrained",
+    "chat": "fine-tuning",
     **dict.fromkeys(["inspect", "verify", "merge", "convert"], "corpus"),
     **dict.fromkeys(["train", "eval", "trace"], "training"),
 }

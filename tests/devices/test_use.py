@@ -9,7 +9,8 @@ import tokenmill as tm
 from tokenmill.models.loss import summed_cross_entropy
 
 # torch's Adafactor reads each weight's norm, and the check of numerics reads each layer's output.
-QUIET = [case for case in CASES if case not in ("adafactor", "checked")]
+# The models of transformers read their masks on the host.
+QUIET = [case for case in CASES if not case.startswith(("adafactor", "checked", "hf-"))]
 
 
 @pytest.mark.parametrize("case", QUIET)

@@ -17,13 +17,16 @@ LAST_LOGITS = {
     "fast": [0.9663, -0.9404, -0.9548],
     "lstm": [-1.7571, 0.3376, -0.2928],
     "classifier": [-0.0687, -0.3745, 0.4049],
+    "hf": [-1.411, -1.8446, 1.7828],
+    "translator": [-1.5414, -1.605, -1.7421],
 }
 
 
 @pytest.mark.parametrize("kind", LAST_LOGITS)
 def test_a_stored_model_gives_its_logits(kind):
     image, ids = torch.arange(4.0).view(1, 1, 2, 2), torch.tensor([[1, 2, 3]])
-    logits = tm.load_model(MODELS / kind)(image if kind == "classifier" else ids)
+    inputs = {"classifier": [image], "translator": [ids, ids > 0, ids]}.get(kind, [ids])
+    logits = tm.load_model(MODELS / kind)(*inputs)
     assert logits.flatten()[-3:].tolist() == pytest.approx(LAST_LOGITS[kind], abs=1e-4)
 
 

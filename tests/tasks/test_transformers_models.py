@@ -57,6 +57,7 @@ def test_a_batch_has_the_loss_and_the_gradients_of_transformers(root, name):
     ours = dict(job.driver.task.model.inner.named_parameters())
     for key, weight in theirs.named_parameters():
         torch.testing.assert_close(ours[key].grad, weight.grad, atol=1e-5, rtol=0, msg=key)
+    assert not job.driver.task.model.inner.use_kernels  # Those are code from the hub.
     assert job.driver.task.model.gives_logits == (name == "gemma2")
 
 

@@ -65,10 +65,10 @@ def test_frames_are_transcribed_by_the_same_experiment(tmp_path):
 
     given = SMALL | {"model.frame_width": 8}
     for name, count in ("train", 400), ("valid", 20):
-        tm.write_tfrecords(tmp_path / name, map(utterance, phrases(count, count)))
+        tm.write_tfrecords(tmp_path / name, (utterance(x[2:]) for x in phrases(count, count)))
         given[f"data.{name}"] = f"tfrecord:{tmp_path / name}"
     rates = []
-    for steps in 1, 600:
+    for steps in 1, 400:
         tm.run_experiment("mt.lstm.Tiny", tmp_path / f"run{steps}", given | {"train.steps": steps})
         rates.append(
             tm.evaluate_run(tmp_path / f"run{steps}", decode=True)[0].scores["valid"]["wer"]

@@ -45,6 +45,7 @@ def _chat(model: HFConfig, lr: float) -> TransformersModeling:
     train = TrainConfig(
         epochs=3.0,
         micro_batch_size=1,
+        activation_checkpointing=True,
         lr=lr,
         beta2=0.999,
         weight_decay=0.0,

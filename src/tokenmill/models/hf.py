@@ -7,7 +7,6 @@ whether it keeps packed documents apart.
 from __future__ import annotations
 
 import inspect
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -32,7 +31,7 @@ from tokenmill.models.hf_files import (
 )
 from tokenmill.models.memory import Memory
 
-_log = logging.getLogger(__name__)
+_BY_DOCUMENT = "sdpa_by_document"
 _BIAS_COLUMNS = 8  # A head's bias joins its matrix. Tensor cores need widths in eights.
 
 
@@ -294,7 +293,13 @@ class HFModel(LanguageModel):
             if type(frozen) is nn.Parameter and frozen.ndim == 2:
                 frozen.data = frozen.data.to(dtype)
                 layer.cast_input_dtype_enabled = False
-        return f"transformers' {self.inner.config._attn_implementation} attention"
+        inner = self.inner
+        is_open = inner._supports_attention_backend and inner.config._attn_implementation == "sdpa"
+        if device.type == "cpu" and self._apart == "positions" and is_open:
+            library().AttentionInterface.register(_BY_DOCUMENT, _attend_by_document)
+            library().AttentionMaskInterface.register(_BY_DOCUMENT, _sdpa("AttentionMaskInterface"))
+            inner.set_attn_implementation(_BY_DOCUMENT)
+        return f"transformers' {inner.config._attn_implementation.replace('_', ' ')} attention"
 
     def new_memory(self, *, cache: bool = False) -> Memory:
         return _Cache() if cache else Memory(0, cache=False)
@@ -320,7 +325,10 @@ class HFModel(LanguageModel):
             raise ConfigError(
                 f"a {type(self.inner).__name__} takes no segment_ids. Leave them out."
             )
-        arguments = {"input_ids": input_ids, "position_ids": position_ids}
+        arguments: dict[str, Any] = {"input_ids": input_ids, "position_ids": position_ids}
+        if self.inner.config._attn_implementation == _BY_DOCUMENT:
+            counts = (row.unique_consecutive(return_counts=True)[1] for row in segment_ids)
+            arguments["document_lengths"] = [each.tolist() for each in counts]
         if self._apart == "mask":
             seen = (segment_ids[:, None, :, None] == segment_ids[:, None, None, :]).tril()
             arguments["attention_mask"] = torch.where(seen, 0.0, torch.finfo(torch.float16).min)
@@ -390,6 +398,32 @@ class HFModel(LanguageModel):
         memory.layers = [(whole,)]
         memory.past = past if hasattr(past := outputs.get(name), "reorder_cache") else None
         return states[:, -new.shape[1] :]
+
+
+def _sdpa(interface: str) -> Any:
+    return getattr(library(), interface)()["sdpa"]
+
+
+def _attend_by_document(
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    document_lengths: list[list[int]] | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """A CPU's kernel computes every pair of a row, also those that the mask then hides."""
+    attend = _sdpa("AttentionInterface")
+    if mask is None or document_lengths is None or options.get("position_bias") is not None:
+        return attend(layer, query, key, value, mask, **options)
+    parts, masks = [], mask.expand(len(query), -1, -1, -1)
+    for lengths, own, *row in zip(document_lengths, masks, query, key, value, strict=True):
+        start = 0
+        for document in zip(*(each[None].split(lengths, 2) for each in row), strict=True):
+            span = slice(start, start := start + document[0].shape[2])
+            parts.append(attend(layer, *document, own[None, :, span, span], **options)[0][0])
+    return torch.cat(parts).unflatten(0, (len(query), -1)), None
 
 
 def positions_of(config: Any) -> int | None:

@@ -128,6 +128,7 @@ def loaded_model(
     if folder is not None:
         weight_files(folder)  # Says what is missing.
     options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
+    options["use_kernels"] = False  # By default, it would fetch kernels from the hub and run them.
     try:
         with quietly():
             model, report = cls.from_pretrained(folder, state_dict=tensors, **options)
