@@ -156,9 +156,9 @@ def main():
     check = parser.parse_args().check
     for name, text in (("commands.md", commands_page()), ("python.md", python_page())):
         if not check:
-            (DOCS / name).write_text(text)
-        elif (DOCS / name).read_text() != text:
-            sys.exit(f"docs/{name} is out of date. Run `make docs`.")
+            (DOCS / "reference" / name).write_text(text)
+        elif (DOCS / "reference" / name).read_text() != text:
+            sys.exit(f"docs/reference/{name} is out of date. Run `make docs`.")
 
 
 if __name__ == "__main__":

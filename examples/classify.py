@@ -4,7 +4,7 @@
     python examples/classify.py paddle [sentences.tsv]
 
 The TSV has the columns `text` and `label`. Without one, the task is to tell which package of
-Python's standard library a docstring comes from. docs/guides/fastnlp.ipynb explains each step.
+Python's standard library a docstring comes from. docs/migrating/fastnlp.ipynb explains each step.
 """
 
 import argparse

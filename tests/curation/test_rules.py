@@ -479,7 +479,7 @@ def test_a_reason_begins_just_beyond_its_threshold(name, reason, bad, good):
 def test_every_reason_has_a_case_and_every_key_is_in_the_manual():
     reasons = Quality(RULE_SETS, DEFAULTS).reasons
     assert sorted(reasons) == sorted({reason for _, reason, _, _ in CASES})
-    page = (Path(__file__).parents[2] / "docs" / "curation-rules.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "curation-rules.md").read_text()
     names = [*reasons, *(key.partition(".")[2] for key in DEFAULTS)]
     assert [name for name in names if f"`{name}`" not in page] == []
 

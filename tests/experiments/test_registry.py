@@ -128,7 +128,7 @@ def test_a_file_named_like_a_standard_module_does_not_replace_it(own_registry):
 
 
 def test_the_files_in_the_docs_train(own_registry):
-    page = (Path(__file__).parents[2] / "docs" / "experiments.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "experiments.md").read_text()
     for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page, re.DOTALL):
         Path(name).write_text(code)
     for name in ("web", "code"):

@@ -17,7 +17,7 @@ def test_a_real_crawl_is_curated_explained_and_built(tmp_path):
     (tmp_path / "gsm8k.jsonl").write_bytes(
         gzip.decompress((web / "evals/gsm8k_test-1.jsonl.gz").read_bytes())
     )
-    curated, why, again, built = run_page("docs/guides/clean-a-crawl.md", tmp_path)
+    curated, why, again, built = run_page("docs/manual/clean-a-crawl.md", tmp_path)
 
     assert "gopher_short_doc" in curated and "Read 2 files as warc" in curated
     assert "pages.jsonl:8: dropped as" in why and "the limit of" in why

@@ -7,7 +7,7 @@ from guide_runner import ROOT
 from nbclient import NotebookClient
 from support import hub_file
 
-NOTEBOOK = ROOT / "docs" / "guides" / "fastnlp.ipynb"
+NOTEBOOK = ROOT / "docs" / "migrating" / "fastnlp.ipynb"
 FURTHER_CELLS = {
     "markup": """tm.DataSet({"<i>": ["<script>alert(1)</script> $x$", "\\x1b[2J"]})""",
     "bars": """

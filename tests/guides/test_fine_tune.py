@@ -19,7 +19,7 @@ def test_conversations_become_a_model_that_answers_here_and_in_transformers(tmp_
     talks = [[{"role": role, "content": text} for role, text in x.items()] for x in turns]
     write_jsonl(tmp_path / "chats.jsonl", [{"messages": each} for each in talks])
 
-    tuned, exported, _ = run_page("docs/guides/fine-tune-a-chat-model.md", tmp_path)
+    tuned, exported, _ = run_page("docs/manual/fine-tune-a-chat-model.md", tmp_path)
     assert "valid loss" in tuned and "Passes over the training data" in tuned
     assert exported.split() == ["tuned", "adapter"]
     assert (tmp_path / "adapter" / "adapter_model.safetensors").is_file()

@@ -38,7 +38,7 @@ def test_a_mixed_glm_is_previewed_killed_resumed_and_fills_a_blank(tmp_path, mon
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     write_inputs(tmp_path)
-    built, preview, _, killed, resumed, filled = run_page("docs/guides/glm.md", tmp_path)
+    built, preview, _, killed, resumed, filled = run_page("docs/migrating/glm.md", tmp_path)
 
     assert "1,000 documents" in built
     assert set(re.findall(r"(\w+) mode; from .*zh\.jsonl:\d+", preview)) == MODES

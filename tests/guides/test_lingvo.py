@@ -33,7 +33,7 @@ def test_two_tasks_train_beside_an_evaluator_and_resume(tmp_path, monkeypatch):
         tm.write_tfrecords(f"data/{name}-train@2", reviews(name, classes, 500))
         tm.write_tfrecords(f"data/{name}-dev", reviews(name, classes, 100))
 
-    shown, trained, resumed = run_page("docs/guides/lingvo.md", tmp_path)
+    shown, trained, resumed = run_page("docs/migrating/lingvo.md", tmp_path)
 
     for task in ("topic", "mood"):
         assert f"tasks.{task}.data.bucket_batch_limit : [64, 16]\n" in shown

@@ -49,7 +49,7 @@ def test_the_job_goes_on_with_megatron_cores_own_rows(tmp_path, monkeypatch):
     for name in "vocab.json", "merges.txt":
         shutil.copy(GOLDEN / "megatron" / "input" / f"tiny-{name}", tmp_path / name)
 
-    _, read, moved, resumed = run_page("docs/guides/megatron.md", tmp_path)
+    _, read, moved, resumed = run_page("docs/migrating/megatron.md", tmp_path)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("torch.distributed.get_rank", lambda: 0)  # It asks without a group.

@@ -233,7 +233,7 @@ def test_events_come_in_the_documented_order(tmp_path):
         "after_optimizers_step train_batch_end train_epoch_end evaluate_begin evaluate_end "
         "step_end save_checkpoint train_end"
     )
-    page = (Path(__file__).parents[2] / "docs" / "trainer.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "trainer.md").read_text()
     assert [name for name in events if f"`{name}" not in page] == []
 
 
