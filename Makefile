@@ -55,6 +55,7 @@ test-oneflow: $(ONEFLOW_VENV)/oneflow.installed
 test-tools: $(VENV)/dev.installed
 	$(BIN)/python tests/punkt_data.py
 	$(BIN)/python tests/s3_server.py
+	$(BIN)/python tests/browser.py
 
 test-install:
 	$(PYTHON) tests/install/check.py $(ARGS)

@@ -51,6 +51,7 @@ BENCHMARKS = {
     "scoring": partial(alone, "scoring.py"),
     "chats": partial(alone, "chats.py"),
     "tuning": partial(alone, "tuning.py"),
+    "viewer": partial(alone, "viewer.py"),
     "learning": partial(alone, "learning.py"),
     "ranks": partial(alone, "ranks.py"),
     "remote": remote,  # Needs the S3 server of `make test-tools`.

@@ -99,5 +99,7 @@ from tokenmill.trainer.metrics import Metric as Metric
 from tokenmill.trainer.metrics import SpanFPreRecMetric as SpanFPreRecMetric
 from tokenmill.trainer.trainer import Callback as Callback
 from tokenmill.trainer.trainer import Trainer as Trainer
+from tokenmill.viewer.server import view as view
+from tokenmill.viewer.steps import read_step as read_step
 
 __version__: str

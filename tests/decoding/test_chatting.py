@@ -75,6 +75,9 @@ def test_long_conversations_are_dropped_and_counted(root, tmp_path):
     job = tm.get_experiment("tune.chat.Full", given | {"data.split": "1,0,0"}).prepare()
     assert job.warnings()[0].startswith("3 of the 43 conversations for training are left out")
     assert job.config.train.steps == -(-3 * loader.samples_per_epoch // 4)
+    assert "the data fills only" in job.warnings()[1]
+    with pytest.raises(tm.TokenmillError, match="all 43 conversations"):
+        tm.get_experiment("tune.chat.Full", given | {"data.seq_length": 8}).prepare()
     plain = make_corpus(tmp_path, sentences()).path
     with pytest.raises(tm.TokenmillError, match="preprocess --chat"):
         tm.get_experiment("tune.chat.Full", given | {"data.train": plain}).prepare()

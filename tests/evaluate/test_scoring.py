@@ -16,7 +16,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from support import TOKENMILL, make_corpus, run_cli, shared_file, write_jsonl
+from support import FROZEN, TOKENMILL, make_corpus, run_cli, shared_file, write_jsonl
 
 import tokenmill as tm
 
@@ -282,3 +282,9 @@ def test_a_name_alone_is_fetched_from_the_hub_and_kept(runs, tmp_path):
     file = write_jsonl(tmp_path / "test.jsonl", rows[:4])
     wanted = tm.score(runs / "lstm", benchmarks={"arc_easy": file}, max_length=900)
     assert json.loads(scored("--benchmark", "arc_easy", HF_HUB_OFFLINE="1").stdout) == wanted
+
+
+def test_an_answer_that_could_be_a_choice_or_its_number_is_refused(tmp_path):
+    (table := tmp_path / "own.csv").write_text('context,choices,answer\n3,"[""1"", ""2""]",1\n')
+    with pytest.raises(tm.TokenmillError, match=r"own\.csv.*could be a choice or"):
+        tm.score(FROZEN / "export-v1", benchmarks={"own": table})

@@ -92,3 +92,8 @@ def test_long_texts_are_cut_and_counted_and_a_spelled_blank_stays_text(given, tm
 def test_what_cannot_work_is_refused(given, change, message):
     with pytest.raises(tm.TokenmillError, match=message):
         tm.get_experiment("tune.glm.Cloze", given | change).prepare()
+
+
+def test_a_dry_run_sizes_the_pretrained_model(given):
+    count = sum(weight.numel() for weight in tm.load_model(given["model.init_from"]).parameters())
+    assert f"Parameters: {count:,}" in tm.describe_run("tune.glm.Cloze", given)

@@ -213,6 +213,8 @@ def test_what_cannot_work_is_refused_before_the_first_step(root, tmp_path):
         ({"data.seq_length": 65}, "beyond"),
         ({"parallel.tensor": 2}, "parallel.shard=true"),
         ({"model.lora.modules": "query"}, "q_proj"),
+        ({"model.lora.modules": "embed_tokens"}, "q_proj"),
+        ({"model.lora.rank": 2, "model.init_from": saved_model(tmp_path, "mamba")}, "peft refuses"),
     ]:
         sets = [word for k, x in (given | change).items() for word in ("--set", f"{k}={x}")]
         done = run_cli("train", name, "--run-dir", tmp_path / "run", *sets)
@@ -241,6 +243,7 @@ def test_lora_stores_only_its_adapter_and_exports_either_way(root, tmp_path, nam
     weights = job.driver.task.model.named_parameters()
     assert all((weight.grad is not None) == ("lora_" in key) for key, weight in weights)
 
+    given["train.precision"] = "bf16"
     tm.run_experiment(experiment, run := tmp_path / "run", given | {"train.steps": 2})
     tm.run_experiment(experiment, run, given)
     stored = read_tensors(RunFolder(run).newest_checkpoint() / "model.safetensors")
@@ -257,6 +260,38 @@ def test_lora_stores_only_its_adapter_and_exports_either_way(root, tmp_path, nam
     merged.save_pretrained(base)
     with pytest.raises(tm.TokenmillError, match="no longer has the weights"):
         tm.load_model(run)
+
+
+def test_an_export_keeps_the_tokenizers_frame_and_the_settings_for_decoding(root, tmp_path):
+    name, given = setup(root, "t5", model__init_from=str(base := saved_model(tmp_path, "t5")))
+    spec = json.loads((base / "tokenizer.json").read_text())
+    text, end = {"Sequence": {"id": "A", "type_id": 0}}, tiny_tokenizer().decode([0])
+    frame = [text, {"SpecialToken": {"id": end, "type_id": 0}}]
+    spec["post_processor"] = {"type": "TemplateProcessing", "single": frame, "pair": frame}
+    spec["post_processor"]["special_tokens"] = {end: {"id": end, "ids": [0], "tokens": [end]}}
+    (base / "tokenizer.json").write_text(json.dumps(spec))
+    (base / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 9}')
+    given["data.train"] = make_corpus(tmp_path, sentences(), tokenizer=base, append_eod=False).path
+    tm.run_experiment(name, tmp_path / "run", given)
+    folder = tm.export(tmp_path / "run", tmp_path / "export")
+    assert transformers.AutoTokenizer.from_pretrained(folder).encode("the mill")[-1] == 0
+    decoding = AUTO["Seq2Seq"].from_pretrained(folder).generation_config
+    assert (decoding.temperature, decoding.eos_token_id) == (0.6, 0)
+
+
+def test_lora_trains_rows_that_the_models_own_tokenizer_adds_and_may_move(tmp_path, monkeypatch):
+    base, tokenizer = (
+        saved_model(tmp_path / "old", "llama", hidden_act="gelu"),
+        tokenizer_of("Masked"),
+    )
+    assert tm.loglikelihoods(base, [("the", " mill")])[0][0] < 0  # Our own Llama has no GELU.
+    tokenizer.save(base)
+    monkeypatch.chdir(tmp_path / "old")
+    given = {"data.train": make_corpus(tmp_path, sentences(), tokenizer=tokenizer).path}
+    given |= {"model.init_from": "llama", "model.lora.rank": 2}
+    tm.run_experiment("lm.hf.Causal", "run", SMALL | given)
+    monkeypatch.chdir((tmp_path / "old").rename(tmp_path / "new"))
+    assert tm.load_model("run").inner.get_input_embeddings().weight.requires_grad
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -109,6 +109,11 @@ def test_files_as_users_save_them_stay_in_line_or_are_refused(tmp_path):
     (tmp_path / "a[1].de").write_text("eins\nnull\nzwei\n", encoding="utf-16")
     (tmp_path / "both.tsv").write_text("one\teins\n\tnull\ntwo\u2028five\tzwei\n")
     assert batch(f"'{tmp_path}/a b.en' {tmp_path}/a[1].de") == batch(f"{tmp_path}/both.tsv")
+    assert len(batch(f"{tmp_path}/both.tsv")["ids"]) == 2  # The pair with an empty side goes.
+    (tmp_path / "sheet.tsv").write_text('en\tde\n"say ""one"""\teins\n')
+    header, quotes = job(f"{tmp_path}/sheet.tsv").warnings()[:2]
+    assert "line 1 looks like a header" in header and "line 2 has a cell in quotes" in quotes
+    assert "Parameters: " in tm.describe_run("mt.lstm.Tiny")
     (tmp_path / "short.de").write_text("eins\nzwei\n")
     with pytest.raises(tm.TokenmillError, match=r"has 3 lines and .* has 2"):
         job(f"{tmp_path}/a[1].de {tmp_path}/short.de")

@@ -36,6 +36,7 @@ COMMANDS = {
     "eval": "score or decode the checkpoints of a run, once or as it trains",
     "score": "score a model on text or on benchmarks",
     "trace": "show the files and lines behind a training step",
+    "view": "look at runs, corpora and curations in a browser",
     "generate": "continue a prompt with a model, or fill its blanks",
     "chat": "talk to a model in the terminal",
     "export": "write a model as a safetensors folder",

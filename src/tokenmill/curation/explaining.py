@@ -163,7 +163,7 @@ class Explainer:
 
     def _text(self, row: Any, title: str) -> Iterator[str]:
         try:
-            text = self._read(row)
+            text = self.read(row)
         except TokenmillError as error:
             yield f"{title} cannot be shown: {printable(str(error))}"
             return
@@ -172,7 +172,7 @@ class Explainer:
         if not row["reason"] and (cleaned := self._quality.clean(Utf8Texts.of([text]))[0]) != text:
             yield f"C4's cleaning leaves {len(cleaned):,} of its {len(text):,} characters."
 
-    def _read(self, row: Any) -> str:
+    def read(self, row: Any) -> str:
         """Only the blocks that can hold the line are decoded."""
         given = self._manifest.scan.call.inputs[self._places[row["place"]].input]
         if given.stamp is None or given.path.startswith("<"):

@@ -119,7 +119,7 @@ def trained_format(found: Pretrained) -> TextFormat | None:
     if record is None or record.text_format:
         return record.text_format if record else None
     spec = _last_batches(found)
-    if spec is None or spec.objective.get("objective") == "BlankInfilling":
+    if spec is None or spec.objective.get("objective") not in ("Causal", "CausalStreams"):
         return None
     with suppress(TokenmillError):
         corpora = [Corpus(source.path) for source in spec.sources]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -12,12 +13,12 @@ import torch
 from torch import Tensor
 
 from tokenmill.core.errors import ConfigError, require_whole
-from tokenmill.core.files import StrPath, atomic_folder, write_json
+from tokenmill.core.files import StrPath, atomic_folder, read_json, write_json
 from tokenmill.decoding.conventions import conventions_of, tokenizer_of, trained_format
 from tokenmill.models.base import Model, config_of
 from tokenmill.models.devices import DTYPES
 from tokenmill.models.hf import HFModel
-from tokenmill.models.hf_files import quietly
+from tokenmill.models.hf_files import library, quietly
 from tokenmill.models.hub_configs import hub_config
 from tokenmill.models.hub_names import hub_tensors
 from tokenmill.models.llama import LlamaConfig
@@ -45,6 +46,7 @@ from tokenmill.tokenizers.huggingface import HuggingFaceTokenizer
 from tokenmill.tokenizers.vocab_files import post_processor, with_parts
 
 _log = logging.getLogger(__name__)
+_PAIR_INPUTS = ["input_ids", "token_type_ids", "attention_mask"]
 _Makers = Mapping[str, Callable[[], Tensor]]
 _DTYPES = {**DTYPES, **{str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}}
 
@@ -101,7 +103,10 @@ def export(
             else:
                 inner = model.merged() if isinstance(model, HFModel) else model
                 _write_their_own(folder, inner, kind, shard_bytes, conventions.end_ids)
+                _write_decoding(folder, getattr(config_of(model), "decoding", None))
             if codec is not None:
+                if getattr(getattr(model, "inner", model).config, "type_vocab_size", 0) > 1:
+                    codec = codec.with_config({**codec.config, "model_input_names": _PAIR_INPUTS})
                 _for_transformers(codec).save(folder)
             return target
         if config is None:
@@ -136,7 +141,12 @@ def _write_their_own(
 ) -> None:
     for name, weight in model.named_parameters():
         weight.data = _converted({name: StoredTensor(weight.data)}, dtype, name)
-    if decoding := getattr(model, "generation_config", None):
+    if getattr(model, "generation_config", None):
+        # Anew: transformers loads settings for decoding that it refuses to save.
+        decoding = model.generation_config = library().GenerationConfig()
+        for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            if (number := getattr(model.config.get_text_config(), name, None)) != -1:
+                setattr(decoding, name, number)
         if ends:
             model.config.get_text_config().eos_token_id = ends[0]
             decoding.eos_token_id = list(ends) if len(ends) > 1 else ends[0]
@@ -144,6 +154,16 @@ def _write_their_own(
             decoding.decoder_start_token_id = getattr(model.config, "decoder_start_token_id", None)
     with quietly():
         model.save_pretrained(folder, max_shard_size=shard_bytes)
+
+
+def _write_decoding(folder: Path, inherited: str | None) -> None:
+    """The first model's settings for decoding, with the first and last tokens of the training."""
+    if inherited and (path := folder / "generation_config.json").is_file():
+        own = read_json(path)
+        trained = {
+            key: own[key] for key in ("eos_token_id", "decoder_start_token_id") if key in own
+        }
+        write_json(path, own | json.loads(inherited) | trained)
 
 
 def _averages(model: Model, found: Pretrained) -> dict[str, StoredTensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -142,7 +143,7 @@ def _decode(
 
 
 def language_model_on(device: torch.device, found: Pretrained) -> LanguageModel:
-    if not isinstance(model := found.model(), LanguageModel):
+    if not isinstance(model := replace(found, lenient=True).model(), LanguageModel):
         place = found.run or found.path
         raise ConfigError(f"{place} holds no language model. Give the folder of an lm.* run.")
     if device.type == "cpu":

@@ -28,7 +28,7 @@ def named_files(benchmarks: Named) -> dict[str, StrPath | None]:
         pairs = list(benchmarks.items())
     else:
         words = (
-            re.split(r"[\s,]+(?=[\w-]+(?:=|[\s,]|$))", benchmarks)
+            re.split(r"[\s,]+(?=[\w-]+(?:=|[\s,]|$)|\.{0,2}/)", benchmarks)
             if isinstance(benchmarks, str)
             else benchmarks
         )

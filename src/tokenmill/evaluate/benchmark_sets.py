@@ -143,6 +143,11 @@ def _own(row: Row) -> Question:
     by_text = isinstance(answer, str) and (answer in choices or not answer.strip().isdecimal())
     if by_text and answer not in choices:
         raise DataError(f"'answer' is {excerpt(answer)}, which is none of the choices")
+    if by_text and answer.isdecimal() and choices.index(answer) != int(answer) < len(choices):
+        raise DataError(
+            f"'answer' is the text {answer!r}, which could be a choice or a choice's number (in "
+            "JSON, a number is always the choice's number)"
+        )
     number = choices.index(answer) if by_text else row.one_of("answer", range(len(choices)))
     spaced = (x if context[-1:].isspace() or x[:1].isspace() else f" {x}" for x in choices)
     return Question([(context, each) for each in spaced], number)

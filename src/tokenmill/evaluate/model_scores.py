@@ -40,7 +40,7 @@ class LoadedScorer:
         max_length: int | None,
     ) -> None:
         where, found = find_device(str(device), "device"), find_pretrained(name_or_folder)
-        model, place = found.model(), found.run or found.path
+        model, place = replace(found, lenient=True).model(), found.run or found.path
         if not isinstance(model, LanguageModel):
             raise ConfigError(f"{place} holds no language model. Give the folder of an lm.* run.")
         if (codec := tokenizer_of(found, tokenizer)) is None:

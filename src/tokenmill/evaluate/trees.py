@@ -166,10 +166,10 @@ class TreeScorer:
         weight: Any = None if model.gives_logits else model.output_weight.float()
         weight = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
         with torch.autocast(self.device.type, enabled=False):
-            return _at_targets(hidden.flatten(0, 1)[next(index)].float(), weight, *index)
+            return at_targets(hidden.flatten(0, 1)[next(index)].float(), weight, *index)
 
 
-def _at_targets(states: Tensor, weight: Tensor | None, rows: Tensor, targets: Tensor) -> Tensor:
+def at_targets(states: Tensor, weight: Tensor | None, rows: Tensor, targets: Tensor) -> Tensor:
     """Goes through the vocabulary in slices, so each weight is read once for all the states.
 
     Without a `weight`, the states are the logits.

@@ -38,7 +38,7 @@ def preview(
     for number, pieces in enumerate(loader.trace(step)):
         row = {key: values[number] for key, values in batch.items()}
         lines += [Text(), Text(_heading(number, row, objective, pieces), "bold")]
-        lines += _layout(row)(pen, row)
+        lines += _LINES[layout_of(row)](pen, row)
     return Text("\n").join(lines)
 
 
@@ -59,19 +59,21 @@ def _heading(number: int, row: Row, objective: Any, pieces: Sequence[Piece]) -> 
     return printable(f"Row {number}: {', '.join(facts)}; from {', '.join(origins) or 'padding'}")
 
 
+def mask_ids(tokenizer: Tokenizer) -> set[int]:
+    ids = tokenizer.special_ids
+    masks = {ids[role] for role in ("mask", "gmask", "smask", "dblock") if role in ids}
+    for spelling, first in (("<extra_id_{}>", 0), ("[MASK{}]", 1)):  # Sentinels.
+        for number in count(first):
+            if (found := tokenizer.token_to_id(spelling.format(number))) is None:
+                break
+            masks.add(found)
+    return masks
+
+
 class _Pen:
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
-        ids = tokenizer.special_ids if tokenizer else {}
-        self.masks = {ids[role] for role in ("mask", "gmask", "smask", "dblock") if role in ids}
-        for spelling, first in (("<extra_id_{}>", 0), ("[MASK{}]", 1)):  # Sentinels.
-            for number in count(first):
-                if (
-                    not tokenizer
-                    or (found := tokenizer.token_to_id(spelling.format(number))) is None
-                ):
-                    break
-                self.masks.add(found)
+        self.masks = mask_ids(tokenizer) if tokenizer else set()
 
     def _decode(self, ids: list[int]) -> str:
         if self._tokenizer is None or max(ids, default=0) >= self._tokenizer.vocab_size:
@@ -124,12 +126,12 @@ def _real_length(row: Row, ids: str = "input_ids") -> int:
     return int(real[-1]) + 1 if len(real) else 0
 
 
-def _layout(row: Row) -> Any:
+def layout_of(row: Row) -> str:
     if "decoder_input_ids" in row:
-        return _encoder_and_decoder
+        return "encoder and decoder"
     if "sep" in row and row["position_ids"].ndim == 2 and row["position_ids"][1].any():
-        return _two_parts
-    return _masked if "sep" in row or "token_type_ids" in row else _causal
+        return "two parts"
+    return "masked" if "sep" in row or "token_type_ids" in row else "causal"
 
 
 def _causal(pen: _Pen, row: Row) -> Iterator[Text]:
@@ -175,3 +177,11 @@ def _two_parts(pen: _Pen, row: Row) -> Iterator[Text]:
         where = f"position {_span(positions[block])}, block positions {_span(blocks[block])}"
         targets = pen.with_loss(row["targets"][block], row["loss_mask"][block])
         yield _noted(f"Part B, {where}", pen.words(ids[block]), (" | ", NOTE), targets)
+
+
+_LINES = {
+    "causal": _causal,
+    "masked": _masked,
+    "encoder and decoder": _encoder_and_decoder,
+    "two parts": _two_parts,
+}

@@ -22,14 +22,14 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In the order of pr
 _SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken", "chat_template.jinja"]
 
 
-def download(name: str, *, weights: bool) -> Path:
+def download(name: str, *, weights: bool, revision: str | None = None) -> Path:
     """The folder of a hub model, with its config and, if asked, its tokenizer and weights."""
     if name.startswith(".") or not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name):
         raise DataError(f"there is no folder {name}. Check the path.")
     from huggingface_hub import hf_hub_download, snapshot_download
 
     try:
-        folder = Path(hf_hub_download(name, "config.json")).parent
+        folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
         for file in _WEIGHT_FILES if weights else ():
             patterns = [file, file.replace(".", "-*-of-*."), *_SMALL_FILES]
             snapshot_download(

@@ -60,9 +60,11 @@ class HFConfig(LanguageModelConfig):
     lora: LoRAConfig | None = None
     # These follow from `init_from`.
     architecture: str | None = None  # Its config.json.
+    decoding: str | None = None  # Its generation_config.json, for an export.
     decoder_start_id: int | None = None
     base: str | None = None  # Under LoRA, the folder or hub name that has the frozen weights,
-    base_hash: str | None = None  # and what they must be.
+    base_revision: str | None = None  # the hub's commit of them,
+    base_hash: str | None = None  # and their hash.
 
     def build(self) -> HFModel:
         if self.architecture is None:
@@ -72,10 +74,13 @@ class HFConfig(LanguageModelConfig):
         return HFModel(self, loaded_model(self.task, self.architecture, self._base(), whole=True))
 
     def _base(self) -> Path:
-        base = Path(str(self.base))
-        if base.is_absolute() and not base.is_dir():
-            raise DataError(f"this LoRA model needs its base, {base}, which is gone. Put it back.")
-        folder = base if base.is_absolute() else download(str(self.base), weights=True)
+        if self.base_revision:
+            folder = download(str(self.base), weights=True, revision=self.base_revision)
+        else:  # In a project that was moved, the path as it was given may still lead there.
+            folders = (Path(each).expanduser() for each in (self.base, self.init_from) if each)
+            if not (found := [each for each in folders if each.is_dir()]):
+                raise DataError(f"this LoRA model's base, {self.base}, is gone. Put it back.")
+            folder = found[0]
         if weights_hash(folder) != self.base_hash:
             raise DataError(
                 f"{self.base} no longer has the weights that this adapter was trained on. Put "
@@ -90,7 +95,7 @@ class _Cache(Memory):
     def __init__(self) -> None:
         super().__init__(None, cache=True)
         self.past: Any = None
-        self.encoded: Tensor | None = None  # The source, of a sequence-to-sequence model.
+        self.encoded: Any = None  # The encoder's output, if the model has one.
 
     def reset(self) -> None:
         super().reset()
@@ -98,7 +103,8 @@ class _Cache(Memory):
 
     def reorder(self, rows: Tensor) -> None:
         super().reorder(rows)
-        self.encoded = None if self.encoded is None else self.encoded[rows]
+        if self.encoded is not None:
+            self.encoded.last_hidden_state = self.encoded.last_hidden_state[rows]
         if self.past is not None:
             self.past.reorder_cache(rows)
 
@@ -147,7 +153,8 @@ class HFModel(LanguageModel):
         if strict and (odd := sorted(state_dict.keys() ^ self.state_dict().keys())):
             raise DataError(f"these weights are another model's: only one of the two has {odd[0]}.")
         result = super().load_state_dict(state_dict, strict=False, assign=assign)
-        self._try_out()  # A buffer may add to the logits.
+        if not self._adapted:  # A buffer may add to the logits.
+            self._try_out()
         return result
 
     def merged(self) -> Any:
@@ -158,7 +165,14 @@ class HFModel(LanguageModel):
 
     def save_adapter(self, folder: Path) -> None:
         assert self.config.lora is not None
-        self._adapted[0].peft_config["default"].base_model_name_or_path = self.config.base
+        settings = self._adapted[0].peft_config["default"]
+        settings.base_model_name_or_path, settings.revision = (
+            self.config.base,
+            self.config.base_revision,
+        )
+        settings.task_type = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}.get(
+            self.config.task
+        )
         whole_tables = bool(self.config.lora.embeddings)
         self._adapted[0].save_pretrained(folder, save_embedding_layers=whole_tables)
         (folder / "README.md").unlink(missing_ok=True)  # peft's empty form of a model card.
@@ -388,9 +402,8 @@ class HFModel(LanguageModel):
             if memory.encoded is None:
                 assert sep is not None
                 source, new = input_ids.tensor_split([int(sep[0])], 1)
-                memory.encoded = self.inner.get_encoder()(input_ids=source).last_hidden_state
-            wrapped = library().modeling_outputs.BaseModelOutput(memory.encoded)
-            arguments["encoder_outputs"], key = wrapped, "decoder_input_ids"
+                memory.encoded = self.inner.get_encoder()(input_ids=source)
+            arguments["encoder_outputs"], key = memory.encoded, "decoder_input_ids"
         whole = torch.cat([*(memory.layers[0] if memory.layers else ()), new], 1)
         name = "cache" if "cache" in self._takes else "past_key_values"
         arguments |= {key: whole} if memory.past is None else {key: new, name: memory.past}
@@ -427,7 +440,8 @@ def _attend_by_document(
 
 
 def positions_of(config: Any) -> int | None:
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    text = config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
     return limit if isinstance(limit, int) and limit > 0 else None
 
 
@@ -448,14 +462,23 @@ def _with_lora(inner: Any, lora: LoRAConfig) -> Any:
         target_modules=names[0] if names == ["all-linear"] else names,
         fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in inner.modules()),
     )
-    known = {name.rpartition(".")[2] for name, x in inner.named_modules() if hasattr(x, "weight")}
+    # An update merged into a tied table would change the embeddings and the head alike.
+    tables = inner.get_input_embeddings(), inner.get_output_embeddings()
+    known = {
+        name.rpartition(".")[2]
+        for name, layer in inner.named_modules()
+        if type(layer).__name__ in ("Linear", "Conv1D") and layer not in tables
+    }
+    advice = f"Give some of these: {', '.join(sorted(known))}."
     if names != ["all-linear"] and not (names and known.issuperset(names)):
+        raise ConfigError(f"model.lora.modules is {lora.modules!r}. {advice}")
+    try:
+        adapted = peft.get_peft_model(inner, settings)
+    except ValueError as error:
         raise ConfigError(
-            f"model.lora.modules is {lora.modules!r}. Give all-linear, or some of: "
-            f"{', '.join(sorted(x for x in known if 'norm' not in x.lower()))}."
-        )
-    adapted = peft.get_peft_model(inner, settings)
-    for table in (inner.get_input_embeddings(), inner.get_output_embeddings()):
+            f"peft refuses model.lora.modules={lora.modules} ({error}). {advice}"
+        ) from None
+    for table in tables:
         if lora.embeddings and table is not None:
             table.requires_grad_()
     return adapted

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ _MAPPINGS = {
     "masked": "MODEL_FOR_MASKED_LM_MAPPING",
     "seq2seq": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
 }
+_KERNELS = "USE_HUB_KERNELS"
 _ANY_WEIGHTS = (".safetensors", ".bin", ".h5", ".msgpack", ".gguf", ".pt", ".pth", ".onnx", ".ckpt")
 
 
@@ -36,14 +38,19 @@ def library() -> Any:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' progress bars and reports. What matters of those, we say ourselves."""
+    """Without transformers' progress bars and reports, of which we say what matters, and without
+    the kernels that some of its modules fetch from the hub as they are imported.
+    """
     logs = library().utils.logging
+    switch, os.environ[_KERNELS] = os.environ.get(_KERNELS), "NO"
     level, has_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
     logs.set_verbosity_error()
     logs.disable_progress_bar()
     try:
         yield
     finally:
+        os.environ.pop(_KERNELS, None)
+        os.environ.update({} if switch is None else {_KERNELS: switch})
         logs.set_verbosity(level)
         if has_bars:
             logs.enable_progress_bar()
@@ -89,7 +96,8 @@ def parsed(architecture: str) -> Any:
 
 def kind_of_model(config: Any, place: object) -> ModelKind:
     def is_among(kind: str) -> bool:
-        return type(config) in getattr(library(), _MAPPINGS[kind])
+        with quietly():
+            return type(config) in getattr(library(), _MAPPINGS[kind])
 
     is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
     if getattr(config, "is_encoder_decoder", False):
@@ -107,7 +115,8 @@ def kind_of_model(config: Any, place: object) -> ModelKind:
 
 def _class_and_config(kind: ModelKind, architecture: str) -> tuple[Any, Any]:
     config = parsed(architecture)
-    cls = getattr(library(), _MAPPINGS[kind])[type(config)]
+    with quietly():
+        cls = getattr(library(), _MAPPINGS[kind])[type(config)]
     # A model of text and images may have a class for its text alone.
     is_part = cls.config_class is config.sub_configs.get("text_config")
     return cls, config.get_text_config() if is_part else config

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -56,6 +57,7 @@ class Pretrained:
     path: Path  # Of the weights.
     layout: Literal["tokenmill", "hub", "glm"]
     run: Path | None = None  # The run folder, if this is one of its checkpoints.
+    lenient: bool = False  # Whether transformers computes what our family of that type cannot.
 
     def config(self) -> ModelConfig:
         if self.layout == "glm":
@@ -69,7 +71,10 @@ class Pretrained:
         try:
             return read_hub_config(path)
         except DataError:  # An export of `lm.hf.*` may have an option that our family lacks.
-            if not (self.path / DECODING_FILE).is_file():
+            may_pass = self.lenient and find_spec("transformers") and family in OWN_TYPES
+            if not (self.path / DECODING_FILE).is_file() and (
+                not may_pass or "num_layers" in content
+            ):
                 raise
         return self.transformers_config()
 
@@ -78,7 +83,7 @@ class Pretrained:
         if self.layout == "hub":
             architecture = read_architecture(self.path)
         elif isinstance(own := self.config(), HFConfig):
-            return replace(own, lora=None, base=None, base_hash=None, init_from=None)
+            return replace(own, lora=None, base=None, base_revision=None, base_hash=None)
         elif content := hub_config(own):
             architecture = json.dumps(content | {"bos_token_id": None, "eos_token_id": None})
         else:
@@ -86,10 +91,11 @@ class Pretrained:
                 f"transformers has no model like that of {self.run or self.path}. Train it on "
                 "with an experiment of its own family."
             )
-        config = parsed(architecture)
+        config, decoding = parsed(architecture), self.path / "generation_config.json"
         return HFConfig(
             task=kind_of_model(config, self.path),
             architecture=architecture,
+            decoding=json.dumps(read_json(decoding)) if decoding.is_file() else None,
             vocab_size=config.get_text_config().vocab_size,
             max_positions=positions_of(config),
             decoder_start_id=getattr(config, "decoder_start_token_id", None),

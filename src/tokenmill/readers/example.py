@@ -29,7 +29,7 @@ def _broken(cause: str) -> DataError:
     return DataError(f"the record is not a tf.Example ({cause})")
 
 
-def _varint(content: memoryview, at: int) -> tuple[int, int]:
+def varint(content: memoryview, at: int) -> tuple[int, int]:
     if at < len(content) and (byte := content[at]) < 0x80:
         return byte, at + 1
     value = 0
@@ -44,14 +44,14 @@ def proto_fields(content: memoryview) -> Iterator[tuple[int, int, memoryview]]:
     """Each field's number, wire type and bytes."""
     at = 0
     while at < len(content):
-        tag, at = _varint(content, at)
+        tag, at = varint(content, at)
         number, wire = tag >> 3, tag & 7
         if not number or wire not in (_VARINT, _EIGHT, _SIZED, _FOUR):
             raise _broken(f"a field has the tag {tag}")
         if wire == _SIZED:
-            size, at = _varint(content, at)
+            size, at = varint(content, at)
         elif wire == _VARINT:
-            size = _varint(content, at)[1] - at
+            size = varint(content, at)[1] - at
         else:
             size = 8 if wire == _EIGHT else 4
         if at + size > len(content):
@@ -98,7 +98,7 @@ def values(feature: memoryview) -> list[Any]:
             elif kind == _INTEGERS and inner_wire in (_SIZED, _VARINT):
                 at = 0
                 while at < len(part):
-                    value, at = _varint(part, at)
+                    value, at = varint(part, at)
                     found.append(value - (value >> 63 << 64))
     return found
 

@@ -77,6 +77,15 @@ def current_index(
         return _updated(path, store, workers, check)
 
 
+def has_index(store: Store) -> bool:
+    """Whether `current_index` would write nothing."""
+    for path in filter(Path.exists, index_paths(store.path)):
+        file = SuffixFile.open(path)
+        if file.key == corpus_key(store) and _complete(file, _reusable(file, store, False), store):
+            return True
+    return False
+
+
 def _writable(path: Path) -> bool:
     return os.access(path.parent, os.W_OK) and (os.access(path, os.W_OK) or not path.exists())
 

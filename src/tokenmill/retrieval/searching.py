@@ -46,16 +46,24 @@ def search(
         query = checked_query(query, corpus)
     result: dict[str, Any] = {"query": query} | ({"step": run.last_step(step)} if run else {})
     indexes = [Index(corpus, folder=folder) for corpus in corpora]
-    sought = max(limit, _CANDIDATES) if run and limit else limit
-    if spans:
-        groups = _longest_spans(indexes, query, min_tokens, sought)
-        result |= {"min_tokens": min_tokens, "spans": groups}
-    else:
-        result["count"] = sum(index.count(query) for index in indexes)
-        result["hits"] = [(index, hit) for index in indexes for hit in index.find(query, sought)]
-        groups = [result]
+    if not spans:
+        return result | search_indexes(indexes, run, query, limit, step)
+    groups = _longest_spans(indexes, query, min_tokens, _sought(run, limit))
     _describe_hits(groups, run, step, limit)
-    return result
+    return result | {"min_tokens": min_tokens, "spans": groups}
+
+
+def search_indexes(
+    indexes: list[Index], run: RunData | None, query: Query, limit: int | None, step: int | None
+) -> dict[str, Any]:
+    found: dict[str, Any] = {"count": sum(index.count(query) for index in indexes)}
+    found["hits"] = [(x, hit) for x in indexes for hit in x.find(query, _sought(run, limit))]
+    _describe_hits([found], run, step, limit)
+    return found
+
+
+def _sought(run: RunData | None, limit: int | None) -> int | None:
+    return max(limit, _CANDIDATES) if run and limit else limit
 
 
 def _longest_spans(

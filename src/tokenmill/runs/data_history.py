@@ -18,7 +18,6 @@ from tokenmill.corpus.corpus import Corpus
 from tokenmill.corpus.splits import SPLIT_NAMES, split_weights
 from tokenmill.loader.loader import Loader
 from tokenmill.loader.sought import Passages
-from tokenmill.loader.source import Piece
 from tokenmill.objectives.base import Objective
 from tokenmill.objectives.streams import CausalStreams
 from tokenmill.order.inverse import Holders
@@ -248,12 +247,12 @@ class Interleaved:
     def __next__(self) -> NestedMap:
         return next(self._pool if self._pool_steps(self.step + 1) else self._main)
 
-    def trace(self, step: int) -> list[list[Piece]]:
-        """For a step that is still to come."""
+    def parts_of(self, step: int) -> list[tuple[Loader, int]]:
+        """The loader that gives a step that is still to come, and its own number for it."""
         pooled = self._pool_steps(step)
         if pooled > self._pool_steps(step - 1):
-            return self._pool.trace(self._pool.step + pooled)
-        return self._main.trace(step - self._pool.step - pooled)
+            return [(self._pool, self._pool.step + pooled)]
+        return [(self._main, step - self._pool.step - pooled)]
 
     def steps_holding(self, passages: Passages, steps: range) -> Holders:
         """For the steps from the next one on."""
@@ -318,8 +317,8 @@ class Stacked:
         parts = [next(loader) for loader in self._loaders]
         return NestedMap({key: torch.cat([part[key] for part in parts]) for key in parts[0]})
 
-    def trace(self, step: int) -> list[list[Piece]]:
-        return [row for loader in self._loaders for row in loader.trace(step)]
+    def parts_of(self, step: int) -> list[tuple[Loader, int]]:
+        return [(loader, step) for loader in self._loaders]
 
     def steps_holding(self, passages: Passages, steps: range) -> Holders:
         return Holders.joined(loader.steps_holding(passages, steps) for loader in self._loaders)

@@ -10,13 +10,19 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from tokenmill.core.errors import DataError, import_extra
 from tokenmill.core.files import storage_errors
+from tokenmill.readers.example import proto_fields, varint
+from tokenmill.readers.records import Damage, InputPosition
+from tokenmill.readers.streams import Stream
+from tokenmill.readers.tfrecord import framed
 
 _TOTALS = ("tokens", "images", "rows", "seconds")
+_STEP_FIELD = 2  # Of TensorBoard's `Event`.
 _TAIL_BYTES = 1 << 22  # Holds a step's line, with the evaluations of thousands of sets after it.
 
 
@@ -155,3 +161,14 @@ class EventsFile(_AppendOnly):
     def _event(self, **fields: Any) -> None:
         event = self._protos.Event(wall_time=time.time(), **fields)
         self._records.write(event.SerializeToString())
+
+
+def resumed_steps(folder: Path) -> list[int]:
+    """The steps after which a run was resumed. Each start's second event says where it began."""
+    steps = set()
+    for path in folder.glob("events.out.tfevents.*.tokenmill"):
+        with storage_errors(path), open(path, "rb") as file, suppress(Damage, DataError):
+            for event, _ in islice(framed(Stream(str(path), file), InputPosition()), 1, 2):
+                fields = {number: value for number, _, value in proto_fields(memoryview(event))}
+                steps.add(varint(fields.get(_STEP_FIELD, memoryview(b"\1")), 0)[0] - 1)
+    return sorted(steps - {0})

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -29,28 +29,58 @@ from tokenmill.runs.data_history import BatchSpec, DataPhase, Interleaved, Stack
 from tokenmill.runs.folder import RunFolder
 from tokenmill.runs.metrics import last_step, read_tasks
 from tokenmill.runs.mirror import fetch_run
+from tokenmill.tokenizers.base import Tokenizer
 
 _log = logging.getLogger(__name__)
+_tokenizers: dict[object, Tokenizer | None] = {}
 
 
 def trace(run_dir: StrPath, step: int) -> list[list[Piece]]:
     """For each row of the global batch of `step`, its pieces, as `Loader.trace` gives them."""
-    require_whole(1, step=step)
-    run = _fetched(run_dir)
-    history, steps = _history_of(run, step)
-    phases = [phase for phase in read_phases(history) if phase.first_step <= step]
-    if not phases:
-        raise DataError(
-            f"{run_dir} records no corpus for step {step}. Give the --run-dir of a run that "
-            "trained on corpora."
-        )
-    if step > (reached := last_step(run.metrics)) + 1:
-        _log.warning("The run has reached step %d. This is what step %d would read.", reached, step)
-    phase = phases[-1]
-    spec, batches = phase.feed, _batches(phase, partial(_opened, run))
-    rows = batches.trace(batches.step + len(steps) - bisect_left(steps, phase.first_step))
-    is_renumbered = spec.shuffle_split or any(x.span or x.documents for x in spec.sources)
-    return [list(map(_in_whole_corpus, row)) for row in rows] if is_renumbered else rows
+    return TracedStep(run_dir, step).pieces()
+
+
+class TracedStep:
+    """One step's batch, made again from what the run recorded."""
+
+    def __init__(self, run_dir: StrPath, step: int) -> None:
+        require_whole(1, step=step)
+        run = _fetched(run_dir)
+        self.task, steps = _task_of(run, step)  # Its name, in a run of several.
+        history = run.data_history if self.task is None else run.data_history_of(self.task)
+        phases = [phase for phase in read_phases(history) if phase.first_step <= step]
+        if not phases:
+            raise DataError(
+                f"{run_dir} records no corpus for step {step}. Give the --run-dir of a run that "
+                "trained on corpora."
+            )
+        if step > (reached := last_step(run.metrics)) + 1:
+            message = "The run has reached step %d. This is what step %d would read."
+            _log.warning(message, reached, step)
+        self._spec, self._opened = phases[-1].feed, cache(partial(opened_corpus, run))
+        batches = _batches(phases[-1], self._opened)
+        own = batches.step + len(steps) - bisect_left(steps, phases[-1].first_step)
+        self._parts = [(batches, own)] if isinstance(batches, Loader) else batches.parts_of(own)
+
+    def pieces(self) -> list[list[Piece]]:
+        spec, rows = self._spec, [row for loader, own in self._parts for row in loader.trace(own)]
+        is_renumbered = spec.shuffle_split or any(x.span or x.documents for x in spec.sources)
+        return [list(map(_in_whole_corpus, row)) for row in rows] if is_renumbered else rows
+
+    def batch(self) -> dict[str, Any]:
+        parts = [loader.batch_at(own) for loader, own in self._parts]
+        return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+
+    def tokenizer(self) -> Tokenizer | None:
+        """With the commands that the objective adds."""
+        corpora = (self._opened(source.path) for source in self._spec.sources)
+        if (corpus := next((x for x in corpora if x.tokenizer_fingerprint), None)) is None:
+            return None
+        key = corpus.tokenizer_fingerprint, repr(self._spec.objective)
+        if key not in _tokenizers:  # Loading one takes longer than all the rest.
+            own = getattr(objective_from(self._spec.objective), "tokenizer", None)
+            _tokenizers[key] = own(corpus) if own else corpus.tokenizer
+        return _tokenizers[key]
 
 
 def steps_of(
@@ -76,7 +106,7 @@ class RunData:
     def __init__(self, run_dir: StrPath) -> None:
         run = _fetched(run_dir)
         self.reached = last_step(run.metrics)
-        self._opened = cache(partial(_opened, run))
+        self._opened = cache(partial(opened_corpus, run))
         record = run.read_record()
         # Each record of data, with the steps that read from it, or None for all steps.
         self._histories: list[tuple[Sequence[DataPhase], Ints | None]]
@@ -112,7 +142,8 @@ class RunData:
 
     def splits_of(self, passages: Passages) -> list[str | None]:
         """The split that each passage's document is in, under the run's last settings."""
-        path = list(self._specs)[self.corpora.index(passages.corpus)]
+        contents = [corpus.fingerprint for corpus in self.corpora]
+        path = list(self._specs)[contents.index(passages.corpus.fingerprint)]
         names = np.full(len(passages.documents), None, object)
         for number, name in enumerate(SPLIT_NAMES):
             if (part := self._part(path, number)) is not None:
@@ -155,7 +186,7 @@ def _in_whole_corpus(piece: Piece) -> Piece:
     return replace(piece, corpus=split.parent, document=int(split.documents[piece.document]))
 
 
-def _opened(run: RunFolder, path: str) -> Corpus:
+def opened_corpus(run: RunFolder, path: str) -> Corpus:
     """In a project that was moved, a corpus lies to the current folder as it did to the run's."""
     try:
         return Corpus(path)
@@ -167,17 +198,15 @@ def _opened(run: RunFolder, path: str) -> Corpus:
         raise
 
 
-def _history_of(run: RunFolder, step: int) -> tuple[Path, Sequence[int]]:
-    """The record of the data that `step` read, and the steps through `step` that read from it."""
+def _task_of(run: RunFolder, step: int) -> tuple[str | None, Sequence[int]]:
+    """The task that `step` trained, if there are several, and its steps through `step`."""
     record = run.read_record()
     if record is None or record.config.get("kind") != "multitask":
-        return run.data_history, range(1, step + 1)
+        return None, range(1, step + 1)
     tasks = read_tasks(run.metrics, record.config["tasks"])
     if step not in tasks:
         raise DataError(
             f"{run.path} has not logged step {step}, so its task is not known. Give a step up to "
             f"{max(tasks, default=0)}."
         )
-    return run.data_history_of(tasks[step]), [
-        n for n in tasks if n <= step and tasks[n] == tasks[step]
-    ]
+    return tasks[step], [n for n in tasks if n <= step and tasks[n] == tasks[step]]

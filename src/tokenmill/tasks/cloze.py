@@ -75,7 +75,11 @@ class LabelledRows:
     def __init__(self, path: str, data: ClozeData, tokenizer: Tokenizer, room: int) -> None:
         self._data, self._tokenizer, self._room = data, tokenizer, room
         self.cut, self._questions = 0, []
-        for place, row in placed_rows(path, ReadOptions(quoting=data.quoting)):
+        try:
+            rows = list(placed_rows(path, ReadOptions(quoting=data.quoting)))
+        except DataError as error:
+            raise DataError(str(error).replace("--quoting ", "data.quoting=")) from None
+        for place, row in rows:
             try:
                 self._questions.append(self._question(row))
             except DataError as error:
@@ -211,8 +215,7 @@ class ClozeTuning(Experiment):
 
     def prepare(self) -> Job:
         data = self.data
-        self._require_keys()
-        model_config, tokenizer = self._pretrained()
+        model_config, tokenizer = self.pretrained()
         most = model_config.max_positions or 0
         length = data.seq_length or most
         require(length <= most, "data.seq_length", length, f"at most the model's {most}")
@@ -252,7 +255,8 @@ class ClozeTuning(Experiment):
             bool(_COLUMN.search(str(self.data.pattern))), "data.pattern", self.data.pattern, wanted
         )
 
-    def _pretrained(self) -> tuple[GLMConfig, Tokenizer]:
+    def pretrained(self) -> tuple[GLMConfig, Tokenizer]:
+        self._require_keys()
         name = str(self.model.init_from)
         found = find_pretrained(name)
         if not isinstance(config := found.config(), GLMConfig):

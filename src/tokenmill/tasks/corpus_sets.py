@@ -330,7 +330,8 @@ class CorpusSets:
         if corpus.store.has_mask and not any(batch["loss_mask"].any() for batch in again()):
             raise DataError(
                 f"the set {name} has no targets: no token has loss in the rows that it takes from "
-                f"{corpus.name}. Give it documents that have answers, or raise train.eval_batches."
+                f"{corpus.name}. Give it documents that have answers and fit in data.seq_length, "
+                "or raise train.eval_batches."
             )
         # Counting rows may take a pass over the index, which a large corpus is spared.
         is_large = corpus.num_tokens > (batches * rows + 1) * objective.settings()["seq_length"]

@@ -79,7 +79,7 @@ class RecordTask(Task):
         }
         if isinstance(train, RecordLoader):
             contents["data.train"] = train.fingerprint
-            job = replace(job, drops=partial(describe_drops, train))
+            job = replace(job, drops=partial(_drops, train))
         return replace(job, fingerprints=contents)
 
     def _loader(self, patterns: str | list[tuple[str, float]], **options: Any) -> RecordLoader:
@@ -124,7 +124,7 @@ def _mixture(text: str) -> str | list[tuple[str, float]]:
         ) from None
 
 
-def describe_drops(loader: RecordLoader) -> list[str]:
+def _drops(loader: RecordLoader) -> list[str]:
     return [
         f"of {each['read']:,} records read from source {number} of data.train, process dropped "
         f"{each['dropped_by_processor']:,}, and {each['dropped_too_long']:,} were too long"

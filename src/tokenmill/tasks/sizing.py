@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -16,11 +17,14 @@ from tokenmill.models.parts import Block
 from tokenmill.models.transformer import TransformerConfig
 from tokenmill.parallel.plans import is_split, split_sizes
 from tokenmill.tasks.classification import ImageClassification
+from tokenmill.tasks.cloze import ClozeTuning
 from tokenmill.tasks.language import LanguageModeling
 from tokenmill.tasks.multitask import MultiTask
 from tokenmill.tasks.own_task import Task
 from tokenmill.tasks.record_task import RecordTask
 from tokenmill.tasks.transformers_models import TransformersModeling
+from tokenmill.tasks.translation import Translation
+from tokenmill.tokenizers.loading import load_tokenizer
 from tokenmill.train.driver import refuse_conflicts
 from tokenmill.train.experiment import Experiment
 from tokenmill.train.optimizer import trained_weights, update_rules
@@ -45,9 +49,20 @@ def describe(experiment: Experiment, ranks: int) -> list[str]:
     reads_records = isinstance(experiment, TransformersModeling) and experiment.reads_records
     if isinstance(experiment, LanguageModeling) and not reads_records:
         return _describe_language_run(experiment, ranks)
-    if not isinstance(experiment, ImageClassification | Task | RecordTask):
+    model: ModelConfig
+    if isinstance(experiment, ClozeTuning):
+        model = experiment.pretrained()[0]
+    elif isinstance(experiment, Translation):
+        given = experiment.data.tokenizer
+        size = load_tokenizer(given).vocab_size if given else experiment.data.vocab_size
+        model = replace(experiment.model, vocab_size=max(experiment.model.vocab_size or 0, size))
+    elif isinstance(experiment, TransformersModeling):
+        model = experiment.with_architecture()
+    elif isinstance(experiment, ImageClassification | Task | RecordTask):
+        model = experiment.model
+    else:
         raise ConfigError(f"a dry run knows no {type(experiment).__name__}. Leave out --dry-run.")
-    train, lines = experiment.train, _describe_model(experiment, experiment.model, ranks)
+    train, lines = experiment.train, _describe_model(experiment, model, ranks)
     return [*lines, f"Steps: {train.steps:,}" if train.steps else f"Epochs: {train.epochs:g}"]
 
 

@@ -148,7 +148,7 @@ class PredictTokens(TaskModule):
         if "probe" in batch:  # Sharded weights are whole only inside this call.
             batch["probe"](self.model)
             return {}
-        hidden = self._hidden_states(batch)
+        hidden = self.hidden_states(batch)
         losses: Metrics = {
             name: (self._summed_loss(hidden, batch, scored), weight)
             for name, (scored, weight) in batch["losses"].items()
@@ -162,7 +162,7 @@ class PredictTokens(TaskModule):
         parts, weights = zip(*losses.values(), strict=True)
         return {"loss": (torch.stack(parts).sum(), sum(weights)), **losses}
 
-    def _hidden_states(self, batch: Batch) -> Tensor:
+    def hidden_states(self, batch: Batch) -> Tensor:
         memory, past = None, self._trained if self.training else self._evaluated
         if "reset" in batch:
             memory = past.take(self.model.new_memory(), batch["rows"], batch["reset"])

@@ -34,6 +34,7 @@ from tokenmill.train.loop import Batch
 from tokenmill.train.task_module import Metrics
 
 _log = logging.getLogger(__name__)
+_FEW_STEPS = 20
 _ARGUMENTS = ("attention_mask", "token_type_ids", "decoder_input_ids")
 
 
@@ -53,9 +54,9 @@ class PredictWithTransformers(PredictTokens):
         more = {key: upload(micro_batch[key], device) for key in _ARGUMENTS if key in micro_batch}
         return {**super().to_device(micro_batch, rows, device), **more}
 
-    def _hidden_states(self, batch: Batch) -> Tensor:
+    def hidden_states(self, batch: Batch) -> Tensor:
         if "attention_mask" not in batch:
-            return super()._hidden_states(batch)
+            return super().hidden_states(batch)
         keys = ("input_ids", *_ARGUMENTS)
         return self.model.states_of(**{key: batch[key] for key in keys if key in batch})
 
@@ -101,17 +102,12 @@ class TransformersModeling(LanguageModeling):
         )
 
     def resolved(self) -> tuple[TransformersModeling, CorpusSets]:
-        model, data = self._with_architecture(), self.data
+        model, data = self.with_architecture(), self.data
         if isinstance(data, SpanData) and data.spans.bos_id is None and data.corruption == "t5":
             data = replace(data, spans=replace(data.spans, bos_id=model.decoder_start_id))
         sets = CorpusSets(data, seed=self.seed, train=self.train)
         if isinstance(data, ChatData):
-            for corpus in sets.corpora:
-                if not corpus.store.has_mask:
-                    raise DataError(
-                        f"{corpus.name} holds no conversations. Build it with `tokenmill "
-                        "preprocess --chat`, or train on plain text with lm.hf.Causal."
-                    )
+            _require_conversations(sets, data)
         if isinstance(data, SpanData):
             model = replace(model, decoder_start_id=data.decoder_start(sets.special_ids))
         model = self._with_vocabulary(model, sets)
@@ -123,7 +119,7 @@ class TransformersModeling(LanguageModeling):
         name = self.model.init_from
         return find_pretrained(name, weights=not self.model.from_scratch) if name else None
 
-    def _with_architecture(self) -> HFConfig:
+    def with_architecture(self) -> HFConfig:
         own, name = self.model, self.model.init_from
         if (found := self._source()) is None:
             if own.architecture is None:
@@ -143,6 +139,7 @@ class TransformersModeling(LanguageModeling):
         own = replace(
             own,
             architecture=theirs.architecture,
+            decoding=theirs.decoding,
             decoder_start_id=theirs.decoder_start_id,
             max_positions=own.max_positions or theirs.max_positions or self.data.longest,
             from_scratch=own.from_scratch or only_config,
@@ -154,8 +151,8 @@ class TransformersModeling(LanguageModeling):
                 f"LoRA keeps no copy of the weights that it starts from, so model.init_from must "
                 f"be a model that stays. Make one of a run with `tokenmill export {name}`."
             )
-        base = str(found.path.resolve()) if is_folder else name
-        return replace(own, base=base, base_hash=weights_hash(found.path))
+        base, revision = (str(found.path.resolve()), None) if is_folder else (name, found.path.name)
+        return replace(own, base=base, base_revision=revision, base_hash=weights_hash(found.path))
 
     def _with_vocabulary(self, config: HFConfig, sets: CorpusSets) -> HFConfig:
         """A model keeps its rows, and gains those of new tokens."""
@@ -180,11 +177,17 @@ class TransformersModeling(LanguageModeling):
                 f"the corpus's tokenizer has {needed} tokens, and {config.init_from} has {rows} "
                 f"and no tokenizer to compare with. If it only adds some, set model.vocab_size."
             )
+        if needed > rows and config.lora and config.lora.embeddings is False:
+            raise ConfigError(
+                f"the model gains {needed - rows} tokens, which model.lora.embeddings=false would "
+                "leave untrained. Unset it."
+            )
         return replace(
             config,
             vocab_size=vocab_size_for(config.vocab_size or max(rows, needed), sets),
             lora=with_lora_resolved(
-                config.lora, has_new_tokens=needed > (theirs.vocab_size if theirs else rows)
+                config.lora,
+                has_new_tokens=needed > min(theirs.vocab_size if theirs else rows, rows),
             ),
         )
 
@@ -214,7 +217,14 @@ class TransformersModeling(LanguageModeling):
         return PredictWithTransformers(model, str(self.data.train))
 
     def prepare(self) -> Job:
-        return self._on_records() if self.reads_records else super().prepare()
+        job = self._on_records() if self.reads_records else super().prepare()
+        if self.train.epochs is None or (steps := job.config.train.last_step) >= _FEW_STEPS:
+            return job
+        warning = (
+            f"the data fills only {steps} steps, which will change the model little. For more, "
+            "lower data.batch_size or data.seq_length, or raise train.epochs."
+        )
+        return replace(job, warnings=lambda: [*job.warnings(), warning])
 
     @property
     def reads_records(self) -> bool:
@@ -230,7 +240,7 @@ class TransformersModeling(LanguageModeling):
             data=replace(data, seq_length=max(each.width for each in sets.values())),
             train=train.resolved(batch_size=data.batch_size),
         )
-        config = replace(config, model=config._with_architecture())
+        config = replace(config, model=config.with_architecture())
         model, _ = config._initial()
         driver = TorchDriver(config._task(model), config, [data.batch_size])
         ahead, rows = batches_ahead(find_device(train.device)), data.eval_batch_size
@@ -250,6 +260,20 @@ class TransformersModeling(LanguageModeling):
             summary=f"{sum(p.numel() for p in model.parameters()):,} parameters on "
             f"{len(sets['train']):,} records ({driver.description})",
         )
+
+
+def _require_conversations(sets: CorpusSets, data: ChatData) -> None:
+    for corpus in sets.corpora:
+        if not corpus.store.has_mask:
+            raise DataError(
+                f"{corpus.name} holds no conversations. Build it with `tokenmill preprocess "
+                "--chat`, or train on plain text with lm.hf.Causal."
+            )
+        if data.drop_long and (shortest := corpus.describe()["lengths"]["min"]) > data.seq_length:
+            raise ConfigError(
+                f"all {len(corpus):,} conversations of {corpus.name} are longer than "
+                f"data.seq_length={data.seq_length}. Raise it: the shortest has {shortest:,}."
+            )
 
 
 def _extends(ours: Tokenizer, theirs: Tokenizer) -> bool:

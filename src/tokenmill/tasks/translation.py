@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +27,7 @@ from tokenmill.readers.example import decode_example
 from tokenmill.readers.indexed import RecordFiles
 from tokenmill.records.loader import RecordLoader
 from tokenmill.tasks.initial_model import initial_model
-from tokenmill.tasks.record_task import FixedBatches, describe_drops
+from tokenmill.tasks.record_task import FixedBatches
 from tokenmill.tokenizers.base import Tokenizer, require_same_tokenizer
 from tokenmill.tokenizers.loading import load_tokenizer
 from tokenmill.tokenizers.training import Training
@@ -36,6 +37,7 @@ from tokenmill.train.loop import Batch
 from tokenmill.train.task_module import Metrics, TaskModule
 
 _TOKENIZER_PAIRS = 500_000  # A new tokenizer learns from so many, taken evenly.
+_HEADING = r"[a-z]{2}([-_][a-z]{2})?|(source|src|target|tgt|trg|input|output|translation)\w*"
 _COUNTED_PAIRS = 20_000  # The length of an epoch is worked out from so many.
 
 
@@ -105,6 +107,18 @@ class Pairs:
 
     def evenly(self, count: int) -> Iterator[tuple[Any, str]]:
         return map(self.__getitem__, range(0, len(self), -(-len(self) // count)))
+
+    def doubts(self) -> Iterator[str]:
+        """A table as a spreadsheet saves it would be taken word for word."""
+        if len(self._files) > 1 or self._are_examples:
+            return
+        place = self._files[0].place
+        if all(re.fullmatch(_HEADING, side, re.IGNORECASE) for side in self[0]):
+            yield f"{place(0)} looks like a header, and is taken as a pair. Remove it."
+        for number in range(min(len(self), _COUNTED_PAIRS)):
+            if any(re.fullmatch(r'".*"".*"', side) for side in self[number]):
+                yield f"{place(number)} has a cell in quotes, which are taken as text. Remove them."
+                return
 
     def _pair(self, records: list[Any]) -> tuple[Any, str]:
         if not self._are_examples:
@@ -219,7 +233,8 @@ class Translation(Experiment):
             fingerprints={f"data.{key}": pairs.fingerprint for key, pairs in sets.items()},
             tokenizer=tokenizer,
             special_ids=tokenizer.special_ids,
-            drops=partial(describe_drops, batches),
+            drops=partial(self._drops, batches),
+            warnings=lambda: [line for pairs in sets.values() for line in pairs.doubts()],
             summary=f"{sum(p.numel() for p in model.parameters()):,} parameters on "
             f"{len(sets['train']):,} pairs ({driver.description})",
         )
@@ -242,7 +257,7 @@ class Translation(Experiment):
     def _loader(self, pairs: Pairs, tokenizer: Tokenizer, **options: Any) -> RecordLoader:
         return RecordLoader(
             f"iota:{len(pairs)}",
-            lambda number: _example(tokenizer, *pairs[int(number)]),
+            lambda number: self._example(tokenizer, *pairs[int(number)]),
             bucket_upper_bound=self.data.bucket_upper_bound,
             bucket_batch_limit=self.data.bucket_batch_limit,
             backend="torch",
@@ -251,12 +266,25 @@ class Translation(Experiment):
         )
 
     def _steps_per_epoch(self, pairs: Pairs, tokenizer: Tokenizer) -> float:
-        keys = [_example(tokenizer, *pair)[1] for pair in pairs.evenly(_COUNTED_PAIRS)]
-        shares = np.append(1 / np.array(self.data.bucket_batch_limit), 0)
-        return len(pairs) * shares[np.searchsorted(self.data.bucket_upper_bound, keys)].mean()
+        keys = [self._example(tokenizer, *pair)[1] for pair in pairs.evenly(_COUNTED_PAIRS)]
+        buckets = np.searchsorted(self.data.bucket_upper_bound, [x for x in keys if x >= 0])
+        return len(pairs) / len(keys) * (1 / np.array(self.data.bucket_batch_limit))[buckets].sum()
+
+    def _drops(self, loader: RecordLoader) -> list[str]:
+        (counts,), most = loader.counts(), self.data.bucket_upper_bound[-1]
+        line = (
+            f"{counts['dropped_by_processor']:,} of the {counts['read']:,} pairs read, which had "
+            f"an empty side or one beyond the last of data.bucket_upper_bound, {most}"
+        )
+        return [line] if counts["dropped_by_processor"] else []
+
+    def _example(self, tokenizer: Tokenizer, source: Any, target: str) -> tuple[Any, int]:
+        fields, length = _fields(tokenizer, source, target)
+        is_kept = len(source) and target and length <= self.data.bucket_upper_bound[-1]
+        return fields, length if is_kept else -1
 
 
-def _example(tokenizer: Tokenizer, source: Any, target: str) -> tuple[dict[str, Any], int]:
+def _fields(tokenizer: Tokenizer, source: Any, target: str) -> tuple[dict[str, Any], int]:
     end, ids = tokenizer.special_ids["eod"], text_ids(tokenizer, target)
     read = np.array(source_ids(tokenizer, source)) if isinstance(source, str) else source
     fields = {

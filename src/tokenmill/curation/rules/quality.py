@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,18 @@ _COLUMNS = {
 }
 _WORDS_TO_TELL_A_LANGUAGE = 50
 _NO_LIMIT = 2**62
+
+
+class Measured(NamedTuple):
+    """What one check found of some documents. Those on its `side` of the `threshold` fail."""
+
+    name: str
+    key: str | None  # Of its setting.
+    subject: str
+    side: str
+    threshold: float
+    values: NDArray[Any]
+    fails: NDArray[np.bool_]
 
 
 class Quality:
@@ -92,6 +104,21 @@ class Quality:
             value = _apart(self._value(measures, name, check)[0].item(), threshold)
             return f"{check.subject} is {value}, {check.side} the limit of {threshold} ({key})."
         return "It passes every rule."
+
+    def measured(self, measures: Measures) -> Iterator[Measured]:
+        """For each check that is switched on, whatever the others make of a document."""
+        for name, check in self._checks:
+            key = None if isinstance(check, Required) else f"{name}.{check.key}"
+            if key and (self._settings[key] is None or self._settings[key] is False):
+                continue
+            fails, title = self._fails(measures, name, check), f"{name}.{check.reason}"
+            if isinstance(check, Limit) and key:
+                values, threshold = self._value(measures, name, check), self._settings[key]
+                yield Measured(title, key, check.subject, check.side, threshold, values, fails)
+            else:
+                what = f'holds "{check.phrase}"' if isinstance(check, Ban) else "is empty"
+                subject = f"Whether the text {what} (1) or not (0)"
+                yield Measured(title, key, subject, "above", 0.5, fails.astype(np.int64), fails)
 
     def foreign(self, measures: Measures) -> NDArray[np.bool_]:
         """Whether each document, before any cleaning, looks like no English prose."""

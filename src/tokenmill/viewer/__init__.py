@@ -1,0 +1,1 @@
+"""The web page over runs, corpora and curations. Only its server needs the `view` extra."""

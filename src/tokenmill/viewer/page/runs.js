@@ -1,0 +1,152 @@
+// The curves of several runs, their marks and their configs.
+"use strict";
+
+const AXES = { step: "Step", tokens: "Tokens", seconds: "Time" };
+const TITLES = { lr: "Learning rate", grad_norm: "Gradient norm", tokens_per_second: "Tokens per second", mfu: "MFU" };
+const SYMBOLS = { spike: "circle-open", skipped: "x", resume: "triangle-right", mixture: "diamond" };
+const UNPLOTTED = /(perplexity|stderr|: count|: tokens|: bytes)$/;
+const SHOWN_MARKS = 24;
+
+const colourOf = (run) => COLOURS[Math.max(state.items.runs.findIndex((x) => x.name === run), 0) % COLOURS.length];
+const dot = (run) => h("span.dot", { style: `background: ${colourOf(run)}` });
+
+function chosenRuns(params) {
+  if (params.has("run") || params.has("none")) return params.getAll("run");
+  const newest = state.items.runs.toSorted((a, b) => b.changed - a.changed);
+  return newest.slice(0, COLOURS.length).map((run) => run.name).sort();
+}
+
+views.runs = (params) => {
+  const runs = chosenRuns(params);
+  if (!runs.length) return [h("h1", "Runs"), empty("Tick a run in the list to see its curves.")];
+  const values = { run: runs, axis: params.get("axis") ?? "step", scale: params.get("scale") ?? "linear" };
+  const zoom = { low: params.get("low"), high: params.get("high") };
+  const loss = h(".chart.large.clickable", { role: "img", "aria-label": "The training loss", id: "loss" });
+  const [status, problems, marks, others] = [h(".stack", loading()), h(".stack"), h(".stack"), h(".grid")];
+  const charts = new Map();
+  let asked = 0;
+
+  async function update() {
+    const turn = ++asked;
+    loadPlotly().catch(() => {});
+    const found = await Promise.all(runs.map((run) =>
+      ask("curves", { run, axis: values.axis, ...zoom }).then(
+        (answer) => ({ run, ...answer }),
+        (error) => ({ run, curves: {}, marks: [], problems: [error.message] }))));
+    if (turn !== asked) return;
+    fill(problems, found.map(({ run, problems }) => problems.map((text) => failed(`${run}: ${text}`))));
+    const hasLoss = found.some((each) => each.curves.loss);
+    fill(status, !hasLoss && empty("No step has been logged yet. The curves appear with the first."));
+    loss.hidden = !hasLoss;
+    const xaxis = { ticksuffix: values.axis === "seconds" ? " s" : "", range: zoom.low === null ? undefined : [+zoom.low, +zoom.high] };
+    const layout = () => ({ xaxis: { ...xaxis }, yaxis: { type: values.scale }, hoverdistance: 40 });
+    if (hasLoss) draw(loss, [...lines(found, "loss"), ...lines(found, "valid: loss", true), ...markers(found)], layout()).then(listen);
+    fill(marks, found.map((each) => markList(each, runs.length > 1)));
+    const names = [...new Set(found.flatMap((each) => Object.keys(each.curves)))];
+    for (const name of names.sort((a, b) => b.includes(": ") - a.includes(": "))) {
+      if (name === "loss" || UNPLOTTED.test(name)) continue;
+      if (!charts.has(name)) {
+        charts.set(name, h(".chart", { role: "img", "aria-label": name }));
+        others.append(card(TITLES[name] ?? name, charts.get(name)));
+      }
+      draw(charts.get(name), lines(found, name), { xaxis: { ...xaxis, fixedrange: true } });
+    }
+  }
+
+  function listen() {
+    if (!loss.on || loss.listening) return;
+    loss.listening = true;
+    loss.on("plotly_click", ({ points: [point] }) => go("step", { run: point.data.meta, step: point.customdata }));
+    loss.on("plotly_relayout", (change) => {
+      if (!("xaxis.range[0]" in change || "xaxis.autorange" in change)) return;
+      Object.assign(zoom, { low: change["xaxis.range[0]"] ?? null, high: change["xaxis.range[1]"] ?? null });
+      history.replaceState(null, "", address("runs", { ...values, ...zoom }));
+      update();
+    });
+    // A double click, plotly's own way back, would open a step.
+    loss.on("plotly_afterplot", () => (allSteps.hidden = zoom.low === null));
+  }
+
+  const allSteps = h("button", { hidden: zoom.low === null, onclick: () => go("runs", values) }, "Show all steps");
+  const stamps = () => JSON.stringify(state.items.runs.filter((run) => runs.includes(run.name)));
+  let seen = stamps();
+  state.poll = () => { if (seen !== (seen = stamps())) update(); };
+  update();
+  return [
+    h(".bar",
+      h("h1.grow", runs.length === 1 ? runs[0] : counted(runs.length, "run")),
+      choice("axis", AXES, values.axis, "runs", (axis) => ({ ...values, axis })),
+      choice("scale", { linear: "Linear", log: "Log" }, values.scale, "runs", (scale) => ({ ...values, ...zoom, scale }))),
+    problems,
+    h("section.card",
+      h(".bar",
+        h("h2", "Loss"),
+        h("span.soft.small.grow", "Click a point to read that step's text. Drag to zoom. Dashes are validation."),
+        allSteps,
+        runs.length > 1 ? runs.map((run) => h("span.small", dot(run), run))
+          : field("Step", { type: "number", min: 1 }, (step) => go("step", { run: runs[0], step }), "Open")),
+      status, loss, marks),
+    others,
+    configs(runs),
+  ];
+};
+
+function lines(found, name, dashed = false) {
+  return found.filter((each) => each.curves[name]).map(({ run, curves: { [name]: curve } }) => ({
+    x: curve.x,
+    y: curve.y,
+    customdata: curve.step,
+    meta: run,
+    mode: name.includes(": ") && curve.x.length < 60 || curve.x.length < 3 ? "lines+markers" : "lines",
+    line: { color: colourOf(run), width: name.includes(": ") ? 2 : 1.2, dash: dashed ? "dash" : "solid" },
+    marker: { size: 5 },
+    hovertemplate: `${literal(run)}<br>step %{customdata:,}: %{y:.5g}<extra></extra>`,
+  }));
+}
+
+function markers(found) {
+  return found.map(({ run, marks, curves }) => {
+    const top = Math.max(...(curves.loss?.y ?? [0]));
+    return {
+      x: marks.map((mark) => mark.x),
+      y: marks.map((mark) => mark.loss ?? top),
+      customdata: marks.map((mark) => mark.step),
+      text: marks.map((mark) => literal(mark.text)),
+      meta: run,
+      mode: "markers",
+      cliponaxis: false,
+      marker: {
+        size: marks.map((mark) => (mark.kind === "spike" ? 14 : 10)),
+        symbol: marks.map((mark) => SYMBOLS[mark.kind]),
+        color: marks.map((mark) => themed(mark.kind === "spike" || mark.kind === "skipped" ? "bad" : "ink")),
+        line: { width: marks.map((mark) => (mark.kind === "spike" ? 2 : 0)) },
+      },
+      hovertemplate: `${literal(run)}<br>step %{customdata:,}: %{text}<extra></extra>`,
+    };
+  });
+}
+
+// The marks again, as links that a keyboard reaches.
+function markList({ run, marks }, named) {
+  if (!marks.length) return null;
+  const words = { spike: "Spike at", skipped: "Skipped", resume: "Resumed at", mixture: "New data at" };
+  const chips = marks.map((mark) => h(`a.chip.${mark.kind}`,
+    { href: address("step", { run, step: mark.step }), title: mark.text, id: `${run} ${mark.kind} ${mark.step}` },
+    `${words[mark.kind]} ${whole(mark.step)}`));
+  const rest = chips.slice(SHOWN_MARKS);
+  return h(".bar", named && h("span.small", dot(run), run), chips.slice(0, SHOWN_MARKS),
+    rest.length > 0 && h("details", h("summary.small", `${rest.length} more`), h(".bar", rest)));
+}
+
+function configs(runs) {
+  const asked = Promise.allSettled(runs.map((run) => ask("config", { run })));
+  return later(asked, (results) => {
+    const known = runs.map((run, n) => [run, results[n].value]).filter(([, config]) => config);
+    const cells = (key) => known.map(([, config]) => JSON.stringify(config[key] ?? null));
+    const keys = [...new Set(known.flatMap(([, config]) => Object.keys(config)))].sort();
+    const shown = known.length > 1 ? keys.filter((key) => new Set(cells(key)).size > 1) : keys;
+    const rows = table(["Key", ...known.map(([run]) => [dot(run), run])], shown.map((key) => [key, ...cells(key)]));
+    if (known.length < 2) return known.length > 0 && card("Config", rows);
+    return card("How the configs differ", shown.length ? rows : h("p.soft", "They are the same."));
+  });
+}

@@ -1,0 +1,47 @@
+import json
+import math
+import random
+
+from tokenmill.viewer.curves import Curves
+
+ALL = "step", -math.inf, math.inf
+
+
+def lines(losses, first=1):
+    return "".join(json.dumps({"step": n, "loss": x}) + "\n" for n, x in enumerate(losses, first))
+
+
+def test_thinning_keeps_every_spike_and_a_zoom_has_every_step(tmp_path):
+    draw = random.Random(0)
+    losses = [3 + draw.gauss(0, 0.01) for _ in range(50_001)]
+    spikes = [30, 40, 20_000, 49_990]
+    for step in spikes:
+        losses[step - 1] = 4 + step / 1e5
+    (path := tmp_path / "metrics.jsonl").write_text(lines(losses))
+    found = (curves := Curves(path)).described(*ALL)
+    assert sorted(mark["step"] for mark in found["marks"]) == spikes
+    shown = found["curves"]["loss"]["step"]
+    assert len(shown) < 1500 and {1, 50_001, *spikes[1:]} <= set(shown)
+    assert curves.described("step", 100, 200)["curves"]["loss"]["y"] == losses[98:201]
+
+
+def test_steps_that_a_resume_writes_again_replace_the_old_ones(tmp_path):
+    (path := tmp_path / "metrics.jsonl").write_text(lines([5.0, 4.0, 9.0]) + '{"step": 4, "lo')
+    curves = Curves(path)
+    assert curves.described(*ALL)["curves"]["loss"]["y"] == [5, 4, 9]
+    path.write_text(lines([5.0, 4.0, 3.0, 2.0]) + '{"step": 4, "set": "valid/web", "loss": 7.0}\n')
+    found = curves.described(*ALL)["curves"]
+    assert found["loss"]["y"] == [5, 4, 3, 2] and found["valid/web: loss"]["y"] == [7]
+
+
+def test_damaged_lines_are_counted_and_the_others_read(tmp_path):
+    draw, whole = random.Random(0), lines([2.5] * 30).encode()
+    whole += b'{"step": 30, "set": "valid", "loss": 1.0}\n'
+    for number in range(300):
+        content = bytearray(whole)
+        for _ in range(3):
+            content[draw.randrange(len(content))] = draw.choice(b'\0\xff"{}[],:e-9n ')
+        (path := tmp_path / f"{number}.jsonl").write_bytes(content)
+        found = Curves(path).described(*ALL)
+        assert len(found["curves"]["loss"]["y"]) >= 24
+        json.dumps(found, allow_nan=False)
