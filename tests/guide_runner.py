@@ -16,10 +16,16 @@ ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
-def run_page(page, folder):
-    """What each block that ran printed, stdout and stderr together."""
-    outputs = []
-    for language, code in BLOCK.findall((ROOT / page).read_text()):
+def run_page(page, folder, smaller=None):
+    """What each block that ran printed, stdout and stderr together.
+
+    `smaller` maps texts of the page to what takes their place, such as fewer steps.
+    """
+    text, outputs = (ROOT / page).read_text(), []
+    for old, new in (smaller or {}).items():
+        assert old in text, f"{page} no longer has {old!r}"
+        text = text.replace(old, new)
+    for language, code in BLOCK.findall(text):
         if language == "python" and (saved := re.match(r"# (\w+\.py)\n", code)):
             Path(folder, saved[1]).write_text(code)
         elif language == "python":

@@ -1,3 +1,5 @@
+import re
+
 from guide_runner import run_page
 from support import write_jsonl
 from tiny_transformers import CHATML, saved_model
@@ -19,7 +21,9 @@ def test_conversations_become_a_model_that_answers_here_and_in_transformers(tmp_
     talks = [[{"role": role, "content": text} for role, text in x.items()] for x in turns]
     write_jsonl(tmp_path / "chats.jsonl", [{"messages": each} for each in talks])
 
-    tuned, exported, _ = run_page("docs/manual/fine-tune-a-chat-model.md", tmp_path)
+    page = "docs/manual/fine-tune-a-chat-model.md"
+    built, tuned, _, exported, _ = run_page(page, tmp_path)
+    assert re.search(r"«\d+\.", built)
     assert "valid loss" in tuned and "Passes over the training data" in tuned
     assert exported.split() == ["tuned", "adapter"]
     assert (tmp_path / "adapter" / "adapter_model.safetensors").is_file()
