@@ -22,14 +22,19 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
+def links(page):
+    """The path and the anchor of each link within the project."""
+    text = re.sub(r"`[^`\n]*`", "", prose(page))
+    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text)
+
+
 def test_the_reference_pages_are_current():
     subprocess.run([sys.executable, ROOT / "docs" / "generate.py", "--check"], check=True)
 
 
 @EACH_PAGE
 def test_links_lead_somewhere(page):
-    text = re.sub(r"`[^`\n]*`", "", prose(page))
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+    for path, anchor in links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
@@ -41,10 +46,19 @@ def test_only_public_names_are_taught(page):
     assert page.name == "CONTRIBUTING.md" or "from tokenmill." not in page.read_text()
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
-    paths = [str(page.relative_to(ROOT)) for page in PAGES if page.name != "README.md"]
-    assert [path for path in paths if f"({path})" not in readme] == []
+def test_every_page_is_in_the_readme_or_in_an_index_that_it_lists():
+    def linked(page):
+        return {(page.parent / path).resolve() for path, _ in links(page)}
+
+    listed = linked(ROOT / "README.md")
+    listed.update(*[linked(page) for page in listed if page.name == "README.md"])
+    pages = {page.resolve() for page in [*PAGES, *ROOT.glob("docs/**/*.ipynb")]}
+    assert pages - listed <= {(ROOT / "README.md").resolve()}
+
+
+def test_the_limits_stand_in_one_place():
+    found = [page for page in PAGES if any("limits" in title for title in anchors(page))]
+    assert set(found) == {ROOT / "README.md", ROOT / "docs" / "reference" / "limits.md"}
 
 
 def test_every_known_fault_names_a_test_that_exists_or_a_reason():
