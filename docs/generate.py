@@ -36,6 +36,7 @@ PAGES = {
     "train-tokenizer": "tokenizers",
     **dict.fromkeys(["index", "search"], "search"),
     "score": "scoring",
+    "view": "viewer",
     "preview": "preview",
     "experiments": "experiments",
     "generate": "generation",
@@ -49,15 +50,25 @@ SECTIONS = [
     ("Curating", ["curation"], ("curation",)),
     ("Tokenizers", ["tokenizers"], ("tokenizers",)),
     ("Corpora", ["preprocess", "corpus"], ("prepare", "corpus")),
+    (
+        "Batches",
+        ["loader", "objectives", "blank-infilling"],
+        ("loader", "objectives", "records.bert", "tasks.transformers_trainer"),
+    ),
+    (
+        "Experiments",
+        ["experiments", "training"],
+        ("experiments", "train", "tasks", "models.base", "evaluate.checkpoints"),
+    ),
+    ("Models and generation", ["pretrained", "generation"], ("models", "decoding")),
+    ("Scoring", ["scoring"], ("evaluate",)),
+    ("Tracing and viewing", ["training", "viewer"], ("runs", "viewer")),
     ("Search", ["search"], ("retrieval",)),
-    ("Scoring", ["scoring"], ("evaluate.harness", "evaluate.model_scores")),
-    ("Record inputs", ["record-inputs"], ("readers", "data.records")),
-    ("Small data sets", ["datasets"], ("data.tables",)),
-    ("Data loaders", ["collator", "dataloader"], ("collate", "data.loading")),
-    ("Batches", ["loader", "objectives", "blank-infilling"], ("data", "objectives")),
-    ("Trainer", ["trainer"], ("train.trainer",)),
-    ("Experiments and models", ["experiments", "training", "models"], ("train", "exp", "models")),
-    ("NestedMap, checks and errors", ["experiments"], ("",)),
+    ("Record inputs", ["record-inputs"], ("readers", "records")),
+    ("Data loaders", ["collator", "dataloader"], ("collate", "tables.loading")),
+    ("Small data sets", ["datasets"], ("tables",)),
+    ("Trainer", ["trainer"], ("trainer",)),
+    ("NestedMap, checks and errors", ["experiments"], ("core",)),
 ]
 
 
@@ -83,17 +94,21 @@ def flag_row(action):
 
 
 def commands_page():
-    lines = [COMMANDS_HEAD]
+    lines, first_with = [COMMANDS_HEAD], {}
     for name, summary in COMMANDS.items():
         parser = parser_of(name)
-        more = f" See [the manual]({PAGES[name]}.md)." if name in PAGES else ""
+        more = f" [More]({PAGES[name]}.md)." if name in PAGES else ""
         about = f"{summary[0].upper()}{summary[1:]}. {parser.epilog or ''}".strip()
         lines += [f"## {name}\n", textwrap.fill(about + more, 100) + "\n"]
         positional, optional, *others = parser._action_groups
         groups = [("Argument", positional._group_actions + optional._group_actions)]
         groups += [(g.title[0].upper() + g.title[1:], g._group_actions) for g in others]
         for title, actions in groups:
-            if rows := [flag_row(each) for each in actions if each.help != argparse.SUPPRESS]:
+            rows = [flag_row(each) for each in actions if each.help != argparse.SUPPRESS]
+            first = first_with.setdefault((title, *rows), name)
+            if rows and first != name and title != "Argument":
+                lines.append(f"{title}: as for [{first}](#{first}).\n")
+            elif rows:
                 lines += [f"| {title} | Meaning |\n|---|---|", *rows, ""]
     return "\n".join(lines)
 
@@ -140,11 +155,14 @@ def entry(name):
 def python_page():
     lines, left = [PYTHON_HEAD], sorted(tm.__all__, key=str.lower)
     for title, pages, homes in SECTIONS:
-        names = [name for name in left if tm._HOMES[name].partition(".")[2].startswith(homes)]
+        prefixes = tuple(f"tokenmill.{home}." for home in homes)
+        names = [name for name in left if f"{tm._HOMES[name]}.".startswith(prefixes)]
         left = [name for name in left if name not in names]
         links = ", ".join(f"[{page.replace('-', ' ')}]({page}.md)" for page in pages)
-        lines += [f"## {title}\n", f"In the manual: {links}.\n"]
+        lines += [f"## {title}\n", f"See {links}.\n"]
         lines += [line for name in names for line in entry(name)]
+    if left:
+        sys.exit(f"No section has {', '.join(left)}. Add the module to SECTIONS in {__file__}.")
     lines.append("## Results\n\n| From | Members |\n|---|---|")
     lines += [f"| {call} | `{'`, `'.join(result_members(RESULTS[call]))}` |" for call in RESULTS]
     return "\n".join([*lines, ""])
