@@ -1,12 +1,16 @@
 import json
 import logging
+import os
+import select
 import shutil
+import socket
+import subprocess
 from dataclasses import dataclass
 
 import pytest
 import torch
 import transformers
-from support import make_corpus, run_cli, tiny_tokenizer
+from support import TOKENMILL, make_corpus, run_cli, tiny_tokenizer
 from tiny_transformers import AUTO, MODELS, saved_model, sentences, tokenizer_of
 
 import tokenmill as tm
@@ -333,3 +337,18 @@ def test_a_task_takes_a_model_of_transformers_and_its_loader_is_traced(root, tmp
     exported = AUTO["Causal"].from_pretrained(tm.export(tmp_path / "run", tmp_path / "export"))
     trained = tm.load_model(tmp_path / "run")
     torch.testing.assert_close(exported.state_dict(), trained.state_dict())
+
+
+def test_loading_a_model_asks_the_hub_for_no_kernel(root, tmp_path):
+    """GPT-Neo's module looks for one as it is imported, so this needs a new process."""
+    config = {"model_type": "gpt_neo", "hidden_size": 8, "num_layers": 1, "num_heads": 1}
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"attention_types": [[["global"], 1]]})
+    )
+    name, given = setup(root, "llama", model__init_from=tmp_path)
+    sets = [word for key, x in given.items() for word in ("--set", f"{key}={x}")]
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}", "HF_HOME": str(tmp_path)}
+        command = [*TOKENMILL, "train", name, "--dry-run", *sets]
+        subprocess.run(command, env=os.environ | env, check=True, timeout=200)
+        assert not select.select([hub], [], [], 0)[0]

@@ -106,7 +106,10 @@ def test_a_corpus_is_searched_without_writing_to_it(scene, address, page):
     page.get_by_role("searchbox").fill("<script>")
     page.get_by_role("searchbox").press("Enter")
     expect(page.locator("mark")).to_have_text("<script>")
-    assert str(scene[1]) in page.locator("main a.chip").all_inner_texts()
+    steps = set(map(int, page.locator("main a.chip").all_inner_texts()))
+    assert steps and steps <= set(
+        tm.steps_of(scene[0] / "runs/gpt", scene[0] / CORPUS, JUNK_LINE - 1)
+    )
     assert files_in(scene[0]) == before
 
 

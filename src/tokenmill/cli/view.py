@@ -18,11 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from tokenmill.cli.search import quieten_loaders
     from tokenmill.viewer.server import view
 
     def announce(address: str) -> None:
         show(address)
         tell("Open that address. Ctrl-C stops the viewer.")
 
+    quieten_loaders()
     options = {"port": args.port, "host": args.host, "device": args.device}
     view(args.paths, browser=not args.no_browser, on_start=announce, **options)

@@ -33,6 +33,8 @@ def token_texts(tokenizer: Tokenizer | None, ids: Iterable[int]) -> list[str]:
             texts.append(decoder.decode(spellings[number]))
         else:
             texts.append(tokenizer.decode([number]))
+    if texts:
+        texts[-1] += decoder.decode(b"", final=True)  # Part of a character.
     return texts
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -28,7 +27,6 @@ _MAPPINGS = {
     "masked": "MODEL_FOR_MASKED_LM_MAPPING",
     "seq2seq": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
 }
-_KERNELS = "USE_HUB_KERNELS"
 _ANY_WEIGHTS = (".safetensors", ".bin", ".h5", ".msgpack", ".gguf", ".pt", ".pth", ".onnx", ".ckpt")
 
 
@@ -38,19 +36,20 @@ def library() -> Any:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' progress bars and reports, of which we say what matters, and without
-    the kernels that some of its modules fetch from the hub as they are imported.
+    """Without transformers' progress bars and reports, of which we say what matters, and offline:
+    importing its GPT-Neo would fetch a kernel from the hub.
     """
     logs = library().utils.logging
-    switch, os.environ[_KERNELS] = os.environ.get(_KERNELS), "NO"
+    from huggingface_hub import constants
+
+    was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     level, has_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
     logs.set_verbosity_error()
     logs.disable_progress_bar()
     try:
         yield
     finally:
-        os.environ.pop(_KERNELS, None)
-        os.environ.update({} if switch is None else {_KERNELS: switch})
+        constants.HF_HUB_OFFLINE = was_offline
         logs.set_verbosity(level)
         if has_bars:
             logs.enable_progress_bar()

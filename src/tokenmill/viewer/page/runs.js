@@ -36,7 +36,7 @@ views.runs = (params) => {
     if (turn !== asked) return;
     fill(problems, found.map(({ run, problems }) => problems.map((text) => failed(`${run}: ${text}`))));
     const hasLoss = found.some((each) => each.curves.loss);
-    fill(status, !hasLoss && empty("No step has been logged yet. The curves appear with the first."));
+    fill(status, !hasLoss && !problems.children.length && empty("No step has been logged yet. The curves appear with the first."));
     loss.hidden = !hasLoss;
     const xaxis = { ticksuffix: values.axis === "seconds" ? " s" : "", range: zoom.low === null ? undefined : [+zoom.low, +zoom.high] };
     const layout = () => ({ xaxis: { ...xaxis }, yaxis: { type: values.scale }, hoverdistance: 40 });
