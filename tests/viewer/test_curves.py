@@ -2,6 +2,8 @@ import json
 import math
 import random
 
+import pytest
+
 from tokenmill.viewer.curves import Curves
 
 ALL = "step", -math.inf, math.inf
@@ -22,7 +24,9 @@ def test_thinning_keeps_every_spike_and_a_zoom_has_every_step(tmp_path):
     assert sorted(mark["step"] for mark in found["marks"]) == spikes
     shown = found["curves"]["loss"]["step"]
     assert len(shown) < 1500 and {1, 50_001, *spikes[1:]} <= set(shown)
-    assert curves.described("step", 100, 200)["curves"]["loss"]["y"] == losses[98:201]
+    assert curves.described("step", 100, 200)["curves"]["loss"]["y"] == pytest.approx(
+        losses[98:201]
+    )
 
 
 def test_steps_that_a_resume_writes_again_replace_the_old_ones(tmp_path):
@@ -34,14 +38,25 @@ def test_steps_that_a_resume_writes_again_replace_the_old_ones(tmp_path):
     assert found["loss"]["y"] == [5, 4, 3, 2] and found["valid/web: loss"]["y"] == [7]
 
 
-def test_damaged_lines_are_counted_and_the_others_read(tmp_path):
-    draw, whole = random.Random(0), lines([2.5] * 30).encode()
-    whole += b'{"step": 30, "set": "valid", "loss": 1.0}\n'
-    for number in range(300):
-        content = bytearray(whole)
-        for _ in range(3):
-            content[draw.randrange(len(content))] = draw.choice(b'\0\xff"{}[],:e-9n ')
-        (path := tmp_path / f"{number}.jsonl").write_bytes(content)
-        found = Curves(path).described(*ALL)
-        assert len(found["curves"]["loss"]["y"]) >= 24
-        json.dumps(found, allow_nan=False)
+def test_the_kernel_reads_what_json_reads_of_whole_and_of_damaged_lines(tmp_path):
+    draw, path = random.Random(0), tmp_path / "metrics.jsonl"
+    wanted, damaged = [], 0
+    with open(path, "wb") as file:
+        for step in range(1, 20_000):
+            loss = draw.choice(
+                [None, 0, -draw.random(), draw.random() * 10 ** draw.randint(-90, 90)]
+            )
+            text = bytearray(json.dumps({"step": step, "loss": loss}).encode())
+            if step % 2:
+                text[draw.randrange(text.index(b","), len(text))] = draw.choice(
+                    b'\0\xff"{},:e-09n. '
+                )
+            file.write(text + b"\n")
+            try:
+                wanted.append(json.loads(text).get("loss"))
+            except ValueError:
+                damaged += 1
+    curves = Curves(path)
+    assert curves.described(*ALL)["damaged_lines"] == damaged > 5000
+    wanted = [math.nan if loss is None else loss for loss in wanted]
+    assert curves._columns["loss"].tolist() == pytest.approx(wanted, rel=1e-14, abs=0, nan_ok=True)

@@ -56,10 +56,10 @@ class Evidence:
         if (own := next((each for each in measured if each.name == rule), None)) is None:
             raise ConfigError(f"This curation has no rule {rule}. Choose one from its page.")
         sides = {}
-        for side, rows in ("passes", ~own.fails), ("fails", own.fails):
-            rows = np.flatnonzero(rows & ~np.isnan(own.values))
+        for side, is_there in ("passes", ~own.fails), ("fails", own.fails):
+            rows = np.flatnonzero(is_there & ~np.isnan(own.values))
             rows = rows[np.argsort(np.abs(own.values[rows] - own.threshold), kind="stable")]
-            chosen = rows[np.unique(np.arange(_SAMPLES) * len(rows) // 10)] if len(rows) else []
+            chosen = rows[np.unique(np.arange(_SAMPLES) * len(rows) // 10)] if len(rows) else rows
             sides[side] = [
                 self._document(self._verdicts.rows(numbers[n], numbers[n] + 1)[0])
                 | {"value": float(own.values[n])}
@@ -80,7 +80,7 @@ class Evidence:
 
     def cluster(self, place: int, line: int) -> list[dict[str, Any]]:
         """The copy that stays, unless an earlier curation has it, and the least like it."""
-        stays, copies = [], []
+        stays, copies = list[Any](), list[Any]()
         for _, rows in self._verdicts.chunks():
             is_it = (rows["place"] == place) & (rows["line"] == line) & (rows["reason"] == 0)
             stays += list(rows[is_it][:1])

@@ -48,7 +48,11 @@ def row_parts(
     for title, piece, ids, places in _STRETCHES[layout_of(row)](row, pieces):
         counts = (places >= 0) & (row["loss_mask"][places] != 0)
         roles = np.where(counts, "target", np.where(np.isin(ids, list(masks)), "mask", "input"))
-        part = {"title": title, "piece": piece, "text": token_texts(tokenizer, ids.tolist())}
+        part: dict[str, Any] = {
+            "title": title,
+            "piece": piece,
+            "text": token_texts(tokenizer, ids.tolist()),
+        }
         part["role"] = roles.tolist()
         if losses is not None:
             own = zip(losses[places].tolist(), counts.tolist(), strict=True)

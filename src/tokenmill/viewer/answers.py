@@ -7,6 +7,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from importlib.util import find_spec
 from itertools import pairwise
@@ -37,9 +38,12 @@ _EXCERPT_TOKENS, _PAGE_TOKENS = 120, 4000
 _SHOWN_INPUTS, _SHOWN_STEPS = 200, 12
 _MOST_UNINDEXED = 50_000_000  # Tokens. So many are indexed in a temporary folder, in seconds.
 
+QUESTIONS = ["items", "curves", "config", "step", "corpus", "documents", "document", "search"]
+QUESTIONS += ["curation", "rule", "clusters", "cluster"]
+
 
 class Answers:
-    """Each public method is an address under /api, and its arguments are the query's."""
+    """Each of `QUESTIONS` is an address under /api, and its arguments are the query's."""
 
     def __init__(self, shelf: Shelf, device: str) -> None:
         self._shelf, self._device = shelf, device
@@ -52,6 +56,12 @@ class Answers:
         self._corpora: dict[tuple[str, str], Corpus] = {}
         self._indexes: dict[Corpus, Index] = {}
         self._evidence = lru_cache(4)(lambda path, _: Evidence(Curation(path), shelf.holds))
+
+    def prepare(self) -> None:
+        """Read the curves that the first page shows, while the browser starts."""
+        for run in sorted(map(self._state, self._shelf.runs), key=lambda x: -x["changed"])[:8]:
+            with suppress(TokenmillError):
+                self.curves(run["name"])
 
     def close(self) -> None:
         self._scratch.cleanup()

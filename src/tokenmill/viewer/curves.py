@@ -11,13 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.json
 
+from tokenmill.core.arrays import offsets_of
 from tokenmill.core.errors import DataError
 from tokenmill.core.files import storage_errors
+from tokenmill.core.native import NativeKernel
 
-_CHUNK_BYTES = 32 << 20
+_read_lines = NativeKernel("tokenmill.viewer.kernels", "read_lines")
+_CHUNK_BYTES = 2 << 20
+_FIRST_BYTES = 1 << 16  # Python reads these lines, and so learns the keys.
+_MOST_KEYS = 64
 _BUCKETS = 700  # Each keeps its lowest and its highest point, so thinning loses no spike.
 _MOST_MARKS = 200  # Of each kind.
 AXES = ("step", "tokens", "seconds")
@@ -39,6 +42,7 @@ class Curves:
         self._columns: dict[str, Any] = {"step": np.empty(0)}
         self._sets: dict[str, list[dict[str, Any]]] = {}
         self._spikes: Any = None
+        self._keys = ["step", "loss"]  # Those of the training steps so far.
 
     def described(self, axis: str, low: float, high: float) -> dict[str, Any]:
         """The part from `low` to `high` on `axis`. A point is its place there, value and step."""
@@ -112,9 +116,10 @@ class Curves:
                 self._forget()
             parts = [self._columns]
             while True:
-                chunk = os.pread(file.fileno(), _CHUNK_BYTES, self._offset)
+                wanted = _CHUNK_BYTES if self._offset else _FIRST_BYTES
+                chunk = os.pread(file.fileno(), wanted, self._offset)
                 if not (size := chunk.rfind(b"\n") + 1):  # The run may be writing the last line.
-                    self._damaged += len(chunk) == _CHUNK_BYTES
+                    self._damaged += len(chunk) == wanted
                     break
                 parts.append(self._parsed(chunk, size))
                 self._offset, self._tail = self._offset + size, chunk[max(size - 256, 0) : size]
@@ -123,26 +128,28 @@ class Curves:
 
     def _parsed(self, chunk: bytes, size: int) -> dict[str, Any]:
         """The columns of its training steps. Its evaluations go to their sets."""
-        found = 0
-        while (found := chunk.find(b'"set":', found + 1, size)) > 0:
-            line = _line(chunk[chunk.rfind(b"\n", 0, found) + 1 : chunk.index(b"\n", found)])
-            if line and isinstance(name := line.pop("set", None), str):
-                self._sets.setdefault(name, []).append(line)
-        ends = chunk[: min(size, 1 << 16)], chunk[max(size - (1 << 16), 0) : size]
-        sample = filter(None, (_line(text) for end in ends for text in end.splitlines()))
-        names = ["step", "loss", *(key for x in sample if "set" not in x for key in x), *_FLAGS]
-        names = [name for name in dict.fromkeys(names) if name not in _UNPLOTTED]
-        schema = pa.schema([("set", pa.string()), *((name, pa.float64()) for name in names)])
-        options = pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore")
-        try:
-            table = pyarrow.json.read_json(pa.py_buffer(chunk)[:size], parse_options=options)
-        except pa.ArrowException:
-            lines = [_line(text) for text in chunk[:size].splitlines()]
-            self._damaged += lines.count(None)
-            table = pa.Table.from_pylist(list(filter(None, lines)), schema)
-        is_step = table["set"].is_null().to_numpy() & table["step"].is_valid().to_numpy()
-        filled = (name for name in names if name == "step" or table[name].null_count < len(table))
-        return {name: table[name].to_numpy()[is_step] for name in filled}
+        text = np.frombuffer(chunk, np.uint8, size)
+        count, keys = np.count_nonzero(text == ord("\n")), list(self._keys)
+        spelled = [f"{json.dumps(key)}: ".encode() for key in keys]
+        offsets = offsets_of(np.array([len(each) for each in spelled]))
+        table, odd = np.full((len(keys), count), np.nan), np.empty((count, 3), np.int64)
+        found = _read_lines(text, np.frombuffer(b"".join(spelled), np.uint8), offsets, table, odd)
+        table[:, odd[:found, 0]] = np.nan
+        columns = dict(zip(keys, table, strict=True))
+        for row, start, stop in odd[:found].tolist():
+            if (line := _line(chunk[start:stop])) is None:
+                self._damaged += 1
+            elif "set" in line:
+                self._sets.setdefault(line.pop("set"), []).append(line)
+            else:
+                for key, value in line.items():
+                    if key not in columns and len(self._keys) < _MOST_KEYS:
+                        self._keys.append(key)
+                        columns[key] = np.full(count, np.nan)
+                    if key in columns:
+                        columns[key][row] = np.nan if value is None else value
+        is_step = slice(None) if np.isfinite(table[0]).all() else np.isfinite(table[0])
+        return {key: values[is_step] for key, values in columns.items() if key not in _UNPLOTTED}
 
 
 def _line(text: bytes) -> dict[str, Any] | None:

@@ -20,7 +20,7 @@ from urllib.parse import urlsplit
 
 from tokenmill.core.errors import ConfigError, TokenmillError, import_extra, require_whole
 from tokenmill.core.files import StrPath, explain
-from tokenmill.viewer.answers import Answers
+from tokenmill.viewer.answers import QUESTIONS, Answers
 from tokenmill.viewer.shelf import Shelf
 
 _log = logging.getLogger(__name__)
@@ -61,6 +61,7 @@ def view(
         if not (shelf.runs or shelf.corpora or shelf.curations):
             _log.warning("there is no run, corpus or curation there yet.")
         (on_start or _log.info)(address)
+        threading.Thread(target=answers.prepare, daemon=True).start()
         if browser and _has_display():
             threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
         options = {"log_config": None, "access_log": False, "timeout_graceful_shutdown": 1}
@@ -134,7 +135,7 @@ def _answer(answers: Answers, name: str, query: dict[str, str]) -> tuple[int, st
         return status, json.dumps({"error": message})
 
     folder, _, name = name.partition("/")
-    if folder != "api" or name.startswith("_") or name == "close" or name not in vars(Answers):
+    if folder != "api" or name not in QUESTIONS:
         return failure(404, "There is no such page.")
     signature = inspect.signature(method := getattr(answers, name))
     try:

@@ -79,7 +79,7 @@ class Shelf:
 
     def _corpora_of(self, run: RunFolder) -> list[str]:
         """A step's page says what is wrong with the others."""
-        paths = {}
+        paths: dict[str, None] = {}
         with suppress(TokenmillError, OSError):
             for source in self.sources_of(run):
                 if (key := (source.path, source.fingerprint)) not in self._matched:

@@ -85,7 +85,7 @@ class StepText:
         means = [None if math.isnan(x) else x for x in self._means().tolist()]
         for row in rows:
             row["loss"] = means[row["number"]]
-        mean = float(self._losses.sum()) / max(np.count_nonzero(self._batch["loss_mask"]), 1)
+        mean = float(self._losses.sum()) / max(int((self._batch["loss_mask"] != 0).sum()), 1)
         more = {"checkpoint": self._checkpoint, "loss": mean, "row_losses": means}
         return found | more | {"rows": rows}
 
