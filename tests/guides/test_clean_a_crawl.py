@@ -17,11 +17,12 @@ def test_a_real_crawl_is_curated_explained_and_built(tmp_path):
     (tmp_path / "gsm8k.jsonl").write_bytes(
         gzip.decompress((web / "evals/gsm8k_test-1.jsonl.gz").read_bytes())
     )
-    curated, why, again, built = run_page("docs/manual/clean-a-crawl.md", tmp_path)
+    curated, why, again, own, dropped, built = run_page("docs/manual/clean-a-crawl.md", tmp_path)
 
     assert "gopher_short_doc" in curated and "Read 2 files as warc" in curated
     assert "pages.jsonl:8: dropped as" in why and "the limit of" in why
     assert "Deciding again" in again
+    assert "--filter" in own and "pages.jsonl:" in dropped
     curation, corpus = tm.Curation(tmp_path / "clean"), tm.Corpus(tmp_path / "web_text_document")
     origins = {corpus.origin(number) for number in range(len(corpus))}
     assert 500 < len(origins) == curation.counts["kept"] < 900

@@ -44,10 +44,11 @@ def hunt_a_spike(run):
 
 
 def score(run):
-    _, scored = run()
+    _, scored, pairs = run()
     assert re.search(r"text +loss .* bits_per_byte", scored)
     assert re.search(r"lambada +acc .* count 2\b", scored)
     assert re.search(r"mine +acc .* acc_norm .* count 3\b", scored)
+    assert re.search(r"' table'\) -[\d.]+ False", pairs)
 
 
 def search(run):
@@ -62,16 +63,19 @@ def search(run):
 
 def scale_up(run):
     smaller = {"train.steps=20": "train.steps=2 --set train.eval_batches=1", "500000": "100000"}
-    sized, trained, verified = run(smaller)
+    sized, trained, verified, appended = run(smaller)
     assert "Parameters: 9,691,451,392" in sized and "64 ranks (64 sharded)" in sized
     assert "On 2 ranks: 2 sharded" in trained and "Saved runs/two" in trained
     assert "sharded_text_document: OK" in verified
+    before, after = (re.search(r"document: ([\d,]+) doc", x)[1] for x in (verified, appended))
+    assert int(after.replace(",", "")) == int(before.replace(",", "")) + 1
 
 
 def use_only_the_loader(run):
-    keys, trained, resumed, mixed = run()
+    keys, trained, validated, resumed, mixed = run()
     assert "input_ids (8, 128) int64" in keys
     assert "step 20, loss" in trained
+    assert "positions and" in validated
     assert re.search(r"step 21 \(2, 128\) True\n.*lib/\w+\.py:\d+", resumed)
     assert mixed.endswith("web 500\ncode 300\n")
 
