@@ -154,7 +154,7 @@ VARIANTS = {
 VARIANTS["With value embeddings"]["train.groups.embedding.pattern"] = r"^(tokens|values)\."
 
 
-def ablation(corpus: str, steps: int = 120) -> None:
+def ablation(corpus: str, steps: int = 400) -> None:
     for name, settings in VARIANTS.items():
         loss = final_loss("lm.fast.Tiny", corpus, steps, settings)
         print(f"  {name:<32} {loss:.3f} after {steps} steps", flush=True)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import TOKENMILL, run_cli, write_corpus
+from support import TOKENMILL, make_corpus, run_cli, write_corpus
 
+import tokenmill as tm
 from tokenmill import load_model
 from tokenmill.core.config import from_data, to_data
 from tokenmill.core.config_text import parse_overrides, read_overrides, to_text
@@ -33,8 +34,12 @@ def test_every_experiment_builds_and_survives_json_and_text(name):
     assert from_data(type(config), to_data(config)) == config
     assert override(config, parse_overrides(to_text(config))) == config
     assert registry.summary(name)
+    if name.startswith(("lm.hf.", "tune.")):  # Their model is the one that they are given.
+        with pytest.raises(tm.TokenmillError, match=r"model\.init_from is not set"):
+            config.prepare()
+        return
     for task in getattr(config, "tasks", {"only": config}).values():
-        model = task.model
+        model = override(task, {"model.vocab_size": 99}).model if "mt." in name else task.model
         if isinstance(model, LanguageModelConfig):
             model = model.resolved(vocab_size=99, seq_length=task.data.seq_length)
         with torch.device("meta"):
@@ -161,3 +166,12 @@ def test_the_files_in_the_docs_train(own_registry):
 @pytest.mark.parametrize("command", [["generate", "--prompt=a"], ["eval"]], ids=str)
 def test_commands_that_load_a_run_import_first(own_registry, command):
     assert "no module absent" in run_cli(*command, "run", "--import=absent").stderr
+
+
+def test_a_new_process_branches_a_run_without_its_experiments_name(tmp_path):
+    corpus = make_corpus(tmp_path, ["the mill turns " * 30] * 40).path
+    given = {"data.train": corpus, "data.seq_length": 8, "model.hidden": 16, "train.steps": 1}
+    tm.run_experiment("lm.gpt.Tiny", tmp_path / "first", given | {"data.split": "1,0,0"})
+    flags = ["--from", tmp_path / "first", "--run-dir", tmp_path / "next", "--set", "train.steps=2"]
+    subprocess.run([*TOKENMILL, "train", *flags], check=True, capture_output=True)
+    assert (tmp_path / "next/checkpoints/step-00000002").is_dir()

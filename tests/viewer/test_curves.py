@@ -23,7 +23,7 @@ def test_thinning_keeps_every_spike_and_a_zoom_has_every_step(tmp_path):
     found = (curves := Curves(path)).described(*ALL)
     assert sorted(mark["step"] for mark in found["marks"]) == spikes
     shown = found["curves"]["loss"]["step"]
-    assert len(shown) < 1500 and {1, 50_001, *spikes[1:]} <= set(shown)
+    assert len(shown) < 1500 and {1, 50_001, *spikes} <= set(shown)
     assert curves.described("step", 100, 200)["curves"]["loss"]["y"] == pytest.approx(
         losses[98:201]
     )

@@ -4,15 +4,18 @@ import json
 import re
 import shutil
 import sys
+from contextlib import closing
 from urllib.parse import urlsplit
 
 import browser
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from support import make_corpus, missing_tool, run_cli
-from viewer_scene import JUNK_LINE, MARKUP, ask, fetch, make_scene, viewer
+from viewer_scene import JUNK_LINE, MARKUP, SMALL, ask, fetch, make_scene, viewer
 
 import tokenmill as tm
+from tokenmill.viewer.answers import Answers
+from tokenmill.viewer.shelf import Shelf
 
 expect.set_options(timeout=60_000)
 WITHOUT_TORCH = """
@@ -124,6 +127,9 @@ def test_a_curation_shows_both_sides_of_a_rule_and_its_duplicates(scene, address
     expect(page.locator(".sides mark")).to_have_text("Extra")
     rules = {x["name"]: x for x in ask(address, "curation", curation="clean")["rules"]}
     short = rules["gopher-quality.gopher_short_doc"]
+    assert not any(
+        a and b for a, b in zip(short["failing_bins"], short["passing_bins"], strict=True)
+    )
     assert sum(short["failing_bins"]) == tm.Curation(scene[0] / "clean").counts["gopher_short_doc"]
 
 
@@ -169,7 +175,8 @@ def test_nothing_is_served_that_was_not_given(scene, tmp_path):
     for file in (tmp_path / "outside").glob("web_*"):
         (given / file.name).symlink_to(file)
     with viewer(given, cwd=tmp_path) as address:
-        assert ask(address, "items")["corpora"] == []
+        items = ask(address, "items")
+        assert items["corpora"] == [] and len(items["refused"]) == 2
         for name in secret, "outside/web_text_document", "given/../outside/web_text_document":
             assert "not among" in ask(address, "documents", corpus=name)["error"]
         assert "no longer the corpus" in ask(address, "step", run="given/runs/gpt", step=1)["error"]
@@ -202,3 +209,40 @@ def test_the_terminal_shows_the_guilty_row_first_and_its_text_as_text(scene):
         for piece, part in zip(row["pieces"], row["parts"], strict=True):
             ids = corpus[piece["document"]][piece["start"] : piece["stop"]]
             assert "".join(part["text"]) == corpus.tokenizer.decode(ids)
+
+
+def test_a_zoom_rescales_the_losses_and_outlasts_a_change_of_scale(address, page):
+    page.goto(f"{address}#/runs?run=runs/gpt")
+    page.locator("#loss .js-line").first.wait_for(state="attached")
+    box = page.locator("#loss .nsewdrag").bounding_box()
+    page.mouse.move(box["x"] + 0.25 * box["width"], box["y"] + 50)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 0.35 * box["width"], box["y"] + 50, steps=4)
+    page.mouse.up()
+    page.wait_for_function("() => document.querySelector('#loss').layout.yaxis.range[1] < 2")
+    page.get_by_role("link", name="Log", exact=True).click()
+    expect(page).to_have_url(re.compile("scale=log.*low="))
+
+
+def test_what_users_point_at_is_found_and_later_scores_are_shown(scene, tmp_path):
+    run = shutil.copytree(scene[0] / "runs/gpt", tmp_path / "gpt")
+    shutil.copytree(scene[0] / "runs/glm", run / "branch")
+    (run / "slurm.log").symlink_to(scene[0] / "crawl/pages.jsonl")
+    (run / "dataset_info.json").write_text("{}")
+    (tmp_path / "data.json").touch(), (tmp_path / "checkpoints").mkdir()
+    for path in tmp_path, run / "checkpoints/step-00000020", run / "metrics.jsonl":
+        assert list(Shelf([path]).runs) == [str(run), str(run / "branch")]
+    assert list(Shelf([scene[0] / f"{CORPUS}.json"]).corpora) == [str(scene[0] / CORPUS)]
+    tm.evaluate_run(run, step=20)
+    with closing(Answers(Shelf([run]), "cpu")) as answers:
+        found = answers.curves(str(run))
+    assert found["curves"]["valid: loss"]["step"] == [20, 40, 80, 120] and not found["problems"]
+
+
+def test_in_streams_the_loss_of_a_documents_end_is_on_its_end_token(tmp_path):
+    corpus = make_corpus(tmp_path, ["the mill", "a river"] * 40, append_eod=False).path
+    given = SMALL | {"data.train": corpus, "data.split": "1,0,0", "train.steps": 1}
+    tm.run_experiment("lm.xl.Tiny", tmp_path / "run", given)
+    first, second = tm.read_step(tmp_path / "run", 1, loss=True)["rows"][0]["parts"][:2]
+    assert first["text"][-1] == "<|endoftext|>" and first["loss"][-1] > 0
+    assert second["loss"][0] is None

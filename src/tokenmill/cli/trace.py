@@ -34,8 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from tokenmill.cli.search import quieten_loaders
     from tokenmill.runs.tracing import trace
 
+    quieten_loaders()
     if args.text or args.loss or args.rows is not None:
         return _show_text(args)
     rows = [list(map(_facts, pieces)) for pieces in trace(args.run_dir, args.step)]
@@ -88,10 +90,13 @@ def _styled(part: dict[str, Any], mean: float | None) -> Text:
     tokens = zip(part["role"], part["text"], part.get("loss", part["role"]), strict=True)
     for role, run in groupby(tokens, itemgetter(0)):
         line.append("«" if role == "target" else "")
+        highest = 0.0  # Of the tokens of one character, only the last has a text.
         for _, text, loss in run:
             style = {"target": LOSS, "mask": MASK}.get(role)
             if mean and role == "target":
-                style = next((name for times, name in _HEAT if loss > times * mean), None)
+                highest = max(highest, loss)
+                style = next((name for times, name in _HEAT if highest > times * mean), None)
+            highest = 0.0 if text else highest
             line.append(printable(text).replace("\n", "\\n").replace("\t", "\\t"), style)
         line.append("»" if role == "target" else "")
     return line

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,19 +12,15 @@ from tokenmill.core.errors import ConfigError, TokenmillError
 from tokenmill.curation.criteria import ENGLISH, quality_of
 from tokenmill.curation.curation import Curation
 from tokenmill.curation.explaining import Explainer
-from tokenmill.curation.rules.quality import Measured
+from tokenmill.curation.rules.quality import RuleValues
 from tokenmill.curation.store import CHUNK_ROWS, origin_of
 from tokenmill.curation.words import SIGNATURE_VALUES
 
 _MOST_CHUNKS = 4  # A larger curation's histograms are of so many, spread evenly.
 _BINS = 48
+_MOST_THRESHOLDS = 10  # The axis ends at so many times the threshold.
 _SAMPLES, _COPIES, _CLUSTERS = 3, 2, 20
 _TEXT_CHARS = 3000
-
-
-class _Cluster(NamedTuple):
-    place: int
-    line: int
 
 
 class Evidence:
@@ -69,7 +65,7 @@ class Evidence:
 
     def clusters(self) -> list[dict[str, Any]]:
         """The largest, by the copy that stays."""
-        sizes = Counter[_Cluster]()
+        sizes = Counter[tuple[int, int]]()
         for _, rows in self._verdicts.chunks():
             sizes.update(rows[rows["twin_place"] >= 0][["twin_place", "twin_line"]].tolist())
             sizes = Counter(dict(sizes.most_common(CHUNK_ROWS)))  # So that memory is bounded.
@@ -96,7 +92,7 @@ class Evidence:
         is_near = self._manifest.funnel[row["reason"]].reason == "near_duplicate"
         return int(row["detail"]) / SIGNATURE_VALUES if is_near else 1.0
 
-    def _measured(self) -> tuple[Any, list[Measured]]:
+    def _measured(self) -> tuple[Any, list[RuleValues]]:
         """The numbers of some documents, and what each rule found of them."""
         scan, total = self._manifest.scan, len(self._verdicts)
         starts = range(0, total, max(CHUNK_ROWS, -(-total // _MOST_CHUNKS)))
@@ -115,11 +111,11 @@ class Evidence:
             measured += self._quality.measured(read("measures")[reached])
         return numbers, measured
 
-    def _language(self, scores: Any) -> Iterator[Measured]:
+    def _language(self, scores: Any) -> Iterator[RuleValues]:
         if ENGLISH in self._rules:
             least = self._manifest.settings[key := "english.language_threshold"]
             subject, fails = "The score as English", scores <= least
-            yield Measured("english.language", key, subject, "below", least, scores, fails)
+            yield RuleValues("english.language", key, subject, "below", least, scores, fails)
 
     def _origin(self, place: int, line: int) -> dict[str, Any]:
         return origin_of(self._places[place].path, int(line))._asdict()
@@ -137,19 +133,18 @@ class Evidence:
         return found | {"text": text[:_TEXT_CHARS], "more": max(len(text) - _TEXT_CHARS, 0)}
 
 
-def _described(rule: Measured) -> dict[str, Any]:
-    """Bins have an edge at the threshold. The last one also holds the highest fiftieth."""
+def _described(rule: RuleValues) -> dict[str, Any]:
+    """Bins have an edge at the threshold, and the last also holds all higher values."""
     values, fails = rule.values[known := np.isfinite(rule.values)], rule.fails[known]
-    top = max(float(np.quantile(values, 0.98)) if len(values) else 0, 1.25 * rule.threshold) or 1
-    width = top / _BINS
-    if rule.threshold:
-        width = (
-            rule.threshold / max(round(rule.threshold / width), 1)
-            if width < rule.threshold
-            else width
-        )
-    width = max(round(width), 1) if rule.values.dtype.kind == "i" else width
-    bins = np.minimum(values // width, count := int(top / width)).astype(np.int64)
+    threshold, top = rule.threshold, float(np.quantile(values, 0.98)) if len(values) else 0.0
+    top = min(max(top, 1.25 * threshold), _MOST_THRESHOLDS * threshold or top) or 1
+    width = threshold / max(round(_BINS * threshold / top), 1) or top / _BINS
+    if rule.values.dtype.kind == "i":
+        fitting = (n for n in range(max(round(width), 1), 0, -1) if int(threshold) % n == 0)
+        width = max(next(fitting), int(width / 4))
+    # A value on an edge goes to the side on which the threshold itself passes.
+    edges = values / width + (1e-9 if rule.side == "below" or width == 1 else -1e-9)
+    bins = edges.clip(0, count := max(int(top / width), 1)).astype(np.int64)
     return {
         **{key: getattr(rule, key) for key in ("name", "key", "subject", "side", "threshold")},
         "failing": int(rule.fails.sum()),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,9 @@ _TOKENS_AT_ONCE = 4096
 
 
 @torch.no_grad()
-def token_losses(checkpoint: Path, batch: Mapping[str, Any], device: str) -> Any:
+def token_losses(
+    checkpoint: Path, batch: Mapping[str, Any], device: str, check: Callable[[], None]
+) -> Any:
     """In the shape of `loss_mask`, and 0 where that is. A model with memory starts without any."""
     where, model = find_device(device, "device"), read_model(checkpoint)
     if not isinstance(model, LanguageModel):
@@ -35,6 +37,7 @@ def token_losses(checkpoint: Path, batch: Mapping[str, Any], device: str) -> Any
     losses = np.zeros(batch["loss_mask"].shape, np.float32)
     size = max(_TOKENS_AT_ONCE // batch["input_ids"].shape[1], 1)
     for start in range(0, len(losses), size):
+        check()
         rows = slice(start, start + size)
         own = {key: torch.as_tensor(x[rows]) for key, x in batch.items() if key != "reset"}
         if not (counted := own["loss_mask"] != 0).any():

@@ -205,6 +205,7 @@ def run_experiment(
         branch = _branch(branch_from, step, folder)
         record = branch.folder.read_record()
         assert record is not None
+        experiment_names()  # Loads the classes that its config names.
         config = config or recorded_experiment(record)
     assert config is not None
     configured = override(config, overrides)

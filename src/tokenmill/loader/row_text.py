@@ -74,10 +74,21 @@ def _predicted(title: str, row: Row, start: int, stop: int) -> tuple[str, None, 
 
 
 def _causal(row: Row, pieces: Sequence[Piece]) -> _Stretches:
-    ids, start = np.append(row["input_ids"], row["targets"][-1]), 0
+    targets, start = row["targets"], 0
+    ids = np.append(row["input_ids"], targets[-1])
+
+    def ends_apart(at: int) -> bool:
+        """In streams, a document's last target is the end token, and not what follows it."""
+        return 0 < at < len(ids) and row["loss_mask"][at - 1] and targets[at - 1] != ids[at]
+
     for number, piece in enumerate(pieces):
         stop = min(start + piece.stop - piece.start, len(ids))
-        yield "", number, ids[start:stop], np.arange(start, stop) - 1
+        own, places = ids[start:stop], np.arange(start, stop) - 1
+        if ends_apart(start):
+            places[0] = -1
+        if ends_apart(stop):
+            own, places = np.append(own, targets[stop - 1]), np.append(places, stop - 1)
+        yield "", number, own, places
         start = stop
 
 

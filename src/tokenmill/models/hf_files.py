@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import logging
 import tempfile
@@ -134,7 +135,7 @@ def loaded_model(
     cls, config = _class_and_config(kind, architecture)
     folder, tensors = (weights, None) if isinstance(weights, Path) else (None, dict(weights))
     if folder is not None:
-        weight_files(folder)  # Says what is missing.
+        _require_room(folder, cls, config)
     options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
     options["use_kernels"] = False  # By default, it would fetch kernels from the hub and run them.
     try:
@@ -151,6 +152,19 @@ def loaded_model(
             raise DataError(f"{lacks}. Use a model that was saved with its language model's head.")
         _log.warning("%s. They start at random.", lacks)
     return model
+
+
+def _require_room(folder: Path, cls: Any, config: Any) -> None:
+    """transformers would fill the memory with the weights that the files lack, before saying so."""
+    with storage_errors(folder):
+        size = sum(path.stat().st_size for path in weight_files(folder))
+    with quietly(), torch.device("meta"):
+        count = sum(weight.numel() for weight in cls(copy.deepcopy(config)).parameters())
+    if count > 2 * size:
+        raise DataError(
+            f"the config of {folder}, with model_type={config.model_type!r}, has {count:,} "
+            f"parameters, and its files have {size:,} bytes. Copy both again."
+        )
 
 
 def has_weights(folder: Path) -> bool:

@@ -217,9 +217,9 @@ def layout_of(recipe: Recipe, tokenizer: Tokenizer) -> RecordLayout:
 
 def _chosen(recipe: Recipe, tokenizer: Tokenizer) -> RecordLayout:
     if recipe.chat:
-        from tokenmill.prepare.conversations.layout import Chat
+        from tokenmill.prepare.conversations.layout import ChatLayout
 
-        return Chat(recipe, tokenizer)
+        return ChatLayout(recipe, tokenizer)
     if recipe.prompt_key:
         return Prompted(recipe.prompt_key, recipe.json_keys)
     if recipe.preset == KEY_READER:

@@ -78,6 +78,11 @@ class RunFolder:
     def data_history_of(self, task: str) -> Path:
         return self.path / f"data-{task}.json"
 
+    def data_histories(self) -> list[Path]:
+        """The run's one, or those of its tasks."""
+        alone = self.data_history
+        return [alone] if alone.exists() else sorted(self.path.glob("data-*.json"))
+
     def has_begun(self) -> bool:
         return self._config.exists()
 

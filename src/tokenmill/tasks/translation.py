@@ -75,7 +75,7 @@ def pair_files(text: str) -> list[str]:
         raise ConfigError(f"{text!r} cannot be split into paths ({error}). Quote them.") from None
 
 
-class Pairs:
+class ParallelSet:
     """By number, a source and its target."""
 
     def __init__(self, key: str, data: PairData, frame_width: int | None) -> None:
@@ -197,7 +197,9 @@ class Translation(Experiment):
             raise ConfigError(
                 'data.train is not set. Name two files: --set data.train="train.en train.de"'
             )
-        sets = {key: Pairs(key, self.data, self.model.frame_width) for key in self.data.named()}
+        sets = {
+            key: ParallelSet(key, self.data, self.model.frame_width) for key in self.data.named()
+        }
         tokenizer = self._tokenizer(sets["train"])
         batches = self._loader(sets["train"], tokenizer, seed=self.seed)
         limits = self.data.bucket_batch_limit
@@ -239,7 +241,7 @@ class Translation(Experiment):
             f"{len(sets['train']):,} pairs ({driver.description})",
         )
 
-    def _tokenizer(self, pairs: Pairs) -> Tokenizer:
+    def _tokenizer(self, pairs: ParallelSet) -> Tokenizer:
         inherited = self.model.init_from and find_pretrained(self.model.init_from).tokenizer()
         if self.data.tokenizer is None:
             sides = (side for pair in pairs.evenly(_TOKENIZER_PAIRS) for side in pair)
@@ -254,7 +256,7 @@ class Translation(Experiment):
             require_same_tokenizer(fingerprints, "Unset data.tokenizer", ConfigError)
         return tokenizer
 
-    def _loader(self, pairs: Pairs, tokenizer: Tokenizer, **options: Any) -> RecordLoader:
+    def _loader(self, pairs: ParallelSet, tokenizer: Tokenizer, **options: Any) -> RecordLoader:
         return RecordLoader(
             f"iota:{len(pairs)}",
             lambda number: self._example(tokenizer, *pairs[int(number)]),
@@ -265,7 +267,7 @@ class Translation(Experiment):
             **options,
         )
 
-    def _steps_per_epoch(self, pairs: Pairs, tokenizer: Tokenizer) -> float:
+    def _steps_per_epoch(self, pairs: ParallelSet, tokenizer: Tokenizer) -> float:
         keys = [self._example(tokenizer, *pair)[1] for pair in pairs.evenly(_COUNTED_PAIRS)]
         buckets = np.searchsorted(self.data.bucket_upper_bound, [x for x in keys if x >= 0])
         return len(pairs) / len(keys) * (1 / np.array(self.data.bucket_batch_limit))[buckets].sum()

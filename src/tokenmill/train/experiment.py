@@ -8,19 +8,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tokenmill.core.checks import ChecksConfig
 from tokenmill.core.config import diff, field_types, flatten, from_data, to_data
 from tokenmill.core.errors import ConfigError, require_whole
 from tokenmill.core.keys import derive_key
-from tokenmill.decoding.beams import BeamSearch
 from tokenmill.parallel.settings import ParallelConfig
 from tokenmill.runs.data_history import BatchSpec
 from tokenmill.runs.folder import RunRecord, TextFormat
 from tokenmill.tokenizers.base import Tokenizer
 from tokenmill.train.loop import Batch, Driver
 from tokenmill.train.settings import PlacementConfig, ThetaConfig, TrainConfig
+
+if TYPE_CHECKING:
+    from tokenmill.decoding.beams import BeamSearch
 
 # A run may resume with other values of these, without --allow-change.
 FREE_KEYS = (

@@ -8,14 +8,16 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from tokenmill.core.config import flatten
+from tokenmill.core.config import flatten, from_data
 from tokenmill.core.errors import ConfigError, DataError, TokenmillError
+from tokenmill.core.files import read_json
 from tokenmill.core.remote import is_url
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.curation.curation import Curation
@@ -49,6 +51,7 @@ class Answers:
         self._shelf, self._device = shelf, device
         self._scratch = tempfile.TemporaryDirectory(prefix="tokenmill-view-")
         self._scoring, self._searching = threading.Lock(), threading.Lock()
+        self._wanted: StepText | None = None
         # Each is kept under a key that changes with its files.
         self._curves = lru_cache(64)(Curves)
         self._steps = lru_cache(8)(lambda path, step, *_: StepText(path, step))
@@ -72,6 +75,7 @@ class Answers:
             "runs": [self._state(name) for name in shelf.runs],
             "corpora": list(shelf.corpora),
             "curations": list(shelf.curations),
+            "refused": shelf.refused,
             "has_torch": find_spec("torch") is not None,
         }
 
@@ -81,8 +85,10 @@ class Answers:
     def _state(self, name: str) -> dict[str, Any]:
         run, state = self._run(name), {"name": name, "corpora": self._shelf.trained_on[name]}
         try:
-            status = run.metrics.stat()
-            return state | {"step": last_step(run.metrics), "changed": status.st_mtime}
+            changed = max(
+                path.stat().st_mtime for path in [run.metrics, *run.evaluations.glob("*")]
+            )
+            return state | {"step": last_step(run.metrics), "changed": changed}
         except (TokenmillError, OSError):
             return state | {"step": 0, "changed": 0}
 
@@ -93,7 +99,7 @@ class Answers:
             raise ConfigError(f"there is no axis {axis}. Choose from: {', '.join(AXES)}.")
         folder, problems = self._run(run), []
         curves = self._curves(folder.metrics)
-        found = curves.described(axis, low, high)
+        found = curves.described(axis, low, high, _evaluations(folder))
         if count := found.pop("damaged_lines"):
             problems.append(f"Damaged lines of {name_of(folder.metrics)} are left out: {count:,}.")
         for read in _changes, _resumes, _check_record:
@@ -112,23 +118,29 @@ class Answers:
     def step(self, run: str, step: int, page: int = 0, loss: int = 0, order: str = "") -> Any:
         folder = self._run(run)
         self._refuse_urls(folder)
-        if step > (reached := last_step(folder.metrics)):
+        if step > (reached := (curves := self._curves(folder.metrics)).last_step()):
             raise ConfigError(f"{run} has reached step {reached:,}. Choose a step up to that.")
-        stamps = [path.stat().st_mtime_ns for path in sorted(folder.path.glob("data*.json"))]
+        stamps = [path.stat().st_mtime_ns for path in folder.data_histories()]
         text = self._steps(folder.path, step, *stamps)
         if loss:
-            with self._scoring:
-                text.score(self._device)
+            self._score(text)
         numbers = text.order(by_loss=bool(loss) and order != "row")
         found = text.described(numbers[max(page, 0) * _ROWS :][:_ROWS])
         for piece in (piece for row in found["rows"] for piece in row["pieces"]):
             piece["corpus"] = name_of(piece["corpus"])
-        (logged,) = self._logged(folder, step)
+        (logged,) = curves.placed([{"step": step}], "step")
         return found | {"page_rows": _ROWS, "last_step": reached, "logged_loss": logged["loss"]}
 
-    def _logged(self, run: RunFolder, step: int) -> list[dict[str, Any]]:
-        (curves := self._curves(run.metrics)).catch_up()
-        return curves.placed([{"step": step}], "step")
+    def _score(self, text: StepText) -> None:
+        """A large step takes minutes on a CPU, so the last one asked for ends the others' work."""
+
+        def check() -> None:
+            if self._wanted is not text:
+                raise ConfigError("another step was opened meanwhile. Reload this one.")
+
+        self._wanted = text
+        with self._scoring:
+            text.score(self._device, check)
 
     def _refuse_urls(self, run: RunFolder) -> None:
         for source in self._shelf.sources_of(run):
@@ -167,10 +179,13 @@ class Answers:
 
     def search(self, corpus: str, text: str, run: str = "") -> dict[str, Any]:
         """With `run`, each hit has the steps in which that saw it."""
-        opened, data = self._corpus(corpus), None
-        if run:
-            self._refuse_urls(folder := self._run(run))
-            data = RunData(folder.path)
+        opened, data, problem = self._corpus(corpus), None, None
+        try:
+            if run:
+                self._refuse_urls(folder := self._run(run))
+                data = RunData(folder.path)
+        except TokenmillError as error:
+            problem = str(error)
         with self._searching:
             if opened not in self._indexes:
                 self._indexes[opened] = self._index(opened)
@@ -178,7 +193,7 @@ class Answers:
         for hit in found["hits"]:
             hit["step_count"] = len(steps := hit.get("steps", []))
             hit["steps"] = steps[:_SHOWN_STEPS]
-        return found
+        return found | {"problem": problem}
 
     def _index(self, corpus: Corpus) -> Index:
         if has_index(corpus.store):
@@ -220,8 +235,33 @@ def _document(corpus: Corpus, number: int, first: int, count: int) -> dict[str, 
     }
 
 
+def _evaluations(run: RunFolder) -> dict[str, list[Any]]:
+    """What `tokenmill eval` has found, as lines for each set."""
+    sets: dict[str, list[Any]] = {}
+    for path in run.evaluations.glob("*/step-*.json"):
+        with suppress(TokenmillError):
+            for name, scores in (done := _scores_in(path, path.stat().st_mtime_ns)).scores.items():
+                sets.setdefault(name, []).append(scores | {"step": done.step})
+    return sets
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StoredScores:
+    step: int
+    scores: dict[str, dict[str, float | None]]
+
+
+@lru_cache(4096)
+def _scores_in(path: Path, stamp: int) -> _StoredScores:
+    content = read_json(path)
+    kept = (
+        {key: content.get(key) for key in ("step", "scores")} if isinstance(content, dict) else {}
+    )
+    return from_data(_StoredScores, kept)
+
+
 def _changes(run: RunFolder) -> Iterator[dict[str, Any]]:
-    for history in sorted(run.path.glob("data*.json")):
+    for history in run.data_histories():
         for before, phase in pairwise(read_phases(history)):
             feed, text = phase.feed, "The batches change"
             if feed.content() != before.feed.content():

@@ -6,7 +6,8 @@ import json
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ _read_lines = NativeKernel("tokenmill.viewer.kernels", "read_lines")
 _CHUNK_BYTES = 2 << 20
 _FIRST_BYTES = 1 << 16  # Python reads these lines, and so learns the keys.
 _MOST_KEYS = 64
-_BUCKETS = 700  # Each keeps its lowest and its highest point, so thinning loses no spike.
+_BUCKETS = 700  # Each keeps its lowest and its highest point.
 _MOST_MARKS = 200  # Of each kind.
 AXES = ("step", "tokens", "seconds")
 _FLAGS = ("skipped", "passed_over", "no_targets")
@@ -44,8 +45,13 @@ class Curves:
         self._spikes: Any = None
         self._keys = ["step", "loss"]  # Those of the training steps so far.
 
-    def described(self, axis: str, low: float, high: float) -> dict[str, Any]:
-        """The part from `low` to `high` on `axis`. A point is its place there, value and step."""
+    def described(
+        self, axis: str, low: float, high: float, later: Mapping[str, list[Any]] | None = None
+    ) -> dict[str, Any]:
+        """The part from `low` to `high` on `axis`. A point is its place there, value and step.
+
+        `later` has more lines for each set, from evaluations outside the run.
+        """
         with self._lock:
             self._catch_up()
             steps, columns = self._columns["step"], self._columns
@@ -54,26 +60,34 @@ class Curves:
             places = columns.get(axis, steps)
             shown = np.flatnonzero((places >= low) & (places <= high))
             part = slice(max(shown[0] - 1, 0), shown[-1] + 2) if len(shown) else slice(0)
+            marks = list(self._marks())
+            spikes = [mark["step"] for mark in marks if mark["kind"] == "spike"]
             curves = {
-                name: _thinned(places[part], values[part], steps[part])
+                name: _thinned(places[part], values[part], steps[part], spikes)
                 for name, values in columns.items()
                 if name not in AXES + _FLAGS
             }
-            for name, lines in self._sets.items():
-                at = np.array([line["step"] for line in lines], float)
-                for metric in dict.fromkeys(key for line in lines for key in line if key != "step"):
-                    values = np.array([line.get(metric) for line in lines], float)
-                    curves[f"{name}: {metric}"] = _thinned(self._at(axis, at), values, at)
+            scores: dict[str, dict[int, float | None]] = defaultdict(dict)
+            for name, lines in [*(later or {}).items(), *self._sets.items()]:
+                for line in lines:
+                    for metric in line.keys() - {"step"}:
+                        scores[f"{name}: {metric}"][line["step"]] = line[metric]
+            for name, by_step in sorted(scores.items()):
+                at, values = np.array(sorted(by_step.items()), float).T
+                own = self._at(axis, at)
+                curves[name] = _thinned(
+                    own, np.where((own >= low) & (own <= high), values, np.nan), at
+                )
             return {
                 "curves": {name: curve for name, curve in curves.items() if curve["step"]},
-                "last_step": int(steps[-1]) if len(steps) else 0,
-                "marks": list(self._marks()),
+                "marks": marks,
                 "damaged_lines": self._damaged,
             }
 
-    def catch_up(self) -> None:
+    def last_step(self) -> int:
         with self._lock:
             self._catch_up()
+            return int(self._columns["step"].max(initial=0))
 
     def placed(self, marks: list[dict[str, Any]], axis: str) -> list[dict[str, Any]]:
         """`marks`, each with its place on `axis` and its step's loss."""
@@ -96,8 +110,9 @@ class Curves:
             names = [name for name in columns if name.startswith("loss/")] or ["loss"]
             found = [pair for name in names if name in columns for pair in _spikes(columns[name])]
             self._spikes = sorted(found, reverse=True)[:_MOST_MARKS]
-        for _, row in self._spikes:
-            yield {"kind": "spike", "step": int(steps[row]), "text": "The loss spikes"}
+        for rise, row in self._spikes:
+            text = f"The loss rises by {rise:.3g}"
+            yield {"kind": "spike", "step": int(steps[row]), "text": text, "rise": rise}
         for row in np.flatnonzero(columns.get("skipped", steps * 0) > 0)[:_MOST_MARKS]:
             flags = [name for name in _FLAGS if name in columns and columns[name][row] > 0]
             causes = {"passed_over": "in data.skip_steps", "no_targets": "no targets"}
@@ -175,7 +190,10 @@ def _number(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _thinned(places: Any, values: Any, steps: Any) -> dict[str, list[float]]:
+def _thinned(
+    places: Any, values: Any, steps: Any, spikes: Sequence[int] = ()
+) -> dict[str, list[float]]:
+    """Where a curve falls steeply, a spike is not its bucket's highest point."""
     if not (known := np.isfinite(values) & np.isfinite(places)).all():
         places, values, steps = places[known], values[known], steps[known]
     kept = np.arange(min(len(values), 2 * _BUCKETS))
@@ -185,7 +203,8 @@ def _thinned(places: Any, values: Any, steps: Any) -> dict[str, list[float]]:
         buckets, rest = values[: starts[-1]].reshape(-1, size), values[starts[-1] :]
         last = starts[-1] + np.array([rest.argmin(), rest.argmax(), len(rest) - 1])
         extremes = starts[:-1] + buckets.argmin(1), starts[:-1] + buckets.argmax(1)
-        kept = np.unique(np.concatenate([[0], *extremes, last]))
+        marked = np.searchsorted(steps, np.array(spikes)).clip(max=len(steps) - 1)
+        kept = np.unique(np.concatenate([[0], *extremes, last, marked]))
     return {"x": places[kept].tolist(), "y": values[kept].tolist(), "step": steps[kept].tolist()}
 
 

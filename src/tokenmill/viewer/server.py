@@ -58,6 +58,8 @@ def view(
         app, bound = _app(answers, token, host, listener), listener.getsockname()
         shown = socket.gethostname() if ipaddress.ip_address(bound[0]).is_unspecified else host
         address = f"http://{f'[{shown}]' if ':' in shown else shown}:{bound[1]}/?token={token}"
+        for line in shelf.refused:
+            _log.warning("%s", line)
         if not (shelf.runs or shelf.corpora or shelf.curations):
             _log.warning("there is no run, corpus or curation there yet.")
         (on_start or _log.info)(address)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +20,14 @@ from tokenmill.runs.folder import RunFolder
 from tokenmill.runs.tracing import opened_corpus
 
 _DEPTH = 4
-_RUN_FILES = ("metrics.jsonl", "saved.json", "parameters.txt", "data.json")
+_RUN_FILES = {"metrics.jsonl", "saved.json", "parameters.txt"}
+_RUN_FOLDERS = ("checkpoints", "eval", "tokenizer")
+# What the viewer opens of each kind, after its path.
+_OPENED = {
+    "run": ("/config.json", "/metrics.jsonl", "/data*.json", "/eval"),
+    "curation": (f"/{MANIFEST}", "/*.bin"),
+    "corpus": (".*", "-[0-9]*.*"),
+}
 
 
 def name_of(path: StrPath) -> str:
@@ -30,18 +38,12 @@ def name_of(path: StrPath) -> str:
 
 class Shelf:
     """`runs`, `corpora` and `curations` hold paths by name. The corpora include those that a run
-    has trained on, if they still have the content that it recorded.
+    has trained on, if they still have the content that it recorded. `refused` names what is left
+    out, and why.
     """
 
     def __init__(self, paths: Sequence[StrPath]) -> None:
-        self._given = [os.path.expanduser(path) for path in paths]
-        for path in self._given:
-            if is_url(path):
-                raise ConfigError(f"the viewer reads from disks, and {path} is a URL. Copy it.")
-            if not os.path.exists(path) and not _is_corpus(path):
-                raise ConfigError(
-                    f"there is no {path}. Give a run, a corpus, a curation or a folder."
-                )
+        self._given = [_meant(os.path.expanduser(path)) for path in paths]
         self._histories: dict[Path, tuple[int, list[SourceSpec]]] = {}
         self._matched: dict[tuple[str, str], str] = {}
         self.look()
@@ -49,12 +51,19 @@ class Shelf:
     def look(self) -> None:
         """Again, since runs may have begun."""
         found: dict[str, dict[str, str]] = {"run": {}, "corpus": {}, "curation": {}}
+        refused = []
         for path in self._given:
             for kind, place in _items(path, _DEPTH):
-                own = f"{place}[.-]*" if kind == "corpus" else f"{place}/*.*"
-                files = glob.glob(glob.escape(place) + own.removeprefix(place))
-                if _is_corpus(path) or all(map(self.holds, filter(os.path.islink, files))):
+                files = (x for end in _OPENED[kind] for x in glob.glob(glob.escape(place) + end))
+                links = [place, *filter(os.path.islink, files)]
+                if _is_corpus(path) or not (outside := [x for x in links if not self.holds(x)]):
                     found[kind][name_of(place)] = os.path.abspath(place)
+                else:
+                    refused.append(
+                        f"{name_of(place)} is left out: {name_of(outside[0])} is a link to "
+                        "something that the viewer was not given. Give that too."
+                    )
+        self.refused = refused
         trained = {name: self._corpora_of(RunFolder(path)) for name, path in found["run"].items()}
         found["corpus"] |= {name_of(path): path for paths in trained.values() for path in paths}
         self.runs, self.corpora, self.curations = found.values()
@@ -69,7 +78,7 @@ class Shelf:
 
     def sources_of(self, run: RunFolder) -> list[SourceSpec]:
         sources = []
-        for history in run.path.glob("data*.json"):
+        for history in run.data_histories():
             stamp = history.stat().st_mtime_ns
             if self._histories.get(history, (None,))[0] != stamp:
                 specs = [x for p in read_phases(history) for x in (p.feed, p.feed.pool) if x]
@@ -108,29 +117,47 @@ def named(paths: dict[str, str], name: str) -> str:
 
 
 def _is_corpus(path: str) -> bool:
-    folder, name = os.path.split(_stem(path))
+    folder, name = os.path.split(path)
     return not os.path.isdir(path) and name in corpora_in(folder)
 
 
-def _stem(path: str) -> str:
-    return path.removesuffix(".bin").removesuffix(".idx")
+def _is_run(names: Collection[str]) -> bool:
+    return not _RUN_FILES.isdisjoint(names) and ("config.json" in names or "checkpoints" in names)
+
+
+def _meant(path: str) -> str:
+    """A corpus for any of its files, and a run for its own files and checkpoints."""
+    if is_url(path):
+        raise ConfigError(f"the viewer reads from disks, and {path} is a URL. Copy it to one.")
+    stem = re.sub(r"\.(bin|idx|json|index|origins|mask)$", "", path)
+    for each in path, stem, re.sub(r"-\d{5,}$", "", stem):
+        if _is_corpus(each):
+            return each
+    if not os.path.exists(path):
+        raise ConfigError(f"there is no {path}. Give a run, a corpus, a curation or a folder.")
+    whole = Path(os.path.abspath(path))
+    for folder in whole.parents[:3]:
+        first = whole.relative_to(folder).parts[0]
+        is_part = first in (*_RUN_FOLDERS, *_RUN_FILES, "config.json", "best")
+        if is_part and _is_run(os.listdir(folder)):
+            return str(folder)
+    return path
 
 
 def _items(path: str, depth: int) -> Iterator[tuple[str, str]]:
-    """Each one's kind and path. Links to folders are not followed."""
+    """Each one's kind and path."""
     if not os.path.isdir(path):
-        yield from [("corpus", _stem(path))] if _is_corpus(path) else ()
+        yield from [("corpus", path)] if _is_corpus(path) else ()
         return
     try:
         entries = {entry.name: entry for entry in os.scandir(path)}
     except OSError:
         return
-    if entries.keys() & set(_RUN_FILES) and entries.keys() & {"config.json", "checkpoints"}:
+    if is_run := _is_run(entries):
         yield "run", path
     elif entries.keys() & {MANIFEST, "scan.partial"}:
         yield "curation", path
-    else:
-        yield from (("corpus", os.path.join(path, name)) for name in corpora_in(path))
-        for name in sorted(entries) if depth else ():
-            if entries[name].is_dir(follow_symlinks=False) and not name.startswith("."):
-                yield from _items(entries[name].path, depth - 1)
+    yield from (("corpus", os.path.join(path, name)) for name in corpora_in(path))
+    for name, entry in sorted(entries.items()) if depth else ():
+        if entry.is_dir() and not name.startswith(".") and not (is_run and name in _RUN_FOLDERS):
+            yield from _items(entry.path, 0 if entry.is_symlink() else depth - 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,9 +51,10 @@ class StepText:
         self._losses: Any = None
         self._checkpoint: int | None = None
 
-    def score(self, device: str) -> None:
-        self._run.newest_checkpoint()  # Says why, if there is none.
-        saved = self._run.checkpoints.steps()
+    def score(self, device: str, check: Callable[[], None] = lambda: None) -> None:
+        """`check` is called between passes, and may raise to end the work."""
+        if not (saved := self._run.checkpoints.steps()):
+            raise DataError(f"{self._run.path} has no checkpoint yet. Look at the text alone.")
         chosen = max((each for each in saved if each < self._step), default=saved[0])
         if chosen == self._checkpoint:
             return
@@ -62,7 +63,7 @@ class StepText:
         folder = self._run.checkpoints.folder(chosen)
         if self._traced.task and (own := folder / f"task-{self._traced.task}").is_dir():
             folder = own
-        losses = token_losses(folder, self._batch, device)
+        losses = token_losses(folder, self._batch, device, check)
         if not np.isfinite(losses).all():
             raise DataError(f"the losses under {folder} are not finite. Look at an earlier step.")
         self._losses, self._checkpoint = losses, chosen

@@ -41,7 +41,7 @@ _WORDS_TO_TELL_A_LANGUAGE = 50
 _NO_LIMIT = 2**62
 
 
-class Measured(NamedTuple):
+class RuleValues(NamedTuple):
     """What one check found of some documents. Those on its `side` of the `threshold` fail."""
 
     name: str
@@ -105,7 +105,7 @@ class Quality:
             return f"{check.subject} is {value}, {check.side} the limit of {threshold} ({key})."
         return "It passes every rule."
 
-    def measured(self, measures: Measures) -> Iterator[Measured]:
+    def measured(self, measures: Measures) -> Iterator[RuleValues]:
         """For each check that is switched on, whatever the others make of a document."""
         for name, check in self._checks:
             key = None if isinstance(check, Required) else f"{name}.{check.key}"
@@ -114,11 +114,11 @@ class Quality:
             fails, title = self._fails(measures, name, check), f"{name}.{check.reason}"
             if isinstance(check, Limit) and key:
                 values, threshold = self._value(measures, name, check), self._settings[key]
-                yield Measured(title, key, check.subject, check.side, threshold, values, fails)
+                yield RuleValues(title, key, check.subject, check.side, threshold, values, fails)
             else:
                 what = f'holds "{check.phrase}"' if isinstance(check, Ban) else "is empty"
                 subject = f"Whether the text {what} (1) or not (0)"
-                yield Measured(title, key, subject, "above", 0.5, fails.astype(np.int64), fails)
+                yield RuleValues(title, key, subject, "above", 0.5, fails.astype(np.int64), fails)
 
     def foreign(self, measures: Measures) -> NDArray[np.bool_]:
         """Whether each document, before any cleaning, looks like no English prose."""

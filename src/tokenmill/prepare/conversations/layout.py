@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 _PAIR = ("prompt", "completion")
 
 
-class Chat(RecordLayout):
+class ChatLayout(RecordLayout):
     masked = parts_are_one_text = True
 
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:

@@ -24,9 +24,10 @@ function keepingFocus(change) {
 function showList() {
   const [view, params] = route();
   const ticked = view === "runs" ? chosenRuns(params) : params.getAll("run").filter(() => view === "step");
+  const kept = () => Object.fromEntries(["axis", "scale", "low", "high"].map((key) => [key, route()[1].get(key)]));
   const tick = (name) => {
     const run = ticked.includes(name) ? ticked.filter((each) => each !== name) : [...ticked, name].sort();
-    go("runs", { run, none: run.length ? null : 1, axis: params.get("axis"), scale: params.get("scale") });
+    go("runs", { run, none: run.length ? null : 1, ...kept() });
   };
   const runs = state.items.runs.map(({ name, step }) => h(".item",
     h("input", { type: "checkbox", id: `tick ${name}`, checked: ticked.includes(name), "aria-label": `Compare ${name}`, style: `accent-color: ${colourOf(name)}`, onchange: () => tick(name) }),
@@ -35,7 +36,8 @@ function showList() {
   const others = (kind, names) => names.map((name) => h(params.get(kind) === name ? ".item.here" : ".item", { title: name },
     link(name.startsWith("/") ? baseName(name) : name, kind, { [kind]: name }, `${kind} ${name}`)));
   const groups = { Runs: runs, Corpora: others("corpus", state.items.corpora), Curations: others("curation", state.items.curations) };
-  fill(nav, Object.entries(groups).map(([title, items]) => items.length > 0 && [h("h2", title), items]));
+  fill(nav, Object.entries(groups).map(([title, items]) => items.length > 0 && [h("h2", title), items]),
+    state.items.refused.map((text) => h("p.note.small", text)));
 }
 
 function show() {

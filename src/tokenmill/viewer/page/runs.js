@@ -24,6 +24,8 @@ views.runs = (params) => {
   const loss = h(".chart.large.clickable", { role: "img", "aria-label": "The training loss", id: "loss" });
   const [status, problems, marks, others] = [h(".stack", loading()), h(".stack"), h(".stack"), h(".grid")];
   const charts = new Map();
+  const scaleChoice = () => choice("scale", { linear: "Linear", log: "Log" }, values.scale, "runs", (scale) => ({ ...values, ...zoom, scale }));
+  const scales = h("div", scaleChoice());
   let asked = 0;
 
   async function update() {
@@ -34,6 +36,7 @@ views.runs = (params) => {
         (answer) => ({ run, ...answer }),
         (error) => ({ run, curves: {}, marks: [], problems: [error.message] }))));
     if (turn !== asked) return;
+    for (const each of zoom.low === null ? [] : found) each.marks = each.marks.filter(({ x }) => x >= zoom.low && x <= zoom.high);
     fill(problems, found.map(({ run, problems }) => problems.map((text) => failed(`${run}: ${text}`))));
     const hasLoss = found.some((each) => each.curves.loss);
     fill(status, !hasLoss && !problems.children.length && empty("No step has been logged yet. The curves appear with the first."));
@@ -41,7 +44,10 @@ views.runs = (params) => {
     const xaxis = { ticksuffix: values.axis === "seconds" ? " s" : "", range: zoom.low === null ? undefined : [+zoom.low, +zoom.high] };
     const layout = () => ({ xaxis: { ...xaxis }, yaxis: { type: values.scale }, hoverdistance: 40 });
     if (hasLoss) draw(loss, [...lines(found, "loss"), ...lines(found, "valid: loss", true), ...markers(found)], layout()).then(listen);
-    fill(marks, found.map((each) => markList(each, runs.length > 1)));
+    const listed = JSON.stringify(found.map((each) => each.marks));
+    if (listed !== marks.listed) keepingFocus(() => fill(marks, found.map(markList)));
+    marks.listed = listed;
+    for (const [name, node] of charts) if (!found.some((each) => each.curves[name])) draw(node, []);
     const names = [...new Set(found.flatMap((each) => Object.keys(each.curves)))];
     for (const name of names.sort((a, b) => b.includes(": ") - a.includes(": "))) {
       if (name === "loss" || UNPLOTTED.test(name)) continue;
@@ -61,12 +67,13 @@ views.runs = (params) => {
       if (!("xaxis.range[0]" in change || "xaxis.autorange" in change)) return;
       Object.assign(zoom, { low: change["xaxis.range[0]"] ?? null, high: change["xaxis.range[1]"] ?? null });
       history.replaceState(null, "", address("runs", { ...values, ...zoom }));
+      fill(scales, scaleChoice());
+      allSteps.hidden = zoom.low === null;
       update();
     });
-    // A double click, plotly's own way back, would open a step.
-    loss.on("plotly_afterplot", () => (allSteps.hidden = zoom.low === null));
   }
 
+  // A double click, plotly's own way back, would open a step.
   const allSteps = h("button", { hidden: zoom.low === null, onclick: () => go("runs", values) }, "Show all steps");
   const stamps = () => JSON.stringify(state.items.runs.filter((run) => runs.includes(run.name)));
   let seen = stamps();
@@ -76,14 +83,14 @@ views.runs = (params) => {
     h(".bar",
       h("h1.grow", runs.length === 1 ? runs[0] : counted(runs.length, "run")),
       choice("axis", AXES, values.axis, "runs", (axis) => ({ ...values, axis })),
-      choice("scale", { linear: "Linear", log: "Log" }, values.scale, "runs", (scale) => ({ ...values, ...zoom, scale }))),
+      scales),
     problems,
     h("section.card",
       h(".bar",
         h("h2", "Loss"),
         h("span.soft.small.grow", "Click a point to read that step's text. Drag to zoom. Dashes are validation."),
         allSteps,
-        runs.length > 1 ? runs.map((run) => h("span.small", dot(run), run))
+        runs.length > 1 ? runs.map((run) => h("span.small", dot(run), link(run, "runs", { ...values, run })))
           : field("Step", { type: "number", min: 1 }, (step) => go("step", { run: runs[0], step }), "Open")),
       status, loss, marks),
     others,
@@ -106,10 +113,10 @@ function lines(found, name, dashed = false) {
 
 function markers(found) {
   return found.map(({ run, marks, curves }) => {
-    const top = Math.max(...(curves.loss?.y ?? [0]));
+    const bottom = Math.min(...(curves.loss?.y ?? [0]));
     return {
       x: marks.map((mark) => mark.x),
-      y: marks.map((mark) => mark.loss ?? top),
+      y: marks.map((mark) => mark.loss ?? bottom),
       customdata: marks.map((mark) => mark.step),
       text: marks.map((mark) => literal(mark.text)),
       meta: run,
@@ -126,16 +133,19 @@ function markers(found) {
   });
 }
 
-// The marks again, as links that a keyboard reaches.
-function markList({ run, marks }, named) {
+// The marks again, as links that a keyboard reaches. Of many, the smallest spikes are folded away.
+function markList({ run, marks }, _, all) {
   if (!marks.length) return null;
   const words = { spike: "Spike at", skipped: "Skipped", resume: "Resumed at", mixture: "New data at" };
-  const chips = marks.map((mark) => h(`a.chip.${mark.kind}`,
+  const rank = (mark) => mark.rise ?? (mark.kind === "skipped" ? 0 : Number.MAX_VALUE);
+  const ranked = marks.toSorted((a, b) => rank(b) - rank(a));
+  const chips = (some) => some.sort((a, b) => a.step - b.step).map((mark) => h(`a.chip.${mark.kind}`,
     { href: address("step", { run, step: mark.step }), title: mark.text, id: `${run} ${mark.kind} ${mark.step}` },
     `${words[mark.kind]} ${whole(mark.step)}`));
-  const rest = chips.slice(SHOWN_MARKS);
-  return h(".bar", named && h("span.small", dot(run), run), chips.slice(0, SHOWN_MARKS),
-    rest.length > 0 && h("details", h("summary.small", `${rest.length} more`), h(".bar", rest)));
+  const [rest, id] = [ranked.slice(SHOWN_MARKS), `${run} more`];
+  return h(".bar", all.length > 1 && h("span.small", dot(run), run), chips(ranked.slice(0, SHOWN_MARKS)),
+    rest.length > 0 && h("details", { id, open: document.getElementById(id)?.open },
+      h("summary.small", `${rest.length} more`), h(".bar", chips(rest))));
 }
 
 function configs(runs) {

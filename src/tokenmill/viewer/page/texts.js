@@ -20,18 +20,16 @@ views.step = (params) => {
   const order = params.get("order") ?? "loss";
   const [status, body] = [h(".stack"), h(".stack", loading())];
   const show = (found) => fill(body, stepRows(found, { run, step, order }, page));
-  const scored = state.items.has_torch ? ask("step", { run, step, page, order, loss: 1 }) : null;
-  let isScored = false;
-  const plain = ask("step", { run, step, page }).then((found) => {
-    if (isScored) return true;
-    show(found);
-    fill(status, scored ? loading("Computing each token's loss…")
-      : empty("With torch installed, rows are sorted and tokens coloured by their loss."));
-    return true;
-  }, (error) => void fill(body, failed(error.message)));
-  scored?.then(
-    (found) => { isScored = true; fill(status); show(found); },
-    async (error) => (await plain) && fill(status, failed(`No losses: ${error.message}`)));
+  async function load() {
+    show(await ask("step", { run, step, page }));
+    if (!state.items.has_torch) return fill(status, empty("With torch installed, rows are sorted and tokens coloured by their loss."));
+    if (!status.isConnected) return;
+    fill(status, loading("Computing each token's loss…"));
+    await ask("step", { run, step, page, order, loss: 1 }).then(
+      (found) => { fill(status); show(found); },
+      (error) => fill(status, failed(`No losses: ${error.message}`)));
+  }
+  load().catch((error) => fill(body, failed(error.message)));
   const last = state.items.runs.find((each) => each.name === run)?.step ?? step;
   return [
     h(".bar",
@@ -70,8 +68,11 @@ function rowCard(row, found, top, { run, step }) {
   const token = (part, text, n) => {
     const loss = part.loss?.[n];
     if (loss == null) return h(`span.${part.role[n] === "input" ? "idle" : part.role[n]}`, visible(text));
-    const heat = 0.75 * Math.min(loss / top, 1) ** 2;
-    return h("span", { style: `background: rgb(var(--heat) / ${heat.toFixed(2)})`, title: `loss ${loss}` }, visible(text));
+    // Of the tokens of one character, only the last has a text.
+    const losses = [loss];
+    while (part.text[n - losses.length] === "") losses.unshift(part.loss[n - losses.length] ?? 0);
+    const heat = 0.75 * Math.min(Math.max(...losses) / top, 1) ** 2;
+    return h("span", { style: `background: rgb(var(--heat) / ${heat.toFixed(2)})`, title: `loss ${losses.join(", ")}` }, visible(text));
   };
   const source = (piece) => documentLink(piece, { run, step });
   return h("section.card.row",
@@ -83,7 +84,17 @@ function rowCard(row, found, top, { run, step }) {
       row.parts[0]?.piece === null && row.pieces.map(source)),
     h(".scroll.stack", { tabindex: 0 }, row.parts.map((part) => h(".piece",
       part.piece === null ? h(".soft.small", part.title) : source(row.pieces[part.piece]),
-      h(".text", part.text.map((text, n) => token(part, text, n)))))));
+      h(".text", stretches(part).map(([text, n]) => token(part, text, n)))))));
+}
+
+// Tokens that look alike share a node. Each stretch has its text and its last token's number.
+function stretches(part) {
+  const found = [];
+  part.text.forEach((text, n) => {
+    const joins = n > 0 && part.loss?.[n] == null && part.role[n] === part.role[n - 1];
+    found.push([(joins ? found.pop()[0] : "") + text, n]);
+  });
+  return found;
 }
 
 function tokensOf(found, start = 0, stop = 0) {
@@ -182,8 +193,9 @@ function hits(found, corpus, run) {
   ];
   return [
     h(".bar", h("h2.grow", counted(found.count, "occurrence"), found.count > found.hits.length && `, of which ${found.hits.length} are shown`), back),
+    found.problem && failed(`The steps of ${run} are not shown. ${found.problem}`),
     found.hits.map((hit) => card(null,
-      h(".bar", documentLink({ ...hit, corpus }, { run }), run && steps(hit)),
+      h(".bar", documentLink({ ...hit, corpus }, { run }), run && !found.problem && steps(hit)),
       h(".text", visible(hit.before), h("mark", visible(hit.text)), visible(hit.after)))),
   ];
 }
