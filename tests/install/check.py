@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import urllib.request
 import zipfile
 from pathlib import Path
 
@@ -108,8 +109,11 @@ def build_wheel(folder, clone):
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
     others = {name for name in names if not (name.startswith("tokenmill/") and name[-3:] == ".py")}
     typing = {"tokenmill/py.typed", "tokenmill/__init__.pyi"}
-    require(others == typing, f"beside its modules, the wheel has {others}")
-    passed("the sdist builds a wheel of modules and py.typed")
+    page = {
+        f"tokenmill/viewer/page/{x.name}" for x in (ROOT / "src/tokenmill/viewer/page").iterdir()
+    }
+    require(others == typing | page, f"beside its modules, the wheel has {others}")
+    passed("the sdist builds a wheel of modules, py.typed and the viewer's page")
     return wheel
 
 
@@ -151,12 +155,29 @@ def check_demo(user):
     passed("tokenmill demo")
 
 
+def check_viewer(user):
+    advice = user.run(user.tokenmill, "view", ".", code=1).partition("Run: ")[2]
+    user.run(*shlex.split(advice))
+    command = [user.tokenmill, "view", ".", "--port", "0", "--no-browser"]
+    with subprocess.Popen(command, cwd=user.work, stdout=subprocess.PIPE, text=True) as viewer:
+        try:
+            base, token = viewer.stdout.readline().strip().split("?")
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            for name in "?", "plotly.js?", "api/documents?corpus=corpus_text_document&":
+                answer = opener.open(base + name + token).read()
+        finally:
+            viewer.terminate()
+    require(b"mill" in answer, "the viewer shows no document")
+    passed("the viewer, with its extra and without torch")
+
+
 def from_wheel(folder, clone, train):
     wheel = build_wheel(folder / "builder", clone)
     user = User(folder / "wheel")
     user.install(wheel)
     check_read_only(user)
     check_offline(user)
+    check_viewer(user)
     advice = user.run(user.tokenmill, "demo", code=1).partition("Run: ")[2]
     require("[train]" in advice, "without torch, the demo does not name its extra")
     if train:
