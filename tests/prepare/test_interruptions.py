@@ -256,6 +256,5 @@ def test_memory_stays_level_on_a_slow_disk(source, monkeypatch):
         return sorted(sizes)[len(sizes) // 2]  # The peak depends on what workers hold just then.
 
     usually_held(1000)
-    assert (
-        usually_held(50_000) < usually_held(4000) + 600_000
-    )  # 13 bytes for each further document.
+    # Both are long enough to keep all workers busy. That is 13 bytes for each further document.
+    assert usually_held(62_000) < usually_held(16_000) + 600_000

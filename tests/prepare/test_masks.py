@@ -143,7 +143,7 @@ def test_a_blank_in_a_glm_prompt_is_counted_or_is_the_blank(tmp_path):
     [
         ("google-bert/bert-base-uncased", [], "lm.glm.Tiny"),
         ("google-t5/t5-small", ["--append-eod"], "lm.glm.Tiny"),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", ["--chat"], "lm.llama.Tiny"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", ["--chat"], "tune.chat.LoRA"),
     ],
 )
 def test_the_suggested_command_fits_the_corpus_and_runs(tmp_path, tokenizer, flags, experiment):
@@ -154,7 +154,8 @@ def test_the_suggested_command_fits_the_corpus_and_runs(tmp_path, tokenizer, fla
     printed = run_cli("preprocess", *files, "--tokenizer", tokenizer, *flags).stdout
     _, _, name, _, _, *keys = shlex.split(printed.partition("Next: ")[2])
     assert name == experiment
-    small = {"train.steps": 1, "model.hidden": 8, "data.seq_length": 64, "data.batch_size": 2}
+    small = {"train.steps": 1, "data.seq_length": 64, "data.batch_size": 1}
+    small |= {} if "--chat" in flags else {"model.hidden": 8}
     settings = dict(key.split("=") for key in keys[1::2]) | small | {"train.eval_batches": 1}
     tm.run_experiment(tm.get_experiment(name, settings), tmp_path / "run")
     assert (tmp_path / "run/checkpoints").is_dir()

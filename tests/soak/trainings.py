@@ -25,7 +25,7 @@ KINDS = {
     "LSTM": ("lm.lstm.Tiny", 1, {}),
     "tensor-parallel Transformer-XL": ("lm.xl.Tiny", 2, {"parallel.tensor": 2}),
 }
-_TIMINGS = ("tokens_per_second", "data_wait")
+_TIMINGS = ("tokens_per_second", "data_wait", "seconds")
 
 
 class Training(Job):

@@ -66,7 +66,7 @@ def files_in(root):
 
 def test_a_click_on_a_spike_leads_to_the_guilty_row_and_its_line(scene, address, page):
     page.goto(address)
-    page.get_by_role("link", name="runs/gpt").click()
+    page.get_by_role("navigation").get_by_role("link", name="runs/gpt").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("runs/gpt")
     ring = page.locator("#loss .point[style*='fill: none']").first
     ring.wait_for(state="attached")
