@@ -19,6 +19,8 @@ from tokenmill.models.base import LanguageModel
 FROZEN = Path(__file__).parent / "frozen" / "public.txt"
 SEPARATOR = " | "
 
+# A run fills these in from `model.init_from`.
+_DERIVED_KEYS = r"model\.(architecture|base\w*|decoding|decoder_start_id|task)"
 # tokenmill's packages call these on each other's objects. They are no part of the promise.
 _INTERNAL = """
 BlankInfilling.builder BlankInfilling.order BlankInfilling.settings Causal.builder Causal.order
@@ -141,7 +143,8 @@ def flags_of(command):
 
 def experiments():
     for name in experiment_names():
-        yield name, re.findall(r"^([\w.]+) :", to_text(tm.get_experiment(name)), re.MULTILINE)
+        keys = re.findall(r"^([\w.]+) :", to_text(tm.get_experiment(name)), re.MULTILINE)
+        yield name, [key for key in keys if not re.fullmatch(_DERIVED_KEYS, key)]
 
 
 def surface():

@@ -3,6 +3,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 from support import FROZEN
 
 from tokenmill import evaluate_run, load_model, run_experiment, trace
@@ -59,3 +60,19 @@ def test_a_stored_run_keeps_its_evaluations_and_is_traced_and_resumed(tmp_path, 
     assert read_json(run.newest_checkpoint() / "loss_scale.json")["scale"] == 4096
     assert new.health.recent[""] == (*old.health.recent[""], line["loss"])
     assert new.data["sources"][0]["samples"] == 8
+
+
+def test_a_stored_lora_run_finds_its_moved_base_and_goes_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FROZEN / "run-v2-tuning", tmp_path / "project"))
+    logits = load_model("lora")(torch.tensor([[1, 2, 3]])).flatten()[-3:]
+    assert logits.tolist() == pytest.approx([-1.6301, -0.1241, -0.9125], abs=1e-4)
+    get_experiment("lm.hf.Causal")  # Loads the classes that the config names.
+    stored = recorded_experiment(RunFolder("lora").read_record())
+    run_experiment(stored, "lora", {"train.steps": 3})
+    assert RunFolder("lora").checkpoints.steps() == [2, 3]
+
+
+def test_a_stored_run_on_a_users_own_loader_is_traced(monkeypatch):
+    monkeypatch.chdir(FROZEN / "run-v2-tuning")
+    firsts = [[(row[0].document, row[0].start) for row in trace("own", step)] for step in (1, 2)]
+    assert firsts == [[(7, 2), (3, 0)], [(4, 4), (1, 2)]]

@@ -70,12 +70,15 @@ def test_accuracy_rises_and_the_best_checkpoint_is_kept_by_it(given, tmp_path):
 
 def test_long_texts_are_cut_and_counted_and_a_spelled_blank_stays_text(given, tmp_path):
     odd = [{"text": "the mill " * 99, "label": 1.0}, {"text": "[MASK] {text}", "label": "2"}]
-    table = write_jsonl(tmp_path / "odd.jsonl", odd)
+    table = write_jsonl(tmp_path / "odd.jsonl", [*odd, {"text": " ", "label": 0}])
     job = tm.get_experiment("tune.glm.Cloze", given | {"data.valid": table}).prepare()
     batch = next(job.eval_sets["valid"]())
-    assert (batch["input_ids"] == job.special_ids["mask"]).sum(1).tolist() == [1, 1]
-    assert batch["labels"].tolist() == [1, 2]
-    assert job.warnings() == ["1 of the 2 rows of data.valid were cut to fit 48 tokens."]
+    assert (batch["input_ids"] == job.special_ids["mask"]).sum(1).tolist() == [1, 1, 1]
+    assert batch["labels"].tolist() == [1, 2, 0]
+    assert job.warnings() == [
+        "1 of the 3 rows of data.valid were cut to fit 48 tokens.",
+        "1 of the 3 rows of data.valid have an empty text.",
+    ]
 
 
 @pytest.mark.parametrize(

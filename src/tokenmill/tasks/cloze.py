@@ -74,7 +74,7 @@ class LabelledRows:
 
     def __init__(self, path: str, data: ClozeData, tokenizer: Tokenizer, room: int) -> None:
         self._data, self._tokenizer, self._room = data, tokenizer, room
-        self.cut, self._questions = 0, []
+        self.cut, self.empty, self._questions = 0, 0, []
         try:
             rows = list(placed_rows(path, ReadOptions(quoting=data.quoting)))
         except DataError as error:
@@ -111,6 +111,7 @@ class LabelledRows:
             part_a = [*head, ids["mask"], *self._ids(after, texts), ids["eos"]]
             if (excess := len(part_a) - self._room) <= 0:
                 self.cut += texts != whole
+                self.empty += not all(whole.values())
                 return _Question(part_a, len(head), answers, known.index(label))
             if not texts[longest := max(in_pattern, key=lambda name: len(texts[name]))]:
                 raise DataError("data.pattern alone does not fit. Raise data.seq_length.")
@@ -286,6 +287,11 @@ def _warnings(sets: Mapping[str, LabelledRows], length: int) -> list[str]:
         f"{rows.cut:,} of the {len(rows):,} rows of data.{key} were cut to fit {length} tokens."
         for key, rows in sets.items()
         if rows.cut
+    ]
+    found += [
+        f"{rows.empty:,} of the {len(rows):,} rows of data.{key} have an empty text."
+        for key, rows in sets.items()
+        if rows.empty
     ]
     if "valid" not in sets:
         found.append("data.valid is not set, so no checkpoint is kept as the best.")
