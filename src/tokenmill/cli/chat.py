@@ -7,10 +7,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
-from tokenmill.cli.experiment_flags import add_device_flag
+from tokenmill.cli.experiment_flags import (
+    SAMPLING,
+    add_decoding_flags,
+    add_device_flag,
+    chosen_decoding,
+)
 from tokenmill.cli.terminal import show, show_part, tell
-
-_OPTIONS = {"max_new_tokens": int, "temperature": float, "top_k": int, "top_p": float, "seed": int}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="MODEL", help="a run folder, a checkpoint, an export or a hub name")
     add("--system", metavar="TEXT", help="the system prompt")
-    for name, kind in _OPTIONS.items():
-        add(f"--{name.replace('_', '-')}", type=kind, metavar="N", help="as for tokenmill generate")
+    add_decoding_flags(parser, SAMPLING)
     add_device_flag(parser)
 
 
@@ -27,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     from tokenmill.core.errors import TokenmillError
     from tokenmill.decoding.chatting import Chat
 
-    given = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
+    given = chosen_decoding(args, SAMPLING)
     chat = Chat(args.source, system=args.system, device=args.device, **given)
     is_typed = sys.stdin.isatty()
     for line in _typed() if is_typed else _piped():

@@ -9,15 +9,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from tokenmill.cli.experiment_flags import add_device_flag, add_import_flag
+from tokenmill.cli.experiment_flags import (
+    SAMPLING,
+    add_decoding_flags,
+    add_device_flag,
+    add_import_flag,
+    chosen_decoding,
+)
 from tokenmill.cli.terminal import show
 from tokenmill.cli.tuning import tune_for_training
 
 if TYPE_CHECKING:
     from tokenmill.evaluate.scoring import Evaluation
 
-_DECODING = {"max_new_tokens": int, "temperature": float, "top_k": int, "top_p": float, "seed": int}
-_DECODING |= {"beams": int, "length_normalization": float, "coverage_penalty": float}
+_DECODING = SAMPLING | {"beams": int, "length_normalization": float, "coverage_penalty": float}
 _SHOWN_OUTPUTS = 8
 
 
@@ -38,14 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_flag(parser)
     add_import_flag(parser)
     add("--json", action="store_true", help="print a line of JSON for each checkpoint")
-    add = parser.add_argument_group("decoding").add_argument
+    decoding = parser.add_argument_group("decoding")
+    add = decoding.add_argument
     add("--decode", action="store_true", help="also decode the experiment's prompts, or its sets")
     add(
         "--prompt", action="append", default=[], metavar="TEXT", help="decode this; may be repeated"
     )
-    for name, kind in _DECODING.items():
-        text = "of the beam search" if "coverage" in name else "as for tokenmill generate"
-        add(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=text)
+    add_decoding_flags(decoding, _DECODING)
 
 
 def step(text: str) -> int | str:
@@ -69,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
             prompts=args.prompt,
             device=args.device,
             on_result=_show_json if args.json else _show_text,
-            **{name: value for name in _DECODING if (value := getattr(args, name)) is not None},
+            **chosen_decoding(args, _DECODING),
         )
 
 

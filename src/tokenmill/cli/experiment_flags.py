@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tokenmill.core.errors import ConfigError
+
+SAMPLING = {"max_new_tokens": int, "temperature": float, "top_k": int, "top_p": float, "seed": int}
 
 
 def add_import_flag(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +30,16 @@ def add_device_flag(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="such as cpu, cuda:1 or mps (default: auto, torch's accelerator or else the CPU)",
     )
+
+
+def add_decoding_flags(parser: argparse._ActionsContainer, kinds: Mapping[str, type]) -> None:
+    for name, kind in kinds.items():
+        text = "of the beam search" if "coverage" in name else "as for tokenmill generate"
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=text)
+
+
+def chosen_decoding(args: argparse.Namespace, kinds: Mapping[str, type]) -> dict[str, Any]:
+    return {name: value for name in kinds if (value := getattr(args, name)) is not None}
 
 
 def add_experiment_flags(parser: argparse.ArgumentParser) -> None:

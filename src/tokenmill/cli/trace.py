@@ -14,7 +14,6 @@ from tokenmill.cli.terminal import show, show_styled
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from tokenmill.loader.source import Piece
 
 # A token whose loss is above so many times the step's gets this style.
 _HEAT = ((2.0, "bold white on red"), (1.4, "bold red"), (1.0, "yellow"))
@@ -35,12 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from tokenmill.cli.search import quieten_loaders
-    from tokenmill.runs.tracing import trace
+    from tokenmill.runs.tracing import piece_facts, trace
 
     quieten_loaders()
     if args.text or args.loss or args.rows is not None:
         return _show_text(args)
-    rows = [list(map(_facts, pieces)) for pieces in trace(args.run_dir, args.step)]
+    rows = [list(map(piece_facts, pieces)) for pieces in trace(args.run_dir, args.step)]
     if args.json:
         show(json.dumps(rows))
         return
@@ -100,9 +99,3 @@ def _styled(part: dict[str, Any], mean: float | None) -> Text:
             line.append(printable(text).replace("\n", "\\n").replace("\t", "\\t"), style)
         line.append("»" if role == "target" else "")
     return line
-
-
-def _facts(piece: Piece) -> dict[str, Any]:
-    """The documents have the numbers that `inspect` takes."""
-    names = ("document", "start", "stop", "path", "line")
-    return {"corpus": piece.corpus.path, **{name: getattr(piece, name) for name in names}}

@@ -210,3 +210,9 @@ def _task_of(run: RunFolder, step: int) -> tuple[str | None, Sequence[int]]:
             f"{max(tasks, default=0)}."
         )
     return tasks[step], [n for n in tasks if n <= step and tasks[n] == tasks[step]]
+
+
+def piece_facts(piece: Piece) -> dict[str, Any]:
+    """The documents have the numbers that `inspect` takes."""
+    names = ("document", "start", "stop", "path", "line")
+    return {"corpus": piece.corpus.path, **{name: getattr(piece, name) for name in names}}

@@ -13,9 +13,7 @@ from tokenmill.core.files import StrPath
 from tokenmill.core.remote import is_url
 from tokenmill.loader.row_text import row_parts
 from tokenmill.runs.folder import RunFolder
-from tokenmill.runs.tracing import TracedStep
-
-_FIELDS = ("document", "start", "stop", "path", "line")
+from tokenmill.runs.tracing import TracedStep, piece_facts
 
 
 def read_step(
@@ -96,9 +94,6 @@ class StepText:
         return {
             "number": number,
             "targets": int(np.count_nonzero(row["loss_mask"])),
-            "pieces": [
-                {"corpus": piece.corpus.path, **{name: getattr(piece, name) for name in _FIELDS}}
-                for piece in pieces
-            ],
+            "pieces": [piece_facts(piece) for piece in pieces],
             "parts": row_parts(row, pieces, self._tokenizer, losses) if pieces else [],
         }
