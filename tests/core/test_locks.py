@@ -6,6 +6,8 @@ import os
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from support import make_corpus
@@ -67,6 +69,14 @@ def test_a_living_writer_keeps_others_out_and_a_killed_one_does_not(holder, tmp_
     holder.wait()
     with exclusive(tmp_path / "lock", "busy"):
         assert os.listdir(tmp_path) == ["lock.lease"]
+    assert not os.listdir(tmp_path)
+
+
+def test_another_thread_may_release_the_lock(tmp_path):
+    held = ExitStack()
+    held.enter_context(exclusive(tmp_path / "lock", "busy"))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(held.close).result()
     assert not os.listdir(tmp_path)
 
 

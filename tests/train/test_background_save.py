@@ -2,6 +2,7 @@
 
 import threading
 import time
+from concurrent.futures import Future
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support import write_corpus
 import tokenmill as tm
 from tokenmill.core.errors import StorageError
 from tokenmill.parallel import layout
+from tokenmill.runs import checkpoints
 from tokenmill.runs.folder import RunFolder
 from tokenmill.runs.metrics import last_step
 from tokenmill.train.driver import TorchDriver
@@ -47,11 +49,11 @@ def test_steps_go_on_during_a_save_and_do_not_reach_its_files(train, monkeypatch
     monkeypatch.setattr(TorchDriver, "train_step", step)
     monkeypatch.setattr(layout, "write_tensors", write_later)
     monkeypatch.setattr(layout, "on_host", lambda tensors: copies.append(1) or copy(tensors))
-    checkpoints = train("late")
+    saved = train("late")
     torch.testing.assert_close(
-        tm.load_model(checkpoints.folder(3)).state_dict(), expected, rtol=0, atol=0
+        tm.load_model(saved.folder(3)).state_dict(), expected, rtol=0, atol=0
     )
-    assert checkpoints.steps() == [3, 6] and checkpoints.position(3).data["step"] == 3
+    assert saved.steps() == [3, 6] and saved.position(3).data["step"] == 3
     assert len(copies) == 2  # The weights and the optimizer of step 3. The last save makes none.
 
 
@@ -71,3 +73,40 @@ def test_a_save_that_fails_ends_the_run_with_its_cause(train, monkeypatch, tmp_p
     assert RunFolder(tmp_path / "run").checkpoints.steps() == []
     monkeypatch.undo()  # It has logged steps after the one that it did not save.
     assert train("run").steps() == [3, 6]
+
+
+@pytest.mark.parametrize("at", ["a step", "the wait for the save"])
+def test_a_save_that_ctrl_c_left_behind_keeps_the_folder_until_it_ends(
+    train, monkeypatch, tmp_path, at
+):
+    taken, may_write = [], threading.Event()
+    take, write = TorchDriver.train_step, layout.write_tensors
+
+    def step(driver, batch, number, lr):
+        taken.append(number)
+        if taken == [1, 2, 3, 4, 5] and at == "a step":
+            raise KeyboardInterrupt
+        return take(driver, batch, number, lr)
+
+    class InterruptedFuture(Future):
+        def result(self):
+            raise KeyboardInterrupt
+
+    def write_later(*arguments):
+        assert may_write.wait(60)
+        write(*arguments)
+
+    monkeypatch.setattr(TorchDriver, "train_step", step)
+    monkeypatch.setattr(layout, "write_tensors", write_later)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(checkpoints, "Future", InterruptedFuture if at != "a step" else Future)
+            train("run")
+        refusal = pytest.raises(tm.TokenmillError, match="another process is training")
+        with refusal, RunFolder(tmp_path / "run").locked():
+            pass
+    finally:
+        threading.Timer(0.5, may_write.set).start()
+    taken[:] = [0]
+    assert train("run").steps() == [3, 6]
+    assert taken == [0, 4, 5, 6]

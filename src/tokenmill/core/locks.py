@@ -72,6 +72,7 @@ def _take_lease(path: Path, held: ExitStack, *, wait: bool) -> bool:
         lease_duration=_LEASE_SECONDS,
         heartbeat_interval=_RENEWAL_SECONDS,
         on_compromise=_end_process,
+        thread_local=False,  # Another thread may release it.
     )
     first_seen, tries = _renewed_at(path), 0
     while True:

@@ -6,9 +6,9 @@ import errno
 import os
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -161,6 +161,15 @@ class Checkpoints:
         )
 
 
+# By run folder: the thread that ends once an interrupted run has given up its lock.
+_left_behind: dict[Path, threading.Thread] = {}
+
+
+def _release_after(save: Future[None], held: ExitStack) -> None:
+    with held:
+        save.exception()
+
+
 class BackgroundSave:
     """One save at a time, on a thread of its own. Leaving the context waits for it."""
 
@@ -187,9 +196,33 @@ class BackgroundSave:
             self.wait()
 
     def wait(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.result()
+        if pending := self._pending:
+            try:
+                pending.result()
+            finally:
+                if pending.done():  # Ctrl-C may have ended the wait.
+                    self._pending = None
+
+    @contextmanager
+    def under(self, lock: AbstractContextManager[None], folder: Path) -> Iterator[None]:
+        """Hold the `lock` of `folder`, until a save that Ctrl-C has left behind ends too.
+
+        A notebook's process outlives a second Ctrl-C, and that save goes on in it. The process's
+        next run in `folder` waits for it, and other processes are refused.
+        """
+        key = folder.resolve()
+        if earlier := _left_behind.get(key):
+            earlier.join()
+        with ExitStack() as held:
+            held.enter_context(lock)
+            try:
+                yield
+            finally:
+                if pending := self._pending:
+                    arguments = pending, held.pop_all()
+                    thread = threading.Thread(target=_release_after, args=arguments, daemon=True)
+                    thread.start()
+                    _left_behind[key] = thread
 
     def __enter__(self) -> BackgroundSave:
         return self

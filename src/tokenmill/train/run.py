@@ -115,7 +115,8 @@ def _run(
     record, settings = record_of(experiment, job), job.config.train
     watched, benchmarks = watched_set(settings, set_names(job.eval_sets)), benchmarks_of(job)
     _ = settings.last_step  # Refuses train.epochs where they were not made steps.
-    with folder.locked() if ranks.is_main else nullcontext():
+    background = BackgroundSave()
+    with background.under(folder.locked() if ranks.is_main else nullcontext(), folder.path):
         ranks.wait()
         if not folder.path.is_dir():
             raise ConfigError(
@@ -146,10 +147,10 @@ def _run(
             before = folder.read_record()
             _record_start(job, record, folder, start.step)
             _log_caveats(job, start, before)
-            _train(job, folder, start, watched, benchmarks)
+            _train(job, folder, start, watched, benchmarks, background)
             _log_summary(job, folder, start, watched)
         else:
-            _train(job, folder, start, watched, benchmarks)
+            _train(job, folder, start, watched, benchmarks, background)
 
 
 def _start_branch(
@@ -253,7 +254,12 @@ def _reporting(folder: RunFolder, done: int, every: int) -> Iterator[Report]:
 
 
 def _train(
-    job: Job, folder: RunFolder, start: Position, watched: str | None, benchmarks: Scores
+    job: Job,
+    folder: RunFolder,
+    start: Position,
+    watched: str | None,
+    benchmarks: Scores,
+    background: BackgroundSave,
 ) -> None:
     """The hooks keep `start.best` and `start.health` up to date."""
     settings, best = job.config.train, start.best
@@ -261,7 +267,7 @@ def _train(
     with (
         _reporting(folder, start.step, settings.log_every) as report,
         Interruption() as interruption,
-        BackgroundSave() as background,
+        background,
     ):
 
         def save(step: Step, goes_on: bool) -> None:
