@@ -72,7 +72,8 @@ def test_a_living_writer_keeps_others_out_and_a_killed_one_does_not(holder, tmp_
     assert not os.listdir(tmp_path)
 
 
-def test_another_thread_may_release_the_lock(tmp_path):
+def test_another_thread_may_release_the_lock(tmp_path, monkeypatch):
+    monkeypatch.setattr("filelock.SoftFileLease.__del__", lambda _: None)  # It would release too.
     held = ExitStack()
     held.enter_context(exclusive(tmp_path / "lock", "busy"))
     with ThreadPoolExecutor(1) as pool:
