@@ -224,6 +224,17 @@ def test_a_zoom_rescales_the_losses_and_outlasts_a_change_of_scale(address, page
     expect(page).to_have_url(re.compile("scale=log.*low="))
 
 
+def test_a_keyboard_zooms_and_moves_along_the_curve(address, page):
+    page.goto(f"{address}#/runs?run=runs/gpt&low=20&high=100")
+    page.locator("#loss .js-line").first.wait_for(state="attached")
+    for key, low, high in ("+", 40, 80), ("ArrowRight", 50, 90), ("-", 30, 110):
+        page.wait_for_function("() => document.querySelector('#loss').listening")
+        page.locator("#loss").press(key)
+        expect(page).to_have_url(re.compile(f"low={low}&high={high}$"))
+        first = "document.querySelector('#loss').data[0].x[0]"
+        page.wait_for_function(f"() => Math.abs({first} - {low}) <= 1")
+
+
 def test_what_users_point_at_is_found_and_later_scores_are_shown(scene, tmp_path):
     run = shutil.copytree(scene[0] / "runs/gpt", tmp_path / "gpt")
     shutil.copytree(scene[0] / "runs/glm", run / "branch")

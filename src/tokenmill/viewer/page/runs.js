@@ -6,6 +6,8 @@ const TITLES = { lr: "Learning rate", grad_norm: "Gradient norm", tokens_per_sec
 const SYMBOLS = { spike: "circle-open", skipped: "x", resume: "triangle-right", mixture: "diamond" };
 const UNPLOTTED = /(perplexity|stderr|: count|: tokens|: bytes)$/;
 const SHOWN_MARKS = 24;
+// The new range, in shares of the one that is shown.
+const ZOOM_KEYS = { "+": [0.25, 0.75], "=": [0.25, 0.75], "-": [-0.5, 1.5], ArrowLeft: [-0.25, 0.75], ArrowRight: [0.25, 1.25] };
 
 const colourOf = (run) => COLOURS[Math.max(state.items.runs.findIndex((x) => x.name === run), 0) % COLOURS.length];
 const dot = (run) => h("span.dot", { style: `background: ${colourOf(run)}` });
@@ -21,7 +23,7 @@ views.runs = (params) => {
   if (!runs.length) return [h("h1", "Runs"), empty("Tick a run in the list to see its curves.")];
   const values = { run: runs, axis: params.get("axis") ?? "step", scale: params.get("scale") ?? "linear" };
   const zoom = { low: params.get("low"), high: params.get("high") };
-  const loss = h(".chart.large.clickable", { role: "img", "aria-label": "The training loss", id: "loss" });
+  const loss = h(".chart.large.clickable", { role: "img", "aria-label": "The training loss", id: "loss", tabindex: 0, onkeydown: zoomByKey });
   const [status, problems, marks, others] = [h(".stack", loading()), h(".stack"), h(".stack"), h(".grid")];
   const charts = new Map();
   const scaleChoice = () => choice("scale", { linear: "Linear", log: "Log" }, values.scale, "runs", (scale) => ({ ...values, ...zoom, scale }));
@@ -88,7 +90,7 @@ views.runs = (params) => {
     h("section.card",
       h(".bar",
         h("h2", "Loss"),
-        h("span.soft.small.grow", "Click a point to read that step's text. Drag to zoom. Dashes are validation."),
+        h("span.soft.small.grow", "Click a point to read that step's text. Drag to zoom, or use + − ← →. Dashes are validation."),
         allSteps,
         runs.length > 1 ? runs.map((run) => h("span.small", dot(run), link(run, "runs", { ...values, run })))
           : field("Step", { type: "number", min: 1 }, (step) => go("step", { run: runs[0], step }), "Open")),
@@ -97,6 +99,14 @@ views.runs = (params) => {
     configs(runs),
   ];
 };
+
+function zoomByKey({ key, currentTarget: chart, ctrlKey, metaKey, altKey }) {
+  if (!(key in ZOOM_KEYS) || !chart.layout || ctrlKey || metaKey || altKey) return true;
+  const [low, high] = chart.layout.xaxis.range;
+  const [from, to] = ZOOM_KEYS[key].map((share) => low + share * (high - low));
+  Plotly.relayout(chart, { "xaxis.range[0]": from, "xaxis.range[1]": to });
+  return false;
+}
 
 function lines(found, name, dashed = false) {
   return found.filter((each) => each.curves[name]).map(({ run, curves: { [name]: curve } }) => ({
