@@ -29,7 +29,7 @@ def test_the_build_after_training_a_tokenizer_reads_the_input_in_the_same_way(
     assert [corpus.tokenizer.decode(ids[:-1]) for ids in corpus] == ["un café", "du thé"]
 
 
-@pytest.mark.parametrize(("kind", "experiment"), [("", "lm.gpt.Tiny"), ("glm:", "lm.glm.Tiny")])
+@pytest.mark.parametrize(("kind", "experiment"), [("", "lm.fast.Tiny"), ("glm:", "lm.glm.Tiny")])
 def test_the_experiment_after_a_build_suits_the_tokenizer(kind, experiment, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny_tokenizer().save("tok")

@@ -76,7 +76,7 @@ def _summarize(built: Built, tokenizer: Tokenizer, named: object, seconds: float
 def _next_command(corpus: Corpus, tokenizer: Tokenizer, named: object) -> list[str]:
     """Blank infilling suits the tokenizers of GLM, BERT and T5. Masked documents stay whole."""
     assert corpus.store.manifest is not None
-    family, keys = "gpt", [f"data.train={corpus.path}"]
+    family, keys = "fast", [f"data.train={corpus.path}"]
     fills = corpus.special_ids.keys() >= {"cls", "mask"}
     is_model = isinstance(named, str) and (
         os.path.isfile(os.path.join(named, "config.json")) or not os.path.exists(named)
