@@ -330,6 +330,22 @@ def test_measures_and_cleaned_texts_equal_the_twins(seed):
     assert list(quality.clean(crowded(texts))) == list(cleaned)
 
 
+@pytest.mark.parametrize("filler", ["x", "x ", " ", "é", "1.", ". "])
+def test_nothing_is_lost_at_the_edge_of_a_block(filler):
+    """The kernels look at 64 bytes at a time."""
+    things = ["…", "...", ".......", "\u2028", "\r\n", "\u3000", "[1]", "{", " dont ", "a-b", "#"]
+    things += ["Lorem Ipsum", "JavaScript", "terms of use", "privacy policy", "use cookies"]
+    texts = [
+        (filler * size).encode()[:size].decode(errors="ignore") + thing + end
+        for size in (*range(50, 67), *range(114, 131))
+        for thing in things
+        for end in ("", "b c d.")
+    ]
+    measures, cleaned = Quality(RULE_SETS, DEFAULTS).measure(crowded(texts))
+    for text, row, clean in zip(texts, measures.tolist(), cleaned, strict=True):
+        assert (row, clean) == plain_measures(text, RULE_SETS, DEFAULTS), text
+
+
 @pytest.mark.parametrize("vocabulary", [2, 12, 3000])
 def test_long_texts_equal_the_twins(vocabulary):
     rng = random.Random(vocabulary)

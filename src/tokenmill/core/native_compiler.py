@@ -121,7 +121,10 @@ def _instruction(result: Any, *more: Any) -> Callable[[Callable[..., Any]], Any]
         def binary(_: Any, array: Any, index: Any, value: Any) -> Any:
             return result(array, numba.int64, *more), generate
 
-        return intrinsic(binary if more else unary)
+        def ternary(_: Any, array: Any, index: Any, first: Any, second: Any) -> Any:
+            return result(array, numba.int64, *more), generate
+
+        return intrinsic((unary, binary, ternary)[len(more)])
 
     return make
 
@@ -135,6 +138,20 @@ def load_word(builder: Any, place: Any) -> Any:
 @_instruction(numba.void, numba.uint64)
 def store_word(builder: Any, place: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(place, _INT64.as_pointer()), align=1)
+
+
+@_instruction(numba.uint64, numba.uint8, numba.uint8)
+def match_bytes(builder: Any, place: Any, mask: Any, value: Any) -> Any:
+    """A bit for each of the 64 bytes from an index on: whether `byte & mask == value`."""
+    vector = ir.VectorType(_BYTE, 64)
+
+    def repeated(byte: Any) -> Any:
+        one = builder.insert_element(vector(None), byte, _INT32(0))
+        return builder.shuffle_vector(one, one, ir.VectorType(_INT32, 64)(None))
+
+    block = builder.load(builder.bitcast(place, vector.as_pointer()), align=1)
+    matches = builder.icmp_unsigned("==", builder.and_(block, repeated(mask)), repeated(value))
+    return builder.bitcast(matches, _INT64)
 
 
 @_instruction(numba.void)
@@ -177,5 +194,13 @@ read_at = numba.types.ExternalFunction(
 def trailing_zeros(_: Any, word: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.cttz(values[0], ir.IntType(1)(0))
+
+    return numba.int64(numba.uint64), generate
+
+
+@intrinsic
+def count_bits(_: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ctpop(values[0])
 
     return numba.int64(numba.uint64), generate

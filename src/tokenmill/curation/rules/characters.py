@@ -10,8 +10,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.core.native import NativeKernel
-from tokenmill.core.utf8 import Utf8Texts
+from tokenmill.core.utf8 import CODE_POINTS, Utf8Texts, survey
 
 # The low byte is also a mark: cutting a text into words writes one for each of its bytes.
 END = 1 << 0  # On a word's last byte.
@@ -39,7 +38,6 @@ INFIX = 1 << 20  # May be cut out of the middle, depending on its neighbours.
 SCHEME = 1 << 21  # May be in a URL's scheme.
 HOST = 1 << 22  # May begin or end a label of a host name.
 
-_CODE_POINTS = 0x110000
 _QUOTES = "'\"`´,‘’‚“”„«»「」『』（）〔〕【】《》⟦⟧\u2329\u232a\u3008\u3009"
 _PUNCTUATION = "()[]{}<>,:;!?_#*&…¡¿·。？！，、；：～।؟،۔؛٪"
 
@@ -78,8 +76,6 @@ _CASELESS = _ranges(  # Whole blocks, with their punctuation: Hebrew, Arabic, In
     "2FF0-30FF 31C0-31EF 3200-4DBF 4E00-9FFF AC00-D7AF F900-FAFF FB1D-FBB1 FBD3-FD3D FD50-FDC7 "
     "FDF0-FDFB FE30-FE4F FE70-FEFC 1EE00-1EEBB 1F200-1F2FF 20000-2A6DF 2A700-2EBEF 2F800-2FA1F"
 )
-
-_survey = NativeKernel("tokenmill.curation.rules.word_kernels", "survey")
 
 
 def kind_of(character: str) -> int:
@@ -127,7 +123,7 @@ def kind_of(character: str) -> int:
 @cache
 def _known() -> NDArray[np.uint32]:
     """Zero for a character that has not appeared yet."""
-    kinds = np.zeros(_CODE_POINTS, np.uint32)
+    kinds = np.zeros(CODE_POINTS, np.uint32)
     kinds[:0x80] = [kind_of(chr(point)) for point in range(0x80)]
     return kinds
 
@@ -135,7 +131,6 @@ def _known() -> NDArray[np.uint32]:
 def kinds_for(texts: Utf8Texts) -> NDArray[np.uint32]:
     """The bits by code point. Threads share the table: any two would write the same values."""
     kinds = _known()
-    seen, new = np.zeros(_CODE_POINTS // 8, np.uint8), np.empty(_CODE_POINTS, np.int32)
-    new = new[: _survey(texts.data, texts.starts, texts.stops, kinds, seen, new)]
-    kinds[new] = [kind_of(chr(point)) for point in new.tolist()]
+    new, _ = survey(texts, kinds)
+    kinds[new] = [kind_of(chr(point)) for point in new]
     return kinds

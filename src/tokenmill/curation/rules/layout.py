@@ -97,7 +97,7 @@ class Phrases(NamedTuple):
     lasts: Array  # [group, word]: where a group's phrases end.
 
 
-LOREM_IPSUM, JAVASCRIPT, CURLY_BRACKET, POLICY, SQUARE_BRACKET = range(5)  # Groups of phrases.
+LOREM_IPSUM, JAVASCRIPT, POLICY = range(3)  # Groups of phrases.
 
 
 class LineRules(NamedTuple):

@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.core.native_compiler import inlined, routine
+from tokenmill.core.native_compiler import count_bits, inlined, match_bytes, routine, trailing_zeros
 from tokenmill.curation.rules.characters import DECIMAL, SPACE, TERMINAL
 from tokenmill.curation.rules.layout import (
-    CURLY_BRACKET,
     JAVASCRIPT,
     LOREM_IPSUM,
     POLICY,
-    SQUARE_BRACKET,
     Array,
     LineRules,
     MarkedTexts,
@@ -27,10 +25,12 @@ from tokenmill.curation.rules.text_kernels import (
     LF,
     U,
     copy_bytes,
+    count_matches,
     decode,
     decode_before,
     ends_in_three_dots,
     find_byte,
+    first_bits,
     get,
     length_of,
     line_end,
@@ -40,13 +40,31 @@ from tokenmill.curation.rules.text_kernels import (
 )
 from tokenmill.curation.rules.word_kernels import words_in
 
-_HASH, _OPEN, _CLOSE, _SMALL_K = map(ord, "#[]k")
+_HASH, _OPEN, _CLOSE, _CURLY, _SMALL_K = map(ord, "#[]{k")
+_STRIDE = 62  # Blocks of 64 bytes overlap, so that any three bytes lie within one.
 _KELVIN = 0x212A  # Beyond ASCII, only this becomes a letter of a phrase when it is lower-cased.
 _BULLETS, _LINE_ENDS = (tuple(map(ord, each)) for each in ("•-", ".?!\"'"))
 _PARTS_OF_PHRASES = tuple(
-    np.uint32(int.from_bytes(part, "little")) for part in (b"psu", b"jav", b"f u", b"acy", b"coo")
+    int.from_bytes(part, "little") for part in (b"psu", b"jav", b"f u", b"acy", b"coo")
 )
 _EDIT, _NEEDED = (np.array([*each, *bytes(8)], np.uint8) for each in (b"edit", b"citation needed"))
+
+
+@inlined
+def _count_ellipses(text: Array, size: Any) -> Any:
+    """Of one character, and of three dots."""
+    count = 0
+    for block in range(0, size - 2, _STRIDE):
+        last = match_bytes(text, block, 0xFF, 0xA6) & first_bits(size - block)
+        second = match_bytes(text, block, 0xFF, 0x80) & last >> U(1)
+        count += count_bits(match_bytes(text, block, 0xFF, 0xE2) & second >> U(1))
+    at = np.int64(0)
+    while at < size - 2:
+        dots = match_bytes(text, at, 0xFF, DOT) & first_bits(size - at)
+        threes = dots & dots >> U(1) & dots >> U(2)
+        count += threes != 0
+        at += trailing_zeros(threes) + 3 if threes else _STRIDE
+    return count
 
 
 @routine
@@ -54,17 +72,8 @@ def measure_gopher_lines(texts: MarkedTexts, kinds: Array, rows: Array) -> int:
     """Writes `GOPHER_LINE_COLUMNS`."""
     for number in range(len(texts.starts)):
         text, _, size = text_of(texts, number)
-        hashes = ellipses = lines = bullet_lines = ellipsis_lines = 0
-        for at in range(size):
-            hashes += text[U(at)] == _HASH
-        for at in range(size - 2):
-            first, second, third = text[U(at)], text[U(at + 1)], text[U(at + 2)]
-            ellipses += (first == 0xE2) & (second == 0x80) & (third == 0xA6)
-        at = find_byte(text, np.int64(0), size, DOT)
-        while at < size:
-            three = at + 3 <= size and ends_in_three_dots(text, at, at + 3)
-            ellipses += three
-            at = find_byte(text, at + (3 if three else 1), size, DOT)
+        hashes, ellipses = count_matches(text, 0, size, 0xFF, _HASH), _count_ellipses(text, size)
+        lines = bullet_lines = ellipsis_lines = 0
         at = 0
         while at < size:
             end, after = line_end(text, at, size)
@@ -114,6 +123,13 @@ def measure_fineweb(
 @inlined
 def _has_sound_pieces(kinds: Array, rules: LineRules, text: Array, at: Any, stop: Any) -> bool:
     """Whether there are enough pieces between white space, and none is too long."""
+    if at < stop <= at + rules.max_word_length:
+        # Beyond the controls and the space, white space begins with C2 or with E1 to E3.
+        spaces = match_bytes(text, at, 0xFF, 32)
+        unsure = match_bytes(text, at, 0xE0, 0) | match_bytes(text, at, 0xDC, 0xC0) | spaces
+        later_starts = spaces << U(1) & ~unsure & first_bits(stop - at)
+        if 1 + count_bits(later_starts) >= rules.min_words_per_line:
+            return True
     pieces = length = 0
     while at < stop:
         if pieces >= rules.min_words_per_line and length + stop - at <= rules.max_word_length:
@@ -128,15 +144,14 @@ def _has_sound_pieces(kinds: Array, rules: LineRules, text: Array, at: Any, stop
 
 @inlined
 def _may_hold_a_phrase(text: Array, start: Any, stop: Any) -> bool:
-    """Looks for a part of each, in a loop that becomes vector instructions. It may read on."""
-    found = np.uint8(0)
-    for at in range((stop - start + 31) // 32 * 32):
-        three = np.uint32(0x202020)  # This bit lower-cases letters, and makes "[" a "{".
-        for place in range(3):
-            three = np.uint32(three | np.uint32(text[U(start + at + place)]) << 8 * place)
-        found |= np.uint8(three & 0xFF == _OPEN | 32)
+    """Looks for three letters of each, in either case."""
+    found = U(0)
+    for at in range(start, stop, _STRIDE):
         for part in _PARTS_OF_PHRASES:
-            found |= np.uint8(three == part)
+            whole = first_bits(stop - at)
+            for place in range(3):
+                whole &= match_bytes(text, at, 0xDF, part >> 8 * place & 0xDF) >> U(place)
+            found |= whole
     return found != 0
 
 
@@ -178,13 +193,13 @@ def _citation_end(kinds: Array, text: Array, start: Any, stop: Any) -> Any:
 def _copy_without_citations(
     kinds: Array, text: Array, at: Any, stop: Any, out: Array, end: Any
 ) -> Any:
-    while at < stop:
-        after = _citation_end(kinds, text, at, stop) if get(text, at) == _OPEN else at
-        if after == at:
-            out[U(end)] = text[U(at)]
-            after, end = at + 1, end + 1
-        at = after
-    return end
+    bracket = find_byte(text, at, stop, _OPEN)
+    while bracket < stop:
+        after = _citation_end(kinds, text, bracket, stop)
+        if after > bracket:
+            at, end = after, copy_bytes(text, at, bracket, out, end)
+        bracket = find_byte(text, max(after, bracket + 1), stop, _OPEN)
+    return copy_bytes(text, at, stop, out, end)
 
 
 @routine
@@ -214,15 +229,15 @@ def clean_lines(
             at, line = after, line + 1
             if not _has_sound_pieces(kinds, rules, text, start, stop):
                 continue
-            found = _phrases_in(phrases, text, start, stop)
             begin = used + (kept > 0)
-            if rules.remove_citations and found >> SQUARE_BRACKET & 1:
+            if rules.remove_citations:
                 end = _copy_without_citations(kinds, text, start, stop, out, begin)
             else:
                 end = copy_bytes(text, start, stop, out, begin)
             shortened = end - begin < stop - start
-            if shortened:
-                found = _phrases_in(phrases, out, begin, end)
+            # Bytes that were just written are slow to load in other widths.
+            source, low, high = (out, begin, end) if shortened else (text, start, stop)
+            found = _phrases_in(phrases, source, low, high)
             if rules.filter_no_terminal_punct:
                 last = decode_before(out, begin, end)[0]
                 if last not in _LINE_ENDS or ends_in_three_dots(out, begin, end):
@@ -231,7 +246,7 @@ def clean_lines(
                 row[0] = line
             if rules.filter_javascript and found >> JAVASCRIPT & 1:
                 continue
-            if found >> CURLY_BRACKET & 1 and not row[1]:
+            if not row[1] and find_byte(text, start, stop, _CURLY) < stop:
                 row[1] = line
             if rules.filter_policy and found >> POLICY & 1:
                 continue

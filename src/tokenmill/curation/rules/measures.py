@@ -30,9 +30,7 @@ _POLICIES = ("terms of use", "privacy policy", "cookie policy")
 _PHRASES = {
     layout.LOREM_IPSUM: ("lorem ipsum",),
     layout.JAVASCRIPT: ("javascript",),
-    layout.CURLY_BRACKET: ("{",),
     layout.POLICY: (*_POLICIES, "uses cookies", "use of cookies", "use cookies"),
-    layout.SQUARE_BRACKET: ("[",),
 }
 
 _count_words = NativeKernel(f"{__package__}.word_kernels", "count_words")

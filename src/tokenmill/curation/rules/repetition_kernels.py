@@ -11,7 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.core.native_compiler import inlined, load_word, routine
+from tokenmill.core.native_compiler import (
+    inlined,
+    load_word,
+    match_bytes,
+    routine,
+    store_word,
+    trailing_zeros,
+)
 from tokenmill.curation.rules.characters import END, SPACE
 from tokenmill.curation.rules.layout import (
     LONGEST_GRAM,
@@ -26,7 +33,10 @@ from tokenmill.curation.rules.layout import (
 from tokenmill.curation.rules.text_kernels import (
     LF,
     U,
+    copy_bytes,
+    count_matches,
     find_byte,
+    first_bits,
     get,
     leading,
     length_of,
@@ -88,10 +98,7 @@ def _next_slot(slots: Array, slot: Any) -> Any:
 
 @inlined
 def count_line_feeds(text: Array, size: Any) -> Any:
-    count = 0
-    for at in range(size):
-        count += text[U(at)] == LF
-    return count
+    return count_matches(text, 0, size, 0xFF, LF)
 
 
 @routine
@@ -136,14 +143,27 @@ def _repeated_parts(
 
 @inlined
 def _join(text: Array, marks: Array, size: Any, words: JoinedWords) -> Any:
-    """Gives the number of words. It has no branch, since none would be predictable."""
-    count = end = words.offsets[0] = 0
-    for at in range(size):
-        mark = get(marks, at)
-        words.data[U(end)] = text[U(at)]
-        end += 1 - (mark & SPACE) // SPACE
-        words.offsets[U(count + 1)] = end
-        count += mark & END
+    """Gives the number of words."""
+    count = end = start = words.offsets[0] = 0
+    after_word = U(1)
+    for block in range(0, size, 64):
+        ends = match_bytes(marks, block, END, END) & first_bits(size - block)
+        spaces = match_bytes(marks, block, SPACE, SPACE)
+        starts = ((ends | spaces) << U(1) | after_word) & ~spaces
+        is_open = not after_word
+        after_word = (ends | spaces) >> U(63)
+        while ends:
+            if not is_open:
+                start, starts = block + trailing_zeros(starts), starts & starts - U(1)
+            length = block + trailing_zeros(ends) + 1 - start
+            store_word(words.data, end, load_word(text, start))
+            store_word(words.data, end + 8, load_word(text, start + 8))
+            if length > 16:
+                copy_bytes(text, start, start + length, words.data, end)
+            count, end, ends, is_open = count + 1, end + length, ends & ends - U(1), False
+            words.offsets[U(count)] = end
+        if starts:
+            start = block + trailing_zeros(starts)
     return count
 
 

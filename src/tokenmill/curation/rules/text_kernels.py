@@ -1,6 +1,6 @@
 """The kernels' common parts: reading UTF-8, and finding the ends of lines.
 
-Positions count bytes. Nothing checks bounds, and loads of eight bytes rely on the padding that
+Positions count bytes. Nothing checks bounds, and loads of up to 64 bytes rely on the padding that
 follows every text and its marks.
 """
 
@@ -10,7 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.core.native_compiler import inlined, load_word, store_word, trailing_zeros
+from tokenmill.core.native_compiler import (
+    count_bits,
+    inlined,
+    load_word,
+    match_bytes,
+    store_word,
+    trailing_zeros,
+)
 from tokenmill.curation.rules.characters import SPACE
 from tokenmill.curation.rules.layout import Array, MarkedTexts
 
@@ -66,19 +73,24 @@ def decode_before(text: Array, start: Any, at: Any) -> tuple[Any, Any]:
 
 
 @inlined
-def length_of(text: Array, start: Any, stop: Any) -> Any:
-    """In code points."""
-    length = stop - start
-    for at in range(start, stop, 8):
-        word = leading(load_word(text, at), stop - at)
-        length -= count_bytes((word & ~(word << U(1))) >> U(7))
-    return length
+def first_bits(count: Any) -> Any:
+    """Of 64, for a count from 1 on."""
+    return ~U(0) >> U(max(64 - count, 0))
 
 
 @inlined
-def count_bytes(word: Any) -> Any:
-    """How many of eight bytes have their lowest bit set."""
-    return np.int64((word & EACH_BYTE) * EACH_BYTE >> U(56))
+def count_matches(text: Array, start: Any, stop: Any, mask: Any, value: Any) -> Any:
+    """How many bytes have this `value` under the `mask`."""
+    count = 0
+    for at in range(start, stop, 64):
+        count += count_bits(match_bytes(text, at, mask, value) & first_bits(stop - at))
+    return count
+
+
+@inlined
+def length_of(text: Array, start: Any, stop: Any) -> Any:
+    """In code points."""
+    return stop - start - count_matches(text, start, stop, 0xC0, 0x80)
 
 
 @inlined
@@ -92,44 +104,43 @@ def same_bytes(first: Array, start: Any, second: Array, other: Any, size: Any) -
 @inlined
 def copy_bytes(source: Array, start: Any, stop: Any, target: Array, place: Any) -> Any:
     """Gives the end of the copy. Within one array, bytes may move towards its start."""
-    whole = (stop - start) & -8
-    for at in range(0, whole, 8):
+    size = stop - start
+    if size < 8:
+        for at in range(size):
+            target[U(place + at)] = source[U(start + at)]
+        return place + size
+    last = load_word(source, stop - 8)
+    for at in range(0, size - 8, 8):
         store_word(target, place + at, load_word(source, start + at))
-    for at in range(whole, stop - start):
-        target[U(place + at)] = source[U(start + at)]
-    return place + stop - start
+    store_word(target, place + size - 8, last)
+    return place + size
 
 
 @inlined
 def find_byte(text: Array, at: Any, stop: Any, byte: Any) -> Any:
     """Where it next stands, or else `stop`."""
     while at < stop:
-        word = load_word(text, at) ^ U(byte) * EACH_BYTE
-        zeros = (word - EACH_BYTE) & ~word & HIGH_BITS
-        if zeros:
-            return min(at + (trailing_zeros(zeros) >> 3), stop)
-        at += 8
+        found = match_bytes(text, at, 0xFF, byte)
+        if found:
+            return min(at + trailing_zeros(found), stop)
+        at += 64
     return stop
 
 
 @inlined
-def line_end(text: Array, at: Any, stop: Any) -> tuple[Any, Any]:
+def line_end(text: Array, start: Any, stop: Any) -> tuple[Any, Any]:
     """Where a line of `str.splitlines` ends, and where the next begins."""
-    while at < stop:
-        word = load_word(text, at)
-        unusual = ((word - U(32) * EACH_BYTE) | word) & HIGH_BITS  # Controls, and beyond ASCII.
-        if not unusual:
-            at += 8
-            continue
-        at += trailing_zeros(unusual) >> 3
-        if at >= stop:
-            break
-        point, after = decode(text, at)
-        if point == 13 and after < stop and text[after] == LF:
-            return at, after + 1
-        if 10 <= point <= 13 or 0x1C <= point <= 0x1E or point == 0x85 or point >> 1 == 0x1014:
-            return at, after
-        at = after
+    for block in range(start, stop, 64):
+        # The controls, and the first bytes of U+0085 and U+2028, which are C2 and E2.
+        unusual = match_bytes(text, block, 0xE0, 0) | match_bytes(text, block, 0xDF, 0xC2)
+        unusual &= first_bits(stop - block)
+        while unusual:
+            at, unusual = block + trailing_zeros(unusual), unusual & unusual - U(1)
+            point, after = decode(text, at)
+            if point == 13 and after < stop and text[after] == LF:
+                return at, after + 1
+            if 10 <= point <= 13 or 0x1C <= point <= 0x1E or point == 0x85 or point >> 1 == 0x1014:
+                return at, after
     return stop, stop
 
 

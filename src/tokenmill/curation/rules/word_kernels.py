@@ -10,7 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.core.native_compiler import inlined, load_word, routine, trailing_zeros
+from tokenmill.core.native_compiler import (
+    count_bits,
+    inlined,
+    load_word,
+    match_bytes,
+    routine,
+    trailing_zeros,
+)
 from tokenmill.curation.rules import characters as c
 from tokenmill.curation.rules.characters import END
 from tokenmill.curation.rules.layout import (
@@ -27,13 +34,13 @@ from tokenmill.curation.rules.text_kernels import (
     DOT,
     EACH_BYTE,
     ELLIPSIS,
-    HIGH_BITS,
     LF,
     U,
-    count_bytes,
+    count_matches,
     decode,
     decode_before,
     find_byte,
+    first_bits,
     get,
     leading,
     same_bytes,
@@ -53,32 +60,16 @@ _SCALES, _OPERATORS, _DASHES, _SEPARATORS, _PATH_STARTS = (
 )
 
 
-@routine
-def survey(data: Array, starts: Array, stops: Array, kinds: Array, seen: Array, new: Array) -> int:
-    """Lists the characters that `kinds` lacks, and gives their number."""
-    count = 0
-    for number in range(len(starts)):
-        at, stop = starts[number], stops[number]
-        while at < stop:
-            wide = load_word(data, at) & HIGH_BITS
-            if not wide:
-                at += 8
-                continue
-            at += trailing_zeros(wide) >> 3
-            while at < stop and data[U(at)] >= 0x80:
-                point, at = decode(data, at)
-                if not kinds[U(point)] and not seen[point >> 3] >> (point & 7) & 1:
-                    seen[point >> 3] |= 1 << (point & 7)
-                    new[count] = point
-                    count += 1
-    return count
+@inlined
+def _first_slot(text: Array, start: Any, size: Any) -> Any:
+    return (leading(load_word(text, start), size) + U(size)) * _ODD >> U(64 - SLOT_BITS)
 
 
 @inlined
 def _find(table: StringTable, text: Array, start: Any, stop: Any) -> Any:
     """The string's number, or -1."""
     size = stop - start
-    slot = (leading(load_word(text, start), size) + U(size)) * _ODD >> U(64 - SLOT_BITS)
+    slot = _first_slot(text, start, size)
     while True:
         number = get(table.slots, slot)
         if number < 0:
@@ -253,8 +244,18 @@ def _is_url(kinds: Array, text: Array, start: Any, stop: Any) -> bool:
 
 
 @inlined
+def _end_of_letters(marks: Array, at: Any, stop: Any) -> Any:
+    while at < stop:
+        others = match_bytes(marks, at, c.VISIBLE | c.LETTER, c.VISIBLE)
+        if others:
+            return min(at + trailing_zeros(others), stop)
+        at += 64
+    return stop
+
+
+@inlined
 def _cut_infixes(kinds: Array, text: Array, marks: Array, start: Any, stop: Any) -> None:
-    at, may_be_url = start, True
+    at, may_be_url = _end_of_letters(marks, start, stop), True
     while at < stop:
         point, after = decode(text, at)
         if get(kinds, point) & c.INFIX:
@@ -265,7 +266,7 @@ def _cut_infixes(kinds: Array, text: Array, marks: Array, start: Any, stop: Any)
                 marks[U(at - 1)] |= END  # Never before the start: a prefix would have been peeled.
                 marks[U(end - 1)] |= END
                 after, may_be_url = end, False
-        at = after
+        at = _end_of_letters(marks, after, stop)
 
 
 @inlined
@@ -350,43 +351,27 @@ def _rejoin(
 
 @inlined
 def _mark_characters(kinds: Array, text: Array, marks: Array, size: Any) -> None:
-    at = np.int64(0)
-    while at < size:
-        eight = load_word(text, at)
-        if at + 8 <= size and not eight & HIGH_BITS:
-            for place in range(8):
-                marks[U(at + place)] = kinds[eight >> U(8 * place) & U(0x7F)]
-            at += 8
-            continue
-        stop = min(at + 8, size)
-        while at < stop:
+    """ASCII's letters and the space in a loop that becomes vector instructions, then the rest."""
+    letter, blank = np.uint8(kinds[_CAPITAL_A]), np.uint8(kinds[32])
+    for at in range(size):
+        byte = text[U(at)]
+        is_letter = np.uint8((byte & 0xDF) - _CAPITAL_A) < 26
+        marks[U(at)] = letter if is_letter else blank if byte == 32 else np.uint8(0)
+    for block in range(0, size, 64):
+        rest = match_bytes(marks, block, 0xFF, 0) & ~match_bytes(text, block, 0xC0, 0x80)
+        rest &= first_bits(size - block)
+        while rest:
+            at, rest = block + trailing_zeros(rest), rest & rest - U(1)
             point, after = decode(text, at)
-            marks[U(at)] = kinds[U(point)]
-            if point >= 0x80:  # These are all its other bytes, whether it has two, three or four.
-                space = get(kinds, point) & c.SPACE
-                marks[U(at + 1)] = marks[U((at + after) >> 1)] = marks[U(after - 1)] = space
-            at = after
+            marks[U(at)] = kind = kinds[U(point)]
+            if point >= 0x80 and kind & c.SPACE:  # It has two bytes or three.
+                marks[U(at + 1)] = marks[U(after - 1)] = c.SPACE
 
 
 @inlined
 def _bits_of(marks: Array, at: Any, mark: Any) -> Any:
     """A bit for each of the 64 bytes from `at` on that has the mark."""
-    bits = U(0)
-    for place in range(0, 64, 8):
-        eight = load_word(marks, at + place) // U(mark) & EACH_BYTE
-        bits |= eight * U(0x0102040810204080) >> U(56) << U(place)
-    return bits
-
-
-@inlined
-def _end_of_letters(marks: Array, at: Any, stop: Any) -> Any:
-    while at < stop:
-        eight = load_word(marks, at)
-        others = eight // U(c.VISIBLE) & ~(eight // U(c.LETTER)) & EACH_BYTE
-        if others:
-            return min(at + (trailing_zeros(others) >> 3), stop)
-        at += 8
-    return stop
+    return match_bytes(marks, at, mark, mark)
 
 
 @inlined
@@ -403,7 +388,6 @@ def _cut(
 ) -> None:
     """Most chunks are letters, with at most one sign after them, and need no general method."""
     letters_end = _end_of_letters(marks, start, stop)
-    marks[U(stop - 1)] |= END
     exception = _find(lexicon.exceptions, text, start, stop)
     if exception >= 0:
         _cut_exception(lexicon, exception, marks, start)
@@ -419,49 +403,6 @@ def _cut(
         _rejoin(lexicon, text, marks, start, stop, covered)
 
 
-@routine
-def cut_words(texts: MarkedTexts, kinds: Array, lexicon: Lexicon, covered: Array) -> int:
-    """Writes the marks."""
-    for number in range(len(texts.starts)):
-        text, marks, size = text_of(texts, number)
-        for words in range(len(covered)):
-            covered[words] = 0
-        _mark_characters(kinds, text, marks, size)
-        start, after_space = np.int64(0), U(1)
-        for block in range(0, size + 1, 64):
-            spaces = _bits_of(marks, block, c.SPACE)
-            if size - block < 64:
-                spaces |= ~U(0) << U(size - block)
-            changes = spaces ^ (spaces << U(1) | after_space)
-            starts, stops = changes & ~spaces, changes & spaces
-            while stops:
-                if after_space:
-                    start, starts = block + trailing_zeros(starts), starts & starts - U(1)
-                _cut(kinds, lexicon, text, marks, start, block + trailing_zeros(stops), covered)
-                stops, after_space = stops & stops - U(1), U(1)
-            if starts:
-                start = block + trailing_zeros(starts)
-            after_space = spaces >> U(63)
-    return 0
-
-
-@inlined
-def words_in(marks: Array, size: Any) -> Any:
-    words = 0
-    for at in range(0, size, 8):
-        words += count_bytes(leading(load_word(marks, at), size - at))
-    return words
-
-
-@inlined
-def _count_bits(bits: Any) -> Any:
-    """LLVM makes one instruction of this."""
-    count = 0
-    while bits:
-        bits, count = bits & bits - U(1), count + 1
-    return count
-
-
 @inlined
 def _ends_after(bits: Any, ends: Any, carry: Any) -> tuple[Any, Any]:
     """The ends of the words that hold one of the bits, and whether the unfinished word does.
@@ -471,6 +412,53 @@ def _ends_after(bits: Any, ends: Any, carry: Any) -> tuple[Any, Any]:
     total = ~ends + (bits & ~ends)
     with_carry = total + carry
     return (with_carry | bits) & ends, U((total < ~ends) | (with_carry < total))
+
+
+@routine
+def cut_words(
+    texts: MarkedTexts, kinds: Array, lexicon: Lexicon, covered: Array, chunks: Array
+) -> int:
+    """Writes the marks. `chunks` is room for the start and the stop of more than 32.
+
+    Most chunks are letters that spell no exception. The others are listed without a branch, which
+    would not be predictable, and cut later.
+    """
+    for number in range(len(texts.starts)):
+        text, marks, size = text_of(texts, number)
+        for words in range(len(covered)):
+            covered[words] = 0
+        _mark_characters(kinds, text, marks, size)
+        start, after_space, has_other, listed = np.int64(0), U(1), U(0), 0
+        for block in range(0, size + 1, 64):
+            spaces = _bits_of(marks, block, c.SPACE)
+            if size - block < 64:
+                spaces |= ~U(0) << U(size - block)
+            changes = spaces ^ (spaces << U(1) | after_space)
+            starts, stops = changes & ~spaces, changes & spaces
+            others = match_bytes(marks, block, c.VISIBLE | c.LETTER, c.VISIBLE) & ~spaces
+            mixed, has_other = _ends_after(others, stops, has_other)
+            while stops:
+                if after_space:
+                    start, starts = block + trailing_zeros(starts), starts & starts - U(1)
+                stop = block + trailing_zeros(stops)
+                chunks[U(listed), 0], chunks[U(listed), 1] = start, stop
+                exception = get(lexicon.exceptions.slots, _first_slot(text, start, stop - start))
+                listed += (mixed & stops & -stops != 0) | (exception >= 0)
+                marks[U(stop - 1)] |= END
+                stops, after_space = stops & stops - U(1), U(1)
+            if starts:
+                start = block + trailing_zeros(starts)
+            after_space = spaces >> U(63)
+            if listed + 32 >= len(chunks) or block + 64 > size:
+                for at in range(listed):
+                    _cut(kinds, lexicon, text, marks, chunks[U(at), 0], chunks[U(at), 1], covered)
+                listed = 0
+    return 0
+
+
+@inlined
+def words_in(marks: Array, size: Any) -> Any:
+    return count_matches(marks, 0, size, END, END)
 
 
 @inlined
@@ -492,7 +480,7 @@ def count_words(texts: MarkedTexts, rows: Array) -> int:
         stop_words = has_content = has_letter = U(0)
         after_word = U(1)
         for block in range(0, size, 64):
-            inside = ~U(0) >> U(max(block + 64 - size, 0))
+            inside = first_bits(size - block)
             ends = _bits_of(marks, block, END) & inside
             visible = _bits_of(marks, block, c.VISIBLE) & inside
             letter = _bits_of(marks, block, c.LETTER) & inside
@@ -500,16 +488,16 @@ def count_words(texts: MarkedTexts, rows: Array) -> int:
                 _bits_of(marks, block, c.CONTENT), ends, has_content
             )
             letter_ends, has_letter = _ends_after(letter, ends, has_letter)
-            words += _count_bits(ends)
-            content_words += _count_bits(content_ends)
-            letter_words += _count_bits(letter_ends)
-            letters += _count_bits(letter)
-            non_latin += _count_bits(_bits_of(marks, block, c.NON_LATIN) & inside)
+            words += count_bits(ends)
+            content_words += count_bits(content_ends)
+            letter_words += count_bits(letter_ends)
+            letters += count_bits(letter)
+            non_latin += count_bits(_bits_of(marks, block, c.NON_LATIN) & inside)
 
             between = ends | _bits_of(marks, block, c.SPACE)
             starts, after_word = (between << U(1) | after_word) & visible, between >> U(63)
             others = ends & ~content_ends
-            content_length += _count_bits(visible) - _count_bits(others & starts)
+            content_length += count_bits(visible) - count_bits(others & starts)
             others &= ~starts
             while others:
                 content_length -= _length_before(marks, block + trailing_zeros(others))
@@ -527,7 +515,7 @@ def count_words(texts: MarkedTexts, rows: Array) -> int:
                     stop_words |= U(key == _STOP_WORDS[which]) << U(which)
         row = rows[number]
         row[0], row[1], row[2], row[3] = words, content_words, content_length, letter_words
-        row[4], row[5], row[6] = _count_bits(stop_words), letters, non_latin
+        row[4], row[5], row[6] = count_bits(stop_words), letters, non_latin
     return 0
 
 
@@ -538,11 +526,11 @@ def count_later_sentences(texts: MarkedTexts, counts: Array) -> int:
         text, marks, size = text_of(texts, number)
         at, count = np.int64(0), 0
         while at < size:
-            closers = load_word(marks, at) & EACH_BYTE * U(c.CLOSES)
+            closers = _bits_of(marks, at, c.CLOSES)
             if not closers:
-                at += 8
+                at += 64
                 continue
-            first = at + (trailing_zeros(closers) >> 3)
+            first = at + trailing_zeros(closers)
             if first >= size:
                 break
             at = decode(text, first)[1]

@@ -35,7 +35,7 @@ def with_room(texts: Utf8Texts, marks: Bytes | None = None) -> MarkedTexts:
 
 def cut_words(texts: MarkedTexts, kinds: Array, tables: Lexicon | None = None) -> None:
     covered = np.empty(SPELLING_BYTES + 1, np.int64)
-    _cut_words(texts, kinds, tables or _english(), covered)
+    _cut_words(texts, kinds, tables or _english(), covered, np.empty((512, 2), np.int64))
 
 
 def _table_of(strings: Sequence[bytes]) -> StringTable:
