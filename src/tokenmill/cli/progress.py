@@ -26,13 +26,15 @@ class BuildProgress:
         self.latest: Progress | ScanProgress | None = None
         self._first: tuple[float, int] | None = None  # A resumed build's rate counts from here.
         self._terminal = sys.stderr.isatty()
-        self._next = time.monotonic() + (0 if self._terminal else _FIRST_LINE_SECONDS)
+        self._next = 0.0
         self._bar: Any = None
 
     def __call__(self, progress: Progress | ScanProgress) -> None:
         now, self.latest = time.monotonic(), progress
         if self._first is None or progress.bytes_read <= self._first[1]:
             self._first = now, progress.bytes_read
+            # Blocks arrive in bursts, so a rate needs some time.
+            self._next = now + (_BAR_SECONDS if self._terminal else _FIRST_LINE_SECONDS)
         elif now >= self._next:
             self._next = now + (_BAR_SECONDS if self._terminal else _LINE_SECONDS)
             rate = (progress.bytes_read - self._first[1]) / max(now - self._first[0], 1e-6)

@@ -7,7 +7,6 @@ sees only its ancestors. Logits are taken only at the nodes that predict a targe
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,18 +17,18 @@ import torch
 from torch import Tensor
 
 from tokenmill.core.errors import DataError
+from tokenmill.core.progress import StatusLine
 from tokenmill.core.ranks import Ranks, Share
 from tokenmill.evaluate.requests import Scored
 from tokenmill.models.base import LanguageModel
 from tokenmill.models.products import linear
 from tokenmill.models.transformer import Transformer
 
-_log, _live = logging.getLogger(__name__), logging.getLogger("tokenmill.live")
+_log = logging.getLogger(__name__)
 _CPU_TOKENS, _DEVICE_TOKENS = 1024, 16384  # In a batch.
 _CPU_LOGITS, _DEVICE_LOGITS = 1 << 20, 1 << 27  # Held at once. A CPU's stay in its cache.
 _MOST_NODES = 8192  # A tree's mask is their square.
 _MOST_PADDING = 1.1
-_LOG_SECONDS = 20.0
 
 
 @dataclass
@@ -117,7 +116,7 @@ class TreeScorer:
         budget = _CPU_TOKENS if is_tight else _DEVICE_TOKENS
         batches = _batches(_trees(requests, self.model), budget)
         sums, (rank, size) = np.zeros((2, len(requests))), self.share
-        turns, logged = range(rank, len(batches) + -len(batches) % size, size), time.monotonic()
+        turns, line = range(rank, len(batches) + -len(batches) % size, size), StatusLine(_log)
         for turn in turns:  # Sharded weights need as many passes on each rank.
             batch = batches[min(turn, len(batches) - 1)]
             score = partial(self._score, batch)
@@ -125,12 +124,9 @@ class TreeScorer:
             owners = [number for tree in batch for number in tree.requests]
             for total, own in zip(sums, values, strict=True) if turn < len(batches) else ():
                 np.add.at(total, owners, own)
-            status = f"{title}: {turn // size + 1:,} of {len(turns):,} batches"
-            if _live.isEnabledFor(logging.DEBUG):
-                _live.debug(status, extra={"done": turn / len(batches)})
-            elif time.monotonic() - logged > _LOG_SECONDS:
-                logged = time.monotonic()
-                _log.info("%s", status)
+            line.show(
+                f"{title}: {turn // size + 1:,} of {len(turns):,} batches", turn / len(batches)
+            )
         # The ranks of a replica have the same sums.
         totals, misses = np.sum([*dict(self.ranks.gather((rank, sums))).values()], axis=0)
         if self.probe is None and np.isnan(totals).any():

@@ -20,6 +20,7 @@ from tokenmill.core.errors import ConfigError, DataError
 from tokenmill.core.files import StrPath, atomic_write, storage_errors
 from tokenmill.core.locks import exclusive
 from tokenmill.core.native import NativeKernel
+from tokenmill.core.progress import StatusLine
 from tokenmill.corpus.index import damaged
 from tokenmill.corpus.store import Store
 from tokenmill.corpus.suffix_file import (
@@ -34,7 +35,7 @@ from tokenmill.corpus.suffix_file import (
 )
 from tokenmill.jobs.threads import ItemSource, in_order, thread_count
 
-_log, _live = logging.getLogger(__name__), logging.getLogger("tokenmill.live")
+_log = logging.getLogger(__name__)
 _classify, _name_valleys, _sort_from_valleys = (
     NativeKernel(f"{__package__}.sort_kernels", name)
     for name in ("classify", "name_valleys", "sort_from_valleys")
@@ -46,7 +47,7 @@ PIECE_TOKENS, _MOST_PIECE_TOKENS, _GROWTH = 1 << 22, 1 << 26, 256
 _MOST_DOCUMENT_TOKENS = 1 << 29
 _DENSE_IDS = 1 << 19  # Ids that lie further apart are sorted by their ranks.
 _TOKENS_PER_BUCKET = 32
-_COMMIT_SECONDS, _LOG_SECONDS = 1.0, 10.0
+_COMMIT_SECONDS = 1.0
 
 
 def current_index(
@@ -145,7 +146,7 @@ def _commit(file: BinaryIO, header: bytes) -> None:
 class _IndexProgress:
     def __init__(self, store: Store, done: int) -> None:
         self._total, self._done, self._first = store.num_tokens, done, done
-        self._began = self._logged = time.monotonic()
+        self._began, self._line = time.monotonic(), StatusLine(_log)
         if done < self._total:
             rest = f", after the {done:,} that are done" if done else ""
             name = os.path.basename(store.path)
@@ -155,11 +156,7 @@ class _IndexProgress:
         self._done, now = self._done + tokens, time.monotonic()
         left = (self._total - self._done) * (now - self._began) / (self._done - self._first)
         status = f"{self._done / 1e6:,.0f} of {self._total / 1e6:,.0f} M tokens, {left:,.0f} s left"
-        if _live.isEnabledFor(logging.DEBUG):
-            _live.debug(status, extra={"done": self._done / self._total})
-        elif now - self._logged > _LOG_SECONDS:
-            self._logged = now
-            _log.info(status)
+        self._line.show(status, self._done / self._total)
 
 
 def _cuts(store: Store, first: int) -> Generator[range, None, None]:

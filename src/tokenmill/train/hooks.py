@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tokenmill.core.errors import ConfigError, TokenmillError, did_you_mean
+from tokenmill.core.progress import live_logger
 from tokenmill.core.ranks import current_ranks
 from tokenmill.runs.checkpoints import Best, Health
 from tokenmill.runs.metrics import EventsFile, MetricsFile
@@ -23,8 +24,6 @@ from tokenmill.train.loop import Driver, Step
 from tokenmill.train.settings import TrainConfig
 
 logger = logging.getLogger(__name__)
-# At DEBUG, a line for a live display several times a second, with the share done as `done`.
-live_logger = logging.getLogger("tokenmill.live")
 
 _LEAVING_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _LIVE_SECONDS = 0.2
