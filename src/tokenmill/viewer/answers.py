@@ -129,7 +129,7 @@ class Answers:
         for piece in (piece for row in found["rows"] for piece in row["pieces"]):
             piece["corpus"] = name_of(piece["corpus"])
         (logged,) = curves.placed([{"step": step}], "step")
-        return found | {"page_rows": _ROWS, "last_step": reached, "logged_loss": logged["loss"]}
+        return found | {"page_rows": _ROWS, "logged_loss": logged["loss"]}
 
     def _score(self, text: StepText) -> None:
         """A large step takes minutes on a CPU, so the last one asked for ends the others' work."""
