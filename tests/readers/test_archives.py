@@ -257,6 +257,34 @@ def test_cells_become_text_and_a_lone_sheet_needs_no_name(saved, tmp_path):
     assert found == [("a.xlsx", line, text) for line, text in enumerate(shown, 2)]
 
 
+def as_csv(sheets):
+    return "".join(",".join(map(str, row)) + "\n" for row in sheets["S"])
+
+
+NEWS = [[3, "Rain", "It fell."], [2, "Sun", "It shone."], [3, "Snow", "It lay."]]
+
+
+@pytest.mark.parametrize(("write", "name"), [(as_csv, "a.csv"), (as_xlsx, "a.xlsx")])
+@pytest.mark.parametrize(
+    ("rows", "keys", "warning"),
+    [
+        (NEWS, ["3"], "'3' is taken for a column's name in line 1, not for its number"),
+        (NEWS, ["2"], "'2' is taken for a column's name in line 2"),
+        (NEWS, ["sun"], "line 2 is taken for the header, and what is above it for a title"),
+        ([["one"], ["text"], ["two"]], ["text"], "line 2 is taken for the header"),
+        ([["text"], ["hello", "you"], ["bye", "now"]], None, "If 'text' is the one column"),
+        ([["My news"], ["id", "text"], [1, "a"]], ["text"], None),
+        ([["", 0, 1], [0, "a", "b"]], ["1"], None),  # As pandas writes unnamed columns.
+        ([["place", 2024], ["Cork", "wet"]], ["2024"], None),
+    ],
+)
+def test_data_is_not_taken_for_a_header_without_a_word(
+    saved, caplog, write, name, rows, keys, warning
+):
+    read(saved(write({"S": rows}), name), keys)
+    assert warning in caplog.text if warning else not caplog.text
+
+
 def test_hidden_sheets_and_far_cells(saved):
     sheets = {"A": [["text"], ["a"]], "Old": [["text"], ["old"]]}
     path = saved(as_xlsx(sheets, lambda book: setattr(book["Old"], "sheet_state", "hidden")))

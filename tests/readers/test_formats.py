@@ -206,6 +206,7 @@ def test_a_quote_in_unquoted_tsv_swallows_no_rows(saved, monkeypatch):
 
 def test_a_guessed_title_is_reported(saved, caplog):
     assert read(saved("id,text\n1,a\n", "a.csv"), keys=None) == [(2, "1", "a")]
+    assert read(saved("sep=;\ntext\na,b\n", "a.csv")) == [(3, "a,b")]
     assert not caplog.text
     read(saved("text\nhello, you\nbye, now\n", "a.csv"), keys=None)
     assert "line 2 is taken for the header" in caplog.text and "'text'" in caplog.text

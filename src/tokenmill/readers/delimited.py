@@ -10,7 +10,7 @@ import functools
 import logging
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, pairwise
+from itertools import chain, pairwise, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -140,10 +140,40 @@ def lacking(keys: Iterable[str], names: list[str]) -> list[str]:
     return [key for key in keys if folded.isdisjoint(map(fold, outer_keys(key)))]
 
 
+def warn_if_data(
+    file: str, line: int, names: list[str], above: list[list[str]], wanted: Wanted
+) -> None:
+    """Warns if the header, or a title `above` it, may be data: many tables have no header."""
+    names = [name.strip() for name in names]
+    numbers = [key for key in wanted.keys or () if key in map(str, range(len(names) + 1))]
+    widths = [sum(bool(cell.strip()) for cell in row) for row in (names, *above)]
+    if numbers and not all(name.isdigit() for name in names if name):
+        _log.warning(
+            "%s: %r is taken for a column's name in line %d, not for its number. If the table "
+            "has no header, add a row of names.",
+            *(file, numbers[0], line),
+        )
+    elif above and (wanted.keys is None or max(widths[1:]) >= widths[0]):
+        advice = (
+            f"If {excerpt(above[0][0], 30)} is the one column, ask for it by name"
+            if wanted.keys is None
+            else "If the table has no header, add a row of names"
+        )
+        _log.warning(
+            "%s: line %d is taken for the header, and what is above it for a title. %s.",
+            *(file, line, advice),
+        )
+
+
+def _stated_delimiter(head: bytes) -> str | None:
+    """That of Excel's note in the first line."""
+    stated = re.match(rb'"?sep=([ -~\t])"?[\r\n]', head)
+    return stated[1].decode() if stated else None
+
+
 def headers(head: bytes, wanted: Wanted, delimiter: str | None) -> list[Header]:
     """For each delimiter, the row that names the wanted keys; the likeliest first."""
-    if stated := re.match(rb'"?sep=([ -~\t])"?[\r\n]', head):  # Excel's note.
-        delimiter = delimiter or stated[1].decode()
+    delimiter = delimiter or _stated_delimiter(head)
     keys, found = wanted.keys or (), []
     for mark in delimiter or _DELIMITERS:
         if delimiter or mark == "," or mark.encode() in head:
@@ -190,19 +220,15 @@ def _header(stream: Stream, wanted: Wanted, delimiter: str | None, usual: str) -
             "whole lines with --input-format text."
         )
     best = found[0]
+    earlier = takewhile(lambda row: row.stop < best.stop, _first_rows(head, best.delimiter))
+    above = [row.names for row in earlier if not row.names[0].startswith("sep=")]
+    warn_if_data(stream.name, best.stop.lines, best.names, above, wanted)
     if len(best.names) == 1:  # One column: the other marks are text.
-        return best._replace(delimiter=delimiter or usual)
+        return best._replace(delimiter=delimiter or _stated_delimiter(head) or usual)
     if len(found) > 1 and found[1].stop == best.stop and len(found[1].names) == len(best.names):
         raise ConfigError(
             f"{stream.name}: both {best.delimiter!r} and {found[1].delimiter!r} could separate "
             "the header's cells. Name one with --delimiter."
-        )
-    top = next(_first_rows(head, best.delimiter))
-    if wanted.keys is None and top.stop < best.stop and not top.names[0].startswith("sep="):
-        _log.warning(
-            "%s: line %d is taken for the header, and what is above it for a title. If %s is the "
-            "one column, ask for it by name.",
-            *(stream.name, best.stop.lines, excerpt(top.names[0], 30)),
         )
     return best
 

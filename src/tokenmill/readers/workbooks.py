@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 from tokenmill.core.errors import DataError, TokenmillError, import_extra
 from tokenmill.readers import records
 from tokenmill.readers.archives import opened_zip, zip_chunks
-from tokenmill.readers.delimited import TITLE_ROWS, lacking
+from tokenmill.readers.delimited import TITLE_ROWS, lacking, warn_if_data
 from tokenmill.readers.records import Damage, InputBlock, InputPosition, KeyPlace, Wanted
 from tokenmill.readers.streams import Stream
 
@@ -62,7 +62,8 @@ def sheets(stream: Stream, wanted: Wanted, warn: Callable[[str], None]) -> Itera
             rows = book.get_sheet_by_name(about.name).to_python(skip_empty_area=False)
         if any(cell != "" for row in rows for cell in row):
             hidden = about.visible != calamine.SheetVisibleEnum.Visible
-            yield Sheet(about.name, hidden, len(listed) == 1, rows, *_header(rows, wanted))
+            header = _header(f"{stream.name}::{about.name}", rows, wanted)
+            yield Sheet(about.name, hidden, len(listed) == 1, rows, *header)
 
 
 def _check_cells(name: str, file: IO[bytes], warn: Callable[[str], None]) -> None:
@@ -97,7 +98,9 @@ def _column_number(letters: bytes) -> int:
     return functools.reduce(lambda number, letter: 26 * number + letter - 64, letters.upper(), 0)
 
 
-def _header(rows: list[list[Any]], wanted: Wanted) -> tuple[int, dict[str, KeyPlace], str | None]:
+def _header(
+    sheet: str, rows: list[list[Any]], wanted: Wanted
+) -> tuple[int, dict[str, KeyPlace], str | None]:
     """The first row that names the wanted keys; for all keys, the first of several cells."""
     filled = []
     for number, row in enumerate(rows, 1):
@@ -108,6 +111,8 @@ def _header(rows: list[list[Any]], wanted: Wanted) -> tuple[int, dict[str, KeyPl
     wide = [(number, names) for number, names in filled if sum(map(bool, names)) > 1]
     fitting = [(number, names) for number, names in filled if not lacking(wanted.keys or (), names)]
     number, names = ((fitting if wanted.keys else []) or wide or filled)[0]
+    if fitting:
+        warn_if_data(sheet, number, names, [row for at, row in filled if at < number], wanted)
     try:
         return number, wanted.places(names), None
     except DataError as error:
