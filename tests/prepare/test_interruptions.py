@@ -1,5 +1,6 @@
 """Kills, failures, reruns and rival builds."""
 
+import gc
 import os
 import random
 import signal
@@ -234,27 +235,42 @@ def test_a_dying_worker_is_named_without_a_traceback(source, monkeypatch, error,
     assert cause in result.stderr
 
 
-def test_memory_stays_level_on_a_slow_disk(source, monkeypatch):
-    real = GrowingFile.write
+def test_a_build_holds_nothing_for_each_document(source, monkeypatch):
     monkeypatch.setattr(records, "BLOCK_BYTES", 8192)
-    monkeypatch.setattr(GrowingFile, "write", lambda *args: time.sleep(0.001) or real(*args))
 
-    def usually_held(documents):
+    def held_at_the_end(documents):
+        """No block is under way then, so the threads' timing plays no part."""
         write_jsonl(source, ["the mill"] * documents)
         sizes = []
+
+        def measure(progress):
+            if progress.bytes_read == progress.total_bytes:
+                gc.collect()
+                sizes.append(tracemalloc.get_traced_memory()[0])
+
         tracemalloc.start()
         try:
-            build(
-                source,
-                f"n{documents}",
-                json_keys="text",
-                workers=4,
-                progress=lambda _: sizes.append(tracemalloc.get_traced_memory()[0]),
-            )
+            build(source, f"n{documents}", json_keys="text", workers=1, progress=measure)
         finally:
             tracemalloc.stop()
-        return sorted(sizes)[len(sizes) // 2]  # The peak depends on what workers hold just then.
+        return sizes[0]
 
-    usually_held(1000)
-    # Both are long enough to keep all workers busy. That is 13 bytes for each further document.
-    assert usually_held(62_000) < usually_held(16_000) + 600_000
+    held_at_the_end(1000)
+    few, many = held_at_the_end(16_000), held_at_the_end(62_000)
+    assert many < few + 13 * (62_000 - 16_000)
+
+
+def test_a_slow_disk_holds_the_workers_back(source, monkeypatch):
+    write, tokenize, begun, at_the_stall = GrowingFile.write, BlockTokenizer.__call__, [], []
+
+    def stalling(*args):
+        if begun and not at_the_stall:
+            time.sleep(1)
+            at_the_stall.append(len(begun))
+        return write(*args)
+
+    monkeypatch.setattr(records, "BLOCK_BYTES", 512)
+    monkeypatch.setattr(GrowingFile, "write", stalling)
+    monkeypatch.setattr(BlockTokenizer, "__call__", lambda *a: begun.append(1) or tokenize(*a))
+    build(source, workers=4)
+    assert at_the_stall[0] < len(begun) / 3
