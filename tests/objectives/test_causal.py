@@ -22,10 +22,10 @@ def causal_reference(rows, masks):
 
 @settings(deadline=None, derandomize=True)
 @given(
-    st.integers(1, 9),
+    st.integers(1, 9) | st.sampled_from([16, 24, 48, 160]),  # Some fill whole cache lines.
     st.integers(0, 4),
     st.integers(0, 2),
-    st.sampled_from([np.uint16, np.int32, np.int64]),
+    st.sampled_from([np.uint8, np.int16, np.uint16, np.int32, np.int64]),
     st.booleans(),
 )
 def test_rows_equal_the_plain_version(seq_length, real, padding, dtype, masked):

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -32,6 +32,12 @@ _START = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__}_compiler as
 _lock = threading.Lock()  # LLVM's context serves one thread at a time.
 
 
+class _Loaded(NamedTuple):
+    entry: Callable[[bytes], int]
+    pack: Callable[..., bytes]  # The arguments' words, as the entry reads them.
+    engine: object  # Its memory holds the entry.
+
+
 class NativeKernel:
     """The function `name` of `module`, which is imported only to compile it.
 
@@ -42,7 +48,7 @@ class NativeKernel:
 
     def __init__(self, module: str, name: str) -> None:
         self._module, self._name = module, name
-        self._loaded: dict[tuple[Any, ...], tuple[Callable[[bytes], int], object]] = {}
+        self._loaded: dict[tuple[Any, ...], _Loaded] = {}
 
     def __call__(self, *arguments: Any) -> int:
         words: list[int] = []
@@ -51,9 +57,9 @@ class NativeKernel:
         if (loaded := self._loaded.get(signature := tuple(kinds))) is None:
             with _lock:
                 if signature not in self._loaded:
-                    self._loaded[signature] = _load(self._code(arguments, signature))
+                    self._loaded[signature] = _load(self._code(arguments, signature), len(words))
                 loaded = self._loaded[signature]
-        return loaded[0](struct.pack(f"{len(words)}q", *words))
+        return loaded.entry(loaded.pack(*words))
 
     def _code(self, arguments: tuple[Any, ...], signature: tuple[Any, ...]) -> bytes:
         spec = importlib.util.find_spec(self._module)
@@ -176,14 +182,14 @@ def target_machine() -> Any:
     return target.create_target_machine(name, features, opt=3, jit=True)
 
 
-def _load(code: bytes) -> tuple[Callable[[bytes], int], object]:
-    """The entry, and the engine whose memory holds it."""
+def _load(code: bytes, words: int) -> _Loaded:
     from llvmlite import binding
 
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return _CALL(engine.get_function_address(ENTRY)), engine
+    entry = _CALL(engine.get_function_address(ENTRY))
+    return _Loaded(entry, struct.Struct(f"{words}q").pack, engine)
 
 
 def _start_afresh() -> None:

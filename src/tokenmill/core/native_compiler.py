@@ -184,6 +184,41 @@ def claim(builder: Any, place: Any, value: Any) -> Any:
     return builder.extract_value(builder.cmpxchg(place, _INT64(0), value, "monotonic"), 1)
 
 
+def _line_writer(past_cache: bool) -> Any:
+    """Makes `f(to, index, source, start)`, which fills the aligned 64 bytes at `to[index]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        to, _, source, _ = signature.args
+        lanes = 512 // to.dtype.bitwidth
+
+        def place(array: Any, value: Any, index: Any) -> Any:
+            data = context.make_array(array)(context, builder, value).data
+            vector = ir.VectorType(context.get_data_type(array.dtype), lanes)
+            return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
+
+        line, target = builder.load(place(source, *values[2:]), align=1), place(to, *values[:2])
+        if source.dtype.bitwidth < to.dtype.bitwidth:
+            widen = builder.sext if source.dtype.signed else builder.zext
+            line = widen(line, ir.VectorType(ir.IntType(to.dtype.bitwidth), lanes))
+        store = builder.store(line, target, align=64)
+        if past_cache:
+            store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
+
+    def typed(_: Any, to: Any, index: Any, source: Any, start: Any) -> Any:
+        return numba.void(to, numba.int64, source, numba.int64), generate
+
+    return intrinsic(typed)
+
+
+write_line = _line_writer(past_cache=False)  # Narrower integers are widened.
+stream_line = _line_writer(past_cache=True)  # Other threads see it only after a `fence`.
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    return numba.void(), lambda context, builder, signature, values: builder.fence("seq_cst")
+
+
 # From a descriptor, to an address, so many bytes, from an offset. It gives the bytes read.
 read_at = numba.types.ExternalFunction(
     "pread", numba.int64(numba.int32, numba.uint64, numba.int64, numba.int64)

@@ -331,6 +331,8 @@ class Corpus:
         """The stream and its loss mask, uncopied; None if remote, in shards or a selection."""
         if self._selection or (arrays := self.store.arrays()) is None:
             return None
+        if self.num_tokens == len(arrays[0]):
+            return arrays
         own = slice(self._first_token, self._first_token + self.num_tokens)
         return arrays[0][own], None if arrays[1] is None else arrays[1][own]
 
