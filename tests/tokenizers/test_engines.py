@@ -158,6 +158,19 @@ def _assert_exact(tokenizer, texts):
     assert [row.tolist() for row in engine.encode(texts).rows()] == tokenizer.encode_batch(texts)
 
 
+@pytest.mark.parametrize("tokens", [["<|end|>"], ["<|end|>", "[E]", "é~"], ["§", "<s>"], ["\t"]])
+def test_an_added_token_is_found_at_any_byte_and_not_across_texts(tokens):
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "special", "normalized"], False)
+    added = [{"id": 50257 + n, "content": each, **flags} for n, each in enumerate(tokens)]
+    texts = [
+        text
+        for token in tokens
+        for size in range(135)
+        for text in ("." * size + token, "." * size + token[:1], token[1:] + token * 2 + "<|")
+    ]
+    _assert_exact(_edited("gpt2", added_tokens=added), texts)
+
+
 def test_an_added_token_whose_normal_form_is_spaces_is_found():
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "special"], False)
     added = [{"id": 32100, "content": "\n\n", "normalized": True, **flags}]

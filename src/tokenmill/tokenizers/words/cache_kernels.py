@@ -12,10 +12,12 @@ from tokenmill.core.native_compiler import (
     inlined,
     load_acquire,
     load_word,
+    match_bytes,
     prefetch,
     routine,
     store_release,
     store_word,
+    trailing_zeros,
 )
 from tokenmill.core.native_text import HIGH_BITS, decode
 from tokenmill.tokenizers.words.shared_kernels import (
@@ -66,16 +68,18 @@ def added_at(added: Added, data: Array, start: Any, stop: Any) -> tuple[Any, Any
 @inlined
 def _next_added(added: Added, data: Array, at: Any, stop: Any) -> tuple[Any, Any, Any]:
     """The start and stop of the next added token, and one more than its id, or 0."""
+    bits, values = added.shared_bits, added.shared_values
     while added.any and at < stop:
-        word, later, found = load_word(data, at), load_word(data, at + 1), 0
-        for shift in range(0, 64, 16):
-            found |= added.starts[word >> U(shift) & U(0xFFFF)]
-            found |= added.starts[later >> U(shift) & U(0xFFFF)]
-        for start in range(at, min(at + 8, stop) if found else at):
+        likely = match_bytes(data, at, bits & 0xFF, values & 0xFF)
+        likely &= match_bytes(data, at + 1, bits >> 8, values >> 8)
+        likely &= ~U(0) >> U(max(at + 64 - stop, 0))
+        while likely:
+            start = at + trailing_zeros(likely)
             end, token = added_at(added, data, start, stop)
             if token:
                 return start, end, token
-        at += 8
+            likely &= likely - U(1)
+        at += 64
     return stop, stop, 0
 
 
@@ -118,8 +122,7 @@ def _enqueue(cuts: Cuts, cache: Cache, data: Array, at: Any, stop: Any, work: Sc
         else:
             first = hash_of(data, at, min(end, at + _LONGEST_KEY))
             second = U(min(size, _LONGEST_KEY)) << U(56)
-        mixed = first * ODD + second * U(0xC2B2AE3D27D4EB4F)
-        row = (mixed ^ mixed >> U(32)) * ODD >> U(32) & mask
+        row = (first * ODD + second * U(0xC2B2AE3D27D4EB4F)) >> U(41) & mask
         prefetch(cache.rows, row)
         place = 4 * queued
         queue[U(place)], queue[U(place + 1)] = first, second
@@ -174,6 +177,29 @@ def _recall(
 
 
 @inlined
+def _recall_run(
+    rows: Array, queue: Array, turn: Any, last: Any, ids: Array, count: Any
+) -> tuple[Any, Any]:
+    """Takes pieces for as long as the first row has their ids. Gives the turn and count after them.
+
+    Most pieces are such, and this loop is small enough to stay in the registers.
+    """
+    if count + (last - turn) // 4 * _ID_BYTES + _SPARE_IDS > len(ids):
+        return turn, count
+    while turn < last:
+        row = queue[U(turn + 3)] & U(0xFFFFFFFF)
+        if load_acquire(rows, row + U(1)) != queue[U(turn + 1)]:
+            break
+        high = rows[row + U(3)]
+        if rows[row] != queue[U(turn)] or high & _IN_STORE:
+            break
+        store_word(ids, count, rows[row + U(2)])
+        store_word(ids, count + 8 // ids.itemsize, high)
+        turn, count = turn + 4, count + np.int64(high >> U(48))
+    return turn, count
+
+
+@inlined
 def _remember(
     cache: Cache,
     row: Any,
@@ -223,6 +249,7 @@ def with_cache(piece: Any, accepts: Any = _always, keeps: Any = _always) -> Any:
     text before, `accepts` says whether those from the cache hold, and `keeps` whether new ones do
     anywhere.
     """
+    accepts_all = accepts is _always
 
     @routine
     def encode(
@@ -237,7 +264,12 @@ def with_cache(piece: Any, accepts: Any = _always, keeps: Any = _always) -> Any:
             stop, beyond, token = _next_added(added, data, at, call.stops[U(text)])
             while at < stop and not need:
                 queued, following = _enqueue(cuts, cache, data, at, stop, work)
-                for turn in range(0, 4 * queued, 4):
+                turn = 0
+                while turn < 4 * queued:
+                    if accepts_all:
+                        turn, count = _recall_run(cache.rows, queue, turn, 4 * queued, ids, count)
+                        if turn == 4 * queued:
+                            break
                     first, second, last = queue[U(turn)], queue[U(turn + 1)], queue[U(turn + 3)]
                     at, size = np.int64(queue[U(turn + 2)]), np.int64(last >> U(32))
                     row = np.int64(last & U(0xFFFFFFFF))
@@ -257,7 +289,7 @@ def with_cache(piece: Any, accepts: Any = _always, keeps: Any = _always) -> Any:
                             )
                         if need:
                             break
-                    count = total
+                    turn, count = turn + 4, total
                 if not need:
                     at = min(following, stop)
             if need:

@@ -81,6 +81,8 @@ class Added(NamedTuple):
     starts: Array  # By two bytes, the first of them low: whether one may begin so.
     trie: Pairs  # From a node and a byte to a node, and to one more than the id that ends there.
     any: bool
+    shared_bits: int  # Those in which all pairs of `starts` agree,
+    shared_values: int  # and what they are.
 
     @classmethod
     def of(cls, ids: Mapping[str, int]) -> Added:
@@ -94,7 +96,9 @@ class Added(NamedTuple):
                 node = nodes.setdefault((node, byte), len(nodes) + 1)
             ends[node] = min(number + 1, DOUBTFUL_ID)
         rows = [(*edge, node, ends.get(node, 0)) for edge, node in nodes.items()]
-        return cls(starts.ravel(), Pairs.of(*np.array(rows, np.int64).reshape(-1, 4).T), bool(ids))
+        trie, pairs = Pairs.of(*np.array(rows, np.int64).reshape(-1, 4).T), np.flatnonzero(starts)
+        ones, zeros = (int(np.bitwise_and.reduce(each)) & 0xFFFF for each in (pairs, ~pairs))
+        return cls(starts.ravel(), trie, bool(ids), ones | zeros, ones)
 
 
 class Spellings(NamedTuple):
