@@ -15,6 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tokenmill.core.arrays import Bytes
+
 _ALIGNMENT = 64 << 10  # A multiple of any disk's sector.
 _BUFFER_BYTES = 8 << 20  # Handing one over holds the GIL.
 
@@ -24,6 +26,14 @@ def is_on_a_disk(path: Path) -> bool:
     return hasattr(os, "O_DIRECT") and os.major(path.stat().st_dev) != 0
 
 
+def _buffer() -> Bytes:
+    """Of huge pages where the system has them: a disk takes few large pieces faster than many."""
+    memory = mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
 class DirectAppender:
     """Fills one buffer while a thread writes the other. After an error, every `flush` raises it."""
 
@@ -31,9 +41,7 @@ class DirectAppender:
         self._plain = self._direct = os.open(path, os.O_RDWR)
         with suppress(OSError):  # The file system may not offer it.
             self._direct = os.open(path, os.O_WRONLY | os.O_DIRECT)
-        self._filling, self._other = (
-            np.frombuffer(mmap.mmap(-1, _BUFFER_BYTES), np.uint8) for _ in range(2)
-        )
+        self._filling, self._other = _buffer(), _buffer()
         self._used = size % _ALIGNMENT
         self._start = size - self._used  # Where `_filling` belongs in the file.
         self._filling.data[: self._used] = os.pread(self._plain, self._used, self._start)
