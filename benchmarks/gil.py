@@ -28,20 +28,27 @@ def samples(folder: Path, *flags: str) -> Counter[str]:
     return found
 
 
-def main() -> None:
+def report(folder: Path, *flags: str) -> None:
     shares, held, active = [], Counter[str](), Counter[str]()
-    with tempfile.TemporaryDirectory() as name:
-        load_tokenizer(GPT2).save(Path(name, "tokenizer"))
-        samples(Path(name))  # Fills the page cache, and compiles the kernels.
-        for _ in range(ROUNDS):
-            with_gil, without = samples(Path(name), "--gil"), samples(Path(name))
-            shares.append(with_gil.total() / without.total())
-            held, active = held + with_gil, active + without
+    for _ in range(ROUNDS):
+        with_gil, without = samples(folder, "--gil", *flags), samples(folder, *flags)
+        shares.append(with_gil.total() / without.total())
+        held, active = held + with_gil, active + without
     print(f"{statistics.median(shares):.1%} hold the GIL ({min(shares):.1%} to {max(shares):.1%})")
     for title, counts in ("All samples", active), ("With the GIL", held):
         print(title)
         for place, count in counts.most_common(8):
             print(f"  {count / active.total():6.2%}  {place}")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        load_tokenizer(GPT2).save(Path(name, "tokenizer"))
+        samples(Path(name))  # Fills the page cache, and compiles the kernels.
+        report(Path(name))
+        # To pause a thread, py-spy waits for its disk, and then takes the missed samples at once.
+        print("Without pausing the build:", end=" ")
+        report(Path(name), "--nonblocking")
 
 
 if __name__ == "__main__":
