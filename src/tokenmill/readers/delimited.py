@@ -145,7 +145,7 @@ def warn_if_data(
 ) -> None:
     """Warns if the header, or a title `above` it, may be data: many tables have no header."""
     names = [name.strip() for name in names]
-    numbers = [key for key in wanted.keys or () if key in map(str, range(len(names) + 1))]
+    numbers = [key for key in wanted.keys or () if key.isdecimal() and int(key) <= len(names)]
     widths = [sum(bool(cell.strip()) for cell in row) for row in (names, *above)]
     if numbers and not all(name.isdigit() for name in names if name):
         _log.warning(
