@@ -62,7 +62,7 @@ def sheets(stream: Stream, wanted: Wanted, warn: Callable[[str], None]) -> Itera
             rows = book.get_sheet_by_name(about.name).to_python(skip_empty_area=False)
         if any(cell != "" for row in rows for cell in row):
             hidden = about.visible != calamine.SheetVisibleEnum.Visible
-            header = _header(f"{stream.name}::{about.name}", rows, wanted)
+            header = _header(records.member_path(stream.name, about.name), rows, wanted)
             yield Sheet(about.name, hidden, len(listed) == 1, rows, *header)
 
 
