@@ -46,7 +46,7 @@ def main() -> None:
         load_tokenizer(GPT2).save(Path(name, "tokenizer"))
         samples(Path(name))  # Fills the page cache, and compiles the kernels.
         report(Path(name))
-        # To pause a thread, py-spy waits for its disk, and then takes the missed samples at once.
+        # With pauses, many samples that hold the GIL fall next to calls that wait for the disk.
         print("Without pausing the build:", end=" ")
         report(Path(name), "--nonblocking")
 
